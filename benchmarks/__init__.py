@@ -1,0 +1,1 @@
+"""Speed and memory, each beside its peers and its floor in the same run."""

@@ -1,0 +1,1 @@
+"""Builds, audits, tests and injects Linux wheels that load anywhere."""

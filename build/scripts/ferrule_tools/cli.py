@@ -1,0 +1,54 @@
+"""The `ferrule-tools` command."""
+
+import argparse
+import errno
+import importlib
+import json
+import sys
+from collections.abc import Sequence
+
+from ferrule_tools.errors import ToolError
+from ferrule_tools.text import plain
+
+_COMMANDS = {
+    "wheel": "build a project into a portable wheel",
+    "audit": "find what would stop wheels from loading",
+    "inject": "put wheels into another Python, or remove them",
+    "matrix": "test a wheel on many versions of torch and Python",
+    "run": "run a command in a project's build environment",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if argv is None else argv)
+    parser = argparse.ArgumentParser(
+        prog="ferrule-tools", description="Linux wheels that load anywhere."
+    )
+    verbs = parser.add_subparsers(dest="verb", required=True, metavar="COMMAND")
+    for name, summary in _COMMANDS.items():
+        verb = verbs.add_parser(name, help=summary, description=f"{summary.capitalize()}.")
+        # Only the chosen verb is imported: each has heavy dependencies of its own.
+        if words[:1] == [name]:
+            module = importlib.import_module(f"ferrule_tools.commands.{name}")
+            verb.add_argument("--json", action="store_true", help="print the result as JSON")
+            module.add_arguments(verb)
+            verb.set_defaults(run=module.run)
+    args = parser.parse_args(words)
+    try:
+        return int(args.run(args))
+    except ToolError as error:
+        return _report(error, args.json)
+    except OSError as error:
+        full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+        fix = "Free some space, or set XDG_CACHE_HOME to a larger disk." if full else ""
+        return _report(ToolError(str(error), fix), args.json)
+    except KeyboardInterrupt:
+        print("interrupted", file=sys.stderr)
+        return 130
+
+
+def _report(error: ToolError, as_json: bool) -> int:
+    print(f"error: {plain(str(error), lines=True)}", file=sys.stderr)
+    if as_json:
+        print(json.dumps({"ok": False, "error": error.message, "fix": error.fix}))
+    return error.status

@@ -1,0 +1,95 @@
+"""Reads `[tool.ferrule]`."""
+
+import difflib
+import sys
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ferrule_tools.errors import UsageError
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
+
+@dataclass(frozen=True)
+class Allow:
+    """Lets through the findings of `rule` in the wheel's members that match the glob `file`."""
+
+    rule: str
+    reason: str
+    file: str = "*"
+
+
+@dataclass(frozen=True)
+class Config:
+    static: tuple[str, ...] = ()
+    allow: tuple[Allow, ...] = ()
+    strict: bool = False
+    smoke_test: str | None = None
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise UsageError(f"Cannot read {path}: {error.strerror}.", "Check the path.") from None
+    except UnicodeDecodeError:
+        raise UsageError(f"{path} is not UTF-8 text.", "Save it as UTF-8.") from None
+    except tomllib.TOMLDecodeError as error:
+        raise UsageError(f"{path} is not valid TOML: {error}.", "Mend that line.") from None
+
+
+def load_config(pyproject: Path) -> Config:
+    where = f"[tool.ferrule] in {pyproject}"
+    tool = _typed(read_toml(pyproject), "tool", dict, {}, str(pyproject))
+    table = _typed(tool, "ferrule", dict, {}, f"[tool] in {pyproject}")
+    check_keys(table, ("static", "allow", "strict", "smoke-test"), where)
+    return Config(
+        static=tuple(_list_of(table, "static", str, where)),
+        allow=tuple(_allow(entry, where) for entry in _list_of(table, "allow", dict, where)),
+        strict=_typed(table, "strict", bool, False, where),
+        smoke_test=_typed(table, "smoke-test", str, None, where),
+    )
+
+
+def check_keys(table: Mapping[str, object], known: Collection[str], where: str) -> None:
+    for key in table:
+        if key not in known:
+            close = difflib.get_close_matches(key.lower(), known, 1)
+            fix = f"Did you mean {close[0]!r}?" if close else f"The keys are: {', '.join(known)}."
+            raise UsageError(f"{where} has an unknown key, {key!r}.", fix)
+
+
+def _allow(entry: dict[str, Any], where: str) -> Allow:
+    where = f"An `allow` entry of {where}"
+    check_keys(entry, ("rule", "file", "reason"), where)
+    for key in ("rule", "reason"):
+        if not _typed(entry, key, str, "", where).strip():
+            raise UsageError(
+                f"{where} has no {key}.",
+                'Write it as { rule = "needed", file = "pkg/_C*.so", reason = "why it is safe" }.',
+            )
+    return Allow(entry["rule"], entry["reason"], _typed(entry, "file", str, "*", where))
+
+
+_KINDS = {str: "string", list: "list", dict: "table", bool: "boolean"}
+
+
+def _typed(table: Mapping[str, Any], key: str, kind: type, default: Any, where: str) -> Any:
+    if key in table and not isinstance(table[key], kind):
+        raise UsageError(f"{where}: `{key}` is {table[key]!r}.", f"Make it a {_KINDS[kind]}.")
+    return table.get(key, default)
+
+
+def _list_of(table: Mapping[str, Any], key: str, kind: type, where: str) -> list[Any]:
+    items: list[Any] = _typed(table, key, list, [], where)
+    for item in items:
+        if not isinstance(item, kind):
+            raise UsageError(
+                f"{where}: `{key}` holds {item!r}.", f"Make each entry a {_KINDS[kind]}."
+            )
+    return items

@@ -1,0 +1,22 @@
+"""Errors that a user can act on: the subject, the cause and the next step."""
+
+
+class ToolError(Exception):
+    """The subject failed: a build, an audit, a test run or a target."""
+
+    status = 1
+
+    def __init__(self, message: str, fix: str = "", *, detail: str = "") -> None:
+        super().__init__(message)
+        self.message = message
+        self.fix = fix
+        self.detail = detail
+
+    def __str__(self) -> str:
+        return "\n".join(part for part in (self.message, self.detail, self.fix) if part)
+
+
+class UsageError(ToolError):
+    """Bad usage, or input that cannot be read."""
+
+    status = 2

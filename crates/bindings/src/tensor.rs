@@ -1,0 +1,7 @@
+//! `ferrule._native.tensor`.
+
+use pyo3::prelude::*;
+
+pub fn register(_module: &Bound<'_, PyModule>) -> PyResult<()> {
+    Ok(())
+}

@@ -1,0 +1,1 @@
+//! Threaded copies of contiguous and strided memory.

@@ -1,0 +1,1 @@
+//! The CUDA driver and NCCL, loaded on first use.

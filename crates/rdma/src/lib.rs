@@ -1,0 +1,1 @@
+//! Reliable connections and one-sided operations over verbs.

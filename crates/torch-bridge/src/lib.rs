@@ -1,0 +1,1 @@
+//! Tensors seen through pyo3, with no libtorch.

@@ -1,0 +1,1 @@
+//! One-sided reads and writes of another process's memory.

@@ -1,0 +1,7 @@
+from . import channel as channel
+from . import devices as devices
+from . import segment as segment
+from . import tensor as tensor
+from . import transfer as transfer
+
+VERSION: str
