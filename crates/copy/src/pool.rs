@@ -1,0 +1,183 @@
+//! A small pool of threads that starts on first use, and starts anew in a forked child.
+
+use std::any::Any;
+use std::collections::VecDeque;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::sync::atomic::{AtomicPtr, AtomicUsize, Ordering};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::{process, ptr, thread};
+
+/// A few cores saturate a socket's memory bandwidth; more only take CPU from the job.
+const DEFAULT_THREAD_LIMIT: usize = 8;
+
+static THREADS: AtomicUsize = AtomicUsize::new(0);
+static POOL: AtomicPtr<Pool> = AtomicPtr::new(ptr::null_mut());
+
+/// How many threads share one job, the caller included.
+pub fn threads() -> usize {
+    match THREADS.load(Ordering::Relaxed) {
+        0 => {
+            let cores = thread::available_parallelism().map_or(1, usize::from);
+            let count = cores.min(DEFAULT_THREAD_LIMIT);
+            THREADS.store(count, Ordering::Relaxed);
+            count
+        }
+        count => count,
+    }
+}
+
+/// Sets [`threads`]. Zero restores the default.
+pub fn set_threads(count: usize) {
+    THREADS.store(count, Ordering::Relaxed);
+}
+
+/// Calls `work(0)` to `work(count - 1)`, each once, and returns when all have ended.
+///
+/// The caller works too, so a job never waits for a pool thread that has not been scheduled.
+/// A panic in `work` resumes in the caller.
+pub fn parallel_for(count: usize, work: impl Fn(usize) + Sync) {
+    let helpers = if count > 1 {
+        threads().min(count) - 1
+    } else {
+        0
+    };
+    if helpers == 0 {
+        return (0..count).for_each(work);
+    }
+    let work: &Work<'_> = &work;
+    let job = Arc::new(Job {
+        // SAFETY: only the lifetime changes. `Job::help` follows the pointer only while a task is
+        // unfinished, and this function does not return before every task has finished.
+        work: unsafe { std::mem::transmute::<*const Work<'_>, *const Work<'static>>(work) },
+        count,
+        next: AtomicUsize::new(0),
+        progress: Mutex::default(),
+        finished: Condvar::new(),
+    });
+    Pool::current().offer(&job, helpers);
+    job.help();
+    let mut progress = lock(&job.progress);
+    while progress.done < count {
+        progress = job
+            .finished
+            .wait(progress)
+            .unwrap_or_else(PoisonError::into_inner);
+    }
+    if let Some(panic) = progress.panic.take() {
+        resume_unwind(panic);
+    }
+}
+
+type Work<'a> = dyn Fn(usize) + Sync + 'a;
+
+struct Job {
+    work: *const Work<'static>,
+    count: usize,
+    next: AtomicUsize,
+    progress: Mutex<Progress>,
+    finished: Condvar,
+}
+
+#[derive(Default)]
+struct Progress {
+    done: usize,
+    panic: Option<Box<dyn Any + Send>>,
+}
+
+// SAFETY: `work` points to a `Sync` closure, and every other field is `Send`.
+unsafe impl Send for Job {}
+// SAFETY: `work` points to a `Sync` closure, and every other field is `Sync`.
+unsafe impl Sync for Job {}
+
+impl Job {
+    fn help(&self) {
+        let (mut done, mut panic) = (0, None);
+        loop {
+            let index = self.next.fetch_add(1, Ordering::Relaxed);
+            if index >= self.count {
+                break;
+            }
+            // SAFETY: task `index` is unfinished, so `parallel_for` still holds the closure.
+            let work = unsafe { &*self.work };
+            panic = panic.or(catch_unwind(AssertUnwindSafe(|| work(index))).err());
+            done += 1;
+        }
+        let mut progress = lock(&self.progress);
+        progress.done += done;
+        progress.panic = progress.panic.take().or(panic);
+        if progress.done == self.count {
+            self.finished.notify_one();
+        }
+    }
+}
+
+struct Pool {
+    pid: u32,
+    state: Mutex<State>,
+    offered: Condvar,
+}
+
+#[derive(Default)]
+struct State {
+    offers: VecDeque<Arc<Job>>,
+    workers: usize,
+}
+
+impl Pool {
+    /// A forked child has the parent's pool but not its threads, and its lock may be held for
+    /// good. So the child leaves that pool alone and makes another.
+    fn current() -> &'static Pool {
+        let pid = process::id();
+        loop {
+            let seen = POOL.load(Ordering::Acquire);
+            // SAFETY: `POOL` is null or points to a pool that is never freed.
+            if let Some(pool) = unsafe { seen.as_ref() }.filter(|pool| pool.pid == pid) {
+                return pool;
+            }
+            let (state, offered) = Default::default();
+            let fresh = Box::leak(Box::new(Pool {
+                pid,
+                state,
+                offered,
+            }));
+            // The loser of a race leaks a few bytes, and takes the winner's pool next time round.
+            let _ = POOL.compare_exchange(seen, fresh, Ordering::AcqRel, Ordering::Acquire);
+        }
+    }
+
+    fn offer(&'static self, job: &Arc<Job>, helpers: usize) {
+        let mut state = lock(&self.state);
+        while state.workers < helpers {
+            let builder = thread::Builder::new().name("ferrule-copy".into());
+            if builder.spawn(|| self.serve()).is_err() {
+                break; // At the limit of threads the job still ends: the caller does it all.
+            }
+            state.workers += 1;
+        }
+        for _ in 0..helpers.min(state.workers) {
+            state.offers.push_back(Arc::clone(job));
+            self.offered.notify_one();
+        }
+    }
+
+    fn serve(&self) {
+        let mut state = lock(&self.state);
+        loop {
+            state = match state.offers.pop_front() {
+                Some(job) => {
+                    drop(state);
+                    job.help();
+                    lock(&self.state)
+                }
+                None => self
+                    .offered
+                    .wait(state)
+                    .unwrap_or_else(PoisonError::into_inner),
+            };
+        }
+    }
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
