@@ -1,13 +1,13 @@
 """The `ferrule-tools` command."""
 
 import argparse
-import errno
 import importlib
 import json
+import signal
 import sys
 from collections.abc import Sequence
 
-from ferrule_tools.errors import ToolError
+from ferrule_tools.errors import ToolError, from_os_error
 from ferrule_tools.text import plain
 
 _COMMANDS = {
@@ -34,14 +34,17 @@ def main(argv: Sequence[str] | None = None) -> int:
             module.add_arguments(verb)
             verb.set_defaults(run=module.run)
     args = parser.parse_args(words)
+    if argv is None:
+        # Steps run in process groups of their own, which only an exception in us cleans up.
+        for number in (signal.SIGTERM, signal.SIGHUP):
+            if signal.getsignal(number) == signal.SIG_DFL:
+                signal.signal(number, signal.default_int_handler)
     try:
         return int(args.run(args))
     except ToolError as error:
         return _report(error, args.json)
     except OSError as error:
-        full = error.errno in (errno.ENOSPC, errno.EDQUOT)
-        fix = "Free some space, or set XDG_CACHE_HOME to a larger disk." if full else ""
-        return _report(ToolError(str(error), fix), args.json)
+        return _report(from_os_error(error), args.json)
     except KeyboardInterrupt:
         print("interrupted", file=sys.stderr)
         return 130

@@ -1,5 +1,7 @@
 """Errors that a user can act on: the subject, the cause and the next step."""
 
+import errno
+
 
 class ToolError(Exception):
     """The subject failed: a build, an audit, a test run or a target."""
@@ -20,3 +22,14 @@ class UsageError(ToolError):
     """Bad usage, or input that cannot be read."""
 
     status = 2
+
+
+DISK_FULL_FIX = "Free some space, or set XDG_CACHE_HOME to a folder on a larger disk."
+
+
+def from_os_error(error: OSError) -> ToolError:
+    if error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return ToolError(f"The disk is full: {error}.", DISK_FULL_FIX)
+    return ToolError(
+        f"{error}.", "Check that path. To move the toolchain's own files, set XDG_CACHE_HOME."
+    )

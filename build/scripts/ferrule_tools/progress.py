@@ -1,0 +1,143 @@
+"""Steps: each is shown with its time on standard error, and keeps its commands' output in a log."""
+
+import os
+import re
+import shlex
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from ferrule_tools.cache import cache_root, held_locks
+from ferrule_tools.errors import DISK_FULL_FIX, ToolError
+from ferrule_tools.text import plain
+
+Command = Sequence[str | Path]
+
+_TAIL_LINES = 30
+_DISK_FULL = re.compile("No space left on device|Disk quota exceeded|NoSpaceLeft")
+
+
+class StepError(ToolError):
+    """A command failed. `output` is all that it printed."""
+
+    output = ""
+
+
+def say(text: str) -> None:
+    print(plain(text, lines=True), file=sys.stderr, flush=True)
+
+
+class Step:
+    def __init__(self, title: str) -> None:
+        self.title = title
+        self._log: Path | None = None
+
+    @property
+    def log(self) -> Path:
+        if self._log is None:
+            folder = cache_root() / "logs"
+            folder.mkdir(parents=True, exist_ok=True)
+            prefix = re.sub(r"[^\w.]+", "-", self.title)[:60] + "-"
+            fd, name = tempfile.mkstemp(".log", prefix, folder)
+            os.close(fd)
+            self._log = Path(name)
+        return self._log
+
+    def run(
+        self,
+        command: Command,
+        *,
+        env: Mapping[str, str] | None = None,
+        cwd: Path | None = None,
+        fix: str = "",
+        timeout: float | None = None,
+    ) -> str:
+        """Runs a command and returns its output. If it fails, `fix` says what to do."""
+        words = [str(word) for word in command]
+        with self.log.open("ab+") as log:
+            log.write(f"$ {shlex.join(words)}\n".encode(errors="replace"))
+            log.flush()
+            start = log.tell()
+            problem = _call(words, env, cwd, log.fileno(), timeout)
+            log.seek(start)
+            output = log.read().decode(errors="replace")
+        if problem is None:
+            return output
+        if _DISK_FULL.search(output) or _is_full(self.log.parent):
+            problem, fix = "the disk is full", DISK_FULL_FIX
+        tail = "".join(f"  | {line[:400]}\n" for line in output.splitlines()[-_TAIL_LINES:])
+        error = StepError(
+            f"Could not {self.title}: {problem}.", fix, detail=f"{tail}The whole log is {self.log}"
+        )
+        error.output = output
+        raise error
+
+    def discard_log(self) -> None:
+        if self._log is not None:
+            self._log.unlink(missing_ok=True)
+
+
+@contextmanager
+def step(title: str) -> Iterator[Step]:
+    """`title` is a verb phrase, such as "install Rust". Only a failed step's log is kept."""
+    current = Step(title)
+    say(f"> {title}")
+    start = time.monotonic()
+    outcome = "stopped after"
+    try:
+        yield current
+        outcome = "done in"
+        current.discard_log()
+    finally:
+        say(f"  {title}: {outcome} {time.monotonic() - start:.1f} s")
+
+
+def _is_full(folder: Path) -> bool:
+    """On a full disk the log cannot hold the message that says so."""
+    disk = os.statvfs(folder)
+    return disk.f_blocks > 0 and disk.f_bavail * disk.f_frsize < 1 << 16
+
+
+def _call(
+    words: list[str],
+    env: Mapping[str, str] | None,
+    cwd: Path | None,
+    log: int,
+    timeout: float | None,
+) -> str | None:
+    """What went wrong, or None."""
+    name = Path(words[0]).name
+    try:
+        process = subprocess.Popen(
+            words,
+            env=env,
+            cwd=cwd,
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+            pass_fds=held_locks(),
+            start_new_session=True,
+        )
+    except (FileNotFoundError, PermissionError) as error:
+        raise ToolError(
+            f"Cannot run {words[0]}: {error.strerror}.",
+            f"Install {name}, or if it belongs in {cache_root()}, delete that folder: the next "
+            "run fills it again.",
+        ) from None
+    try:
+        status = process.wait(timeout)
+    except BaseException as error:
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+        if isinstance(error, subprocess.TimeoutExpired):
+            return f"{name} did not finish in {timeout} s"
+        raise
+    if status < 0:
+        return f"{name} was killed ({signal.strsignal(-status)})"
+    return f"{name} ended with status {status}" if status else None

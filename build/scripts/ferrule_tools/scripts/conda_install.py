@@ -1,0 +1,51 @@
+"""Solves and installs one conda-forge environment."""
+
+import argparse
+import asyncio
+import os
+import sys
+from fnmatch import fnmatch
+from pathlib import Path
+
+import rattler
+
+
+async def install(args: argparse.Namespace) -> None:
+    subdir = rattler.Subdir(args.subdir) if args.subdir else rattler.Subdir.current()
+    records = await rattler.solve(
+        [os.environ.get("FERRULE_CONDA_CHANNEL") or "conda-forge"],
+        args.specs,
+        gateway=rattler.Gateway(cache_dir=args.cache / "index"),
+        platforms=[subdir, "noarch"],
+        # Without __cuda and __archspec, so that the answer does not depend on the hardware.
+        virtual_packages=[
+            package
+            for package in (found.into_generic() for found in rattler.VirtualPackage.detect())
+            if package.name.normalized in ("__glibc", "__linux", "__unix")
+        ],
+    )
+    wanted = [r for r in records if not any(fnmatch(r.name.normalized, g) for g in args.without)]
+    await rattler.install(
+        wanted, args.prefix, cache_dir=args.cache, platform=subdir, show_progress=False
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser()
+    parser.add_argument("prefix", type=Path)
+    parser.add_argument("cache", type=Path)
+    parser.add_argument("specs", nargs="+")
+    parser.add_argument("--subdir")
+    parser.add_argument("--without", action="append", default=[])
+    status = 0
+    try:
+        asyncio.run(install(parser.parse_intermixed_args()))
+    except Exception as error:
+        print(f"{type(error).__name__}: {error}", file=sys.stderr, flush=True)
+        status = 1
+    # rattler's threads may still call into Python while the interpreter shuts down.
+    os._exit(status)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,89 @@
+"""Virtual environments, made with uv from the index that the user has set up."""
+
+import configparser
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from uv import find_uv_bin
+
+from ferrule_tools.cache import cache_root, cached, digest
+from ferrule_tools.progress import Command, Step, step
+
+_FROM_PIP = {
+    "index-url": "UV_DEFAULT_INDEX",
+    "extra-index-url": "UV_INDEX",
+    "find-links": "UV_FIND_LINKS",
+    "trusted-host": "UV_INSECURE_HOST",
+    "cert": "SSL_CERT_FILE",
+}
+_INDEX_FIX = "Check the network and the package index. pip's and uv's settings both apply."
+
+
+def _pip_settings() -> dict[str, str]:
+    config_home = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config")
+    files = ["/etc/pip.conf", Path.home() / ".pip/pip.conf", config_home / "pip/pip.conf"]
+    parser = configparser.RawConfigParser(strict=False)
+    parser.read([*files, os.environ.get("PIP_CONFIG_FILE", "")], encoding="utf-8-sig")
+    settings = {
+        key.replace("_", "-"): value
+        for section in ("global", "install")
+        if parser.has_section(section)
+        for key, value in parser.items(section)
+    }
+    for name, value in os.environ.items():
+        if name.startswith("PIP_"):
+            settings[name[4:].lower().replace("_", "-")] = value
+    return settings
+
+
+def uv_environment() -> dict[str, str]:
+    """This process's environment, with pip's index settings, which uv does not read, added."""
+    env = {k: v for k, v in os.environ.items() if k not in ("PYTHONPATH", "PYTHONHOME")}
+    pip = _pip_settings()
+    if "UV_INDEX_URL" in env:
+        pip.pop("index-url", None)
+    for key, variable in _FROM_PIP.items():
+        values = pip.get(key, "").split()
+        if key == "find-links":
+            # pip passes over a folder that is not there; uv stops.
+            values = [value for value in values if "://" in value or os.path.exists(value)]
+        if values:
+            env.setdefault(variable, ("," if key == "find-links" else " ").join(values))
+    env.setdefault("UV_SYSTEM_CERTS", "1")
+    env.setdefault("UV_CACHE_DIR", str(cache_root() / "uv"))
+    return {**env, "UV_PYTHON_DOWNLOADS": "never", "NO_COLOR": "1"}
+
+
+def uv(current: Step, arguments: Command) -> str:
+    # From the root, so that the settings of a project in the current folder do not apply.
+    return current.run(
+        [find_uv_bin(), *arguments], env=uv_environment(), cwd=Path("/"), fix=_INDEX_FIX
+    )
+
+
+def make_venv(
+    current: Step,
+    folder: Path,
+    python: Path | str,
+    requirements: Sequence[str | Path] = (),
+    *,
+    system_site: bool = False,
+) -> Path:
+    """Makes an environment in `folder` and returns its interpreter. Paths must be absolute."""
+    shared = ["--system-site-packages"] if system_site else []
+    uv(current, ["venv", "--no-project", "--allow-existing", "--python", python, *shared, folder])
+    interpreter = folder / "bin" / "python"
+    if requirements:
+        uv(current, ["pip", "install", "--python", interpreter, "--", *requirements])
+    return interpreter
+
+
+def cached_venv(name: str, python: Path | str, requirements: Sequence[str]) -> Path:
+    """The folder of an environment with `requirements`. It is shared: do not change it."""
+
+    def make(folder: Path) -> None:
+        with step(f"install {name}") as install:
+            make_venv(install, folder, python, requirements)
+
+    return cached("venvs", f"{name}-{digest(python, sorted(requirements))}".replace(" ", "-"), make)
