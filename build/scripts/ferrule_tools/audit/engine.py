@@ -1,0 +1,108 @@
+"""Runs every rule on one wheel."""
+
+import difflib
+import os
+import tempfile
+from collections.abc import Callable, Iterable, Sequence
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+from ferrule_tools.audit import abi, linking, loading, record
+from ferrule_tools.audit.archive import Archive
+from ferrule_tools.audit.policy import dotted, glibc_symbols, platforms
+from ferrule_tools.audit.report import Finding, Report, Space
+from ferrule_tools.audit.scan import Contents, scan
+from ferrule_tools.audit.subject import Subject
+from ferrule_tools.config import Allow
+from ferrule_tools.errors import UsageError
+
+_BINARY_RULES: dict[str, Callable[[Subject], Iterable[Finding]]] = {
+    "machine": loading.machine,
+    "needed": linking.needed,
+    "glibc": linking.glibc,
+    "undefined": linking.undefined,
+    "abi3": abi.abi3,
+    "rpath": linking.rpath,
+    "execstack": loading.execstack,
+    "page-size": loading.page_size,
+    "exports": loading.exports,
+    "static-tls": loading.static_tls,
+    "build-paths": loading.build_paths,
+}
+RULES = ("record", *_BINARY_RULES)
+
+
+def audit_wheel(
+    path: str | os.PathLike[str], *, allow: Sequence[Allow] = (), strict: bool = False
+) -> Report:
+    """Reads the wheel and runs none of it. Raises `UsageError` if it cannot be read."""
+    check_allowances(allow)
+    with Archive(path) as archive, tempfile.TemporaryDirectory(prefix="ferrule-audit-") as scratch:
+        machines = platforms(archive.tags)
+        if not machines:
+            return _not_covered(archive, strict)
+        contents = scan(archive, Path(scratch))
+        subjects = [Subject(contents, archive.tags, machine, strict) for machine in machines]
+        found = list(record.check(archive, contents.digests))
+        for subject in subjects:
+            for rule in _BINARY_RULES.values():
+                found.extend(rule(subject))
+    found = sorted(
+        dict.fromkeys(found), key=lambda f: (f.severity, RULES.index(f.rule), f.file, f.message)
+    )
+    reasons = [(finding, _reason(finding, allow)) for finding in found]
+    return Report(
+        wheel=archive.name,
+        strict=strict,
+        findings=tuple(finding for finding, reason in reasons if reason is None),
+        allowed=tuple((finding, reason) for finding, reason in reasons if reason is not None),
+        libraries=tuple(sorted({name for subject in subjects for name in subject.outside})),
+        glibc=_lowest_glibc(subjects, found),
+        binaries=len(contents.binaries),
+        size=sum(member.file_size for member in archive.members),
+        compressed=sum(member.compress_size for member in archive.members),
+        largest=_largest(archive, contents),
+    )
+
+
+def check_allowances(allow: Sequence[Allow]) -> None:
+    for entry in allow:
+        if entry.rule not in RULES:
+            close = difflib.get_close_matches(entry.rule.lower(), RULES, 1)
+            fix = f"Did you mean {close[0]!r}?" if close else f"The rules are: {', '.join(RULES)}."
+            raise UsageError(f"`allow` names an unknown rule, {entry.rule!r}.", fix)
+
+
+def _reason(finding: Finding, allow: Sequence[Allow]) -> str | None:
+    for entry in allow:
+        if entry.rule == finding.rule and fnmatchcase(finding.file, entry.file):
+            return entry.reason
+    return None
+
+
+def _not_covered(archive: Archive, strict: bool) -> Report:
+    tags = ", ".join(sorted({tag.platform for tag in archive.tags}))
+    finding = Finding(
+        "machine",
+        "warning",
+        archive.name,
+        f"is not covered: it is for {tags}, and only Linux wheels are audited",
+        "Check it with delocate (macOS) or delvewheel (Windows).",
+    )
+    return Report(archive.name, strict, covered=False, findings=(finding,))
+
+
+def _lowest_glibc(subjects: Sequence[Subject], findings: Sequence[Finding]) -> str | None:
+    releases = [linking.lowest_glibc(subject) for subject in subjects]
+    releases += [glibc_symbols().get(n) for f in findings if f.rule == "undefined" for n in f.names]
+    lowest = max(filter(None, releases), default=None)
+    return dotted(lowest) if lowest else None
+
+
+def _largest(archive: Archive, contents: Contents) -> tuple[Space, ...]:
+    unloaded = {binary.name: binary.unloaded for binary in contents.binaries}
+    members = sorted(archive.members, key=lambda member: -member.file_size)[:10]
+    return tuple(
+        Space(m.filename, m.file_size, m.compress_size, unloaded.get(m.filename, 0))
+        for m in members
+    )

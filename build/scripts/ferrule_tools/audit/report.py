@@ -1,0 +1,77 @@
+"""The record that an audit returns."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+Severity = Literal["error", "warning"]
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One rule's complaint about one file.
+
+    `message` names the first few symbols or paths, and `names` holds them all.
+    """
+
+    rule: str
+    severity: Severity
+    file: str
+    message: str
+    fix: str
+    names: tuple[str, ...] = ()
+
+    def to_json(self) -> dict[str, Any]:
+        return {**vars(self), "names": list(self.names)}
+
+
+@dataclass(frozen=True)
+class Space:
+    file: str
+    size: int
+    compressed: int
+    unloaded: int  # debug information and symbol tables, which `strip` would remove
+
+
+@dataclass(frozen=True)
+class Report:
+    wheel: str
+    strict: bool = False
+    covered: bool = True
+    findings: tuple[Finding, ...] = ()
+    allowed: tuple[tuple[Finding, str], ...] = ()  # each with the project's reason
+    libraries: tuple[str, ...] = ()  # those that must come from outside the wheel
+    glibc: str | None = None  # the oldest release that has every symbol in use
+    binaries: int = 0
+    size: int = 0
+    compressed: int = 0
+    largest: tuple[Space, ...] = ()
+
+    @property
+    def errors(self) -> tuple[Finding, ...]:
+        return tuple(finding for finding in self.findings if finding.severity == "error")
+
+    @property
+    def ok(self) -> bool:
+        return not (self.findings if self.strict else self.errors)
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "wheel": self.wheel,
+            "ok": self.ok,
+            "covered": self.covered,
+            "findings": [finding.to_json() for finding in self.findings],
+            "allowed": [{**f.to_json(), "reason": reason} for f, reason in self.allowed],
+            "needs": {"libraries": list(self.libraries), "glibc": self.glibc},
+            "space": {
+                "size": self.size,
+                "compressed": self.compressed,
+                "largest": [dict(vars(space)) for space in self.largest],
+            },
+        }
+
+
+def some(names: Sequence[str], limit: int = 4) -> str:
+    """`a, b, c, d and 12 more`, with no name longer than a line."""
+    shown = ", ".join(name if len(name) <= 100 else f"{name[:97]}..." for name in names[:limit])
+    return shown + (f" and {len(names) - limit:,} more" if len(names) > limit else "")

@@ -1,0 +1,229 @@
+"""One pass over a wheel's bytes: hashes everything, and sets aside what the rules will read."""
+
+import io
+import os
+import re
+import threading
+import zipfile
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
+from itertools import chain
+from pathlib import Path
+
+from ferrule_tools.audit import record
+from ferrule_tools.audit.archive import CHUNK, Archive
+from ferrule_tools.audit.binary import Binary
+from ferrule_tools.elf import MAGIC, PT_LOAD, ElfError, Header
+from ferrule_tools.errors import UsageError
+
+# Homes, and the folders that containers and CI services build in. /build and /rustc are absent:
+# they are what reproducible builds map their paths to.
+_BUILD_PATH = re.compile(
+    rb"/(?:home|root|Users|tmp|var/tmp|io|project|work|workspace|builds|github|__w|mnt|scratch"
+    rb"|opt(?!/rh/)|usr/local/cargo)/[\w.+@/-]{3,300}"
+)
+_PATH_CHARACTER = re.compile(rb"[\w.+@/}~)-]")
+_SOURCE = re.compile(r"\.(?:[ch](?:c|h|pp|xx)?|cuh?|rs|pyx|pxd|[fF](?:90)?|go|zig|[sS]|inc|o|a)$")
+_BUILD_TEXT = (".pc", ".cmake", ".la", ".cdx.json", ".spdx.json")
+_ENOUGH_PATHS = 16
+_LIBRARY_NAME = re.compile(r"\.so(?:\.\d+)*$")
+_MODULE_NAME = re.compile(r"\.(?:abi3t?|cpython-\d+\w*-[\w-]*linux[\w-]*)\.so$")
+_THREADS = 4
+
+
+@dataclass
+class Contents:
+    digests: dict[str, str] = field(default_factory=dict)
+    binaries: list[Binary] = field(default_factory=list)
+    build_paths: dict[str, list[str]] = field(default_factory=dict)
+    unreadable: dict[str, str] = field(default_factory=dict)  # ELF-like data, and why
+    # Whether the wheel's Python may load libraries by hand, before the loader looks for them.
+    preloads: bool = False
+    loads_globally: bool = False
+
+
+class _LeftOutError(Exception):
+    """The reader wants bytes that were not kept."""
+
+
+class _Spool:
+    """An ELF file on disk without its code and debug information, which are most of its bytes.
+
+    It holds no descriptor between reads, since a wheel may have thousands of libraries.
+    """
+
+    def __init__(self, path: Path, size: int) -> None:
+        self.path, self._size, self._at = path, size, 0
+        self.gaps: list[tuple[int, int]] = []
+
+    def seek(self, offset: int, whence: int = 0, /) -> int:
+        self._at = offset + (self._size if whence == os.SEEK_END else 0)
+        return self._at
+
+    def read(self, size: int, /) -> bytes:
+        if any(start < self._at + size and self._at < end for start, end in self.gaps):
+            raise _LeftOutError
+        descriptor = os.open(self.path, os.O_RDONLY)
+        try:
+            return os.pread(descriptor, size, self._at)
+        finally:
+            os.close(descriptor)
+
+
+class _Layout:
+    """Where an ELF file keeps its tables and its code, judging by its first chunk."""
+
+    def __init__(self, first: bytes) -> None:
+        self._tables: list[tuple[int, float]] = [(0, float("inf"))]
+        self._code: list[tuple[int, float]] = []
+        try:
+            header = Header(io.BytesIO(first))
+        except ElfError:  # the program headers were moved to the end, or the file is broken
+            return
+        self._tables = [(0, 1), (header.sections_at or 1 << 64, float("inf"))]
+        for segment in header.of_type(PT_LOAD)[:64]:
+            spans = self._code if segment.executable and segment.offset else self._tables
+            spans.append((segment.offset, segment.offset + segment.size))
+
+    def has_tables(self, start: int, end: int) -> bool:
+        return any(low < end and start < high for low, high in self._tables)
+
+    def is_code(self, start: int, end: int) -> bool:
+        return any(low <= start and end <= high for low, high in self._code)
+
+
+class _Scan:
+    def __init__(self, archive: Archive, scratch: Path, hashing: ThreadPoolExecutor) -> None:
+        self.archive, self.scratch, self.hashing = archive, scratch, hashing
+        self.contents = Contents()
+        self.stopped = threading.Event()
+
+    def read(self, number: int, member: zipfile.ZipInfo) -> None:
+        name, contents = member.filename, self.contents
+        chunks = self._hashed(member)
+        first = next(chunks, b"")
+        if first.startswith(MAGIC):
+            self._read_elf(self.scratch / str(number), member, first, chunks)
+            return
+        if _MODULE_NAME.search(name):
+            raise self._broken(name, "it does not start with an ELF header")
+        if name.endswith(".py"):
+            contents.preloads |= b"CDLL(" in first or b"LoadLibrary(" in first
+            contents.loads_globally |= b"RTLD_GLOBAL" in first
+        elif name.endswith(_BUILD_TEXT):
+            paths: list[str] = []
+            _find_paths(first, paths, anywhere=True)
+            contents.build_paths[name] = paths
+        for _ in chunks:
+            pass
+
+    def _hashed(self, member: zipfile.ZipInfo) -> Iterator[bytes]:
+        digest = record.hasher(self.archive, member.filename)
+        pending: Future[None] | None = None
+        for chunk in self.archive.chunks(member):
+            if self.stopped.is_set():
+                raise InterruptedError
+            if member.file_size <= 8 * CHUNK:
+                digest.update(chunk)
+            else:  # one library can be most of a wheel: hash it beside the inflating
+                if pending:
+                    pending.result()
+                pending = self.hashing.submit(digest.update, chunk)
+            yield chunk
+        if pending:
+            pending.result()
+        self.contents.digests[member.filename] = record.spelled(digest)
+
+    def _read_elf(
+        self, path: Path, member: zipfile.ZipInfo, first: bytes, rest: Iterable[bytes]
+    ) -> None:
+        name, spool = member.filename, _Spool(path, member.file_size)
+        paths = _fill(spool, _Layout(first), chain([first], rest))
+        try:
+            try:
+                binary = _parse(name, spool)
+            except _LeftOutError:
+                spool.gaps.clear()
+                _fill(spool, _Layout(b""), self.archive.chunks(member))
+                binary = _parse(name, spool)
+        except ElfError as error:
+            if _LIBRARY_NAME.search(name) or member.external_attr >> 16 & 0o111:
+                raise self._broken(name, str(error)) from None
+            self.contents.unreadable[name] = str(error)
+            return
+        if binary:
+            self.contents.binaries.append(binary)
+            # The `rpath` and `needed` rules report the paths that the loader uses.
+            used = ":".join([*binary.rpath, *binary.runpath, *binary.needed])
+            self.contents.build_paths[name] = [path for path in paths if path not in used]
+
+    def _broken(self, name: str, why: str) -> UsageError:
+        return UsageError(
+            f"{name} in {self.archive.name} is a broken ELF file: {why}.",
+            "Build it again, and check any step that strips or patches it.",
+        )
+
+
+def scan(archive: Archive, scratch: Path) -> Contents:
+    """The binaries in the result read from `scratch`, so keep it until the rules have run."""
+    _ = archive.record  # read once, before the threads start
+    members = sorted(enumerate(archive.members), key=lambda entry: -entry[1].file_size)
+    threads = min(_THREADS, len(os.sched_getaffinity(0)))
+    with ThreadPoolExecutor(threads) as hashing, ThreadPoolExecutor(threads) as readers:
+        work = _Scan(archive, scratch, hashing)
+        try:
+            # Threads gain only where inflating, which releases the GIL, outweighs Python.
+            large = [readers.submit(work.read, *m) for m in members if m[1].file_size > 4 * CHUNK]
+            for entry in members[len(large) :]:
+                work.read(*entry)
+            for reading in large:
+                reading.result()
+        finally:
+            work.stopped.set()
+    work.contents.binaries.sort(key=lambda binary: binary.name)
+    return work.contents
+
+
+def _parse(name: str, spool: _Spool) -> Binary | None:
+    return Binary(name, spool) if Header(spool).loadable else None
+
+
+def _fill(spool: _Spool, layout: _Layout, chunks: Iterable[bytes]) -> list[str]:
+    """Writes the chunks that may hold tables, and returns the builder's paths seen on the way."""
+    paths: list[str] = []
+    start, tail = 0, b""
+    with spool.path.open("wb") as file:
+        for chunk in chunks:
+            end = start + len(chunk)
+            if layout.has_tables(start, end):
+                file.seek(start)
+                file.write(chunk)
+            elif spool.gaps and spool.gaps[-1][1] == start:
+                spool.gaps[-1] = (spool.gaps[-1][0], end)
+            else:
+                spool.gaps.append((start, end))
+            if len(paths) < _ENOUGH_PATHS and not layout.is_code(start, end):
+                # A path may straddle two chunks, so the last string of one joins the next.
+                data = tail + chunk
+                cut = max(data.rfind(0) + 1, len(data) - 512)
+                _find_paths(data[:cut], paths)
+                tail = data[cut:]
+            start = end
+    _find_paths(tail, paths)
+    return paths
+
+
+def _find_paths(data: bytes, paths: list[str], *, anywhere: bool = False) -> None:
+    for match in _BUILD_PATH.finditer(data):
+        if len(paths) >= _ENOUGH_PATHS:
+            return
+        path, start = match[0].decode(), match.start()
+        in_home = path.startswith(("/home/", "/root/", "/Users/")) and path.count("/") > 2
+        # Rust packs its strings end to end, so a home counts even right after a letter.
+        inner = start and _PATH_CHARACTER.match(data, start - 1)
+        if inner and not (anywhere or "cargo/" in path):
+            continue
+        # Programs name /tmp/x and /mnt/x for their own use. A source file there is the builder's.
+        if (anywhere or in_home or _SOURCE.search(path)) and path not in paths:
+            paths.append(path)

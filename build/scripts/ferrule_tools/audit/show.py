@@ -1,0 +1,99 @@
+"""A report as text for a terminal, or as Markdown. Names from the wheel stay plain in both."""
+
+import re
+from collections.abc import Iterable, Iterator
+from itertools import groupby
+
+from ferrule_tools.audit.report import Finding, Report, some
+from ferrule_tools.text import plain
+
+# How many files of one rule are spelled out before the rest are counted.
+_SHOWN = {"error": 3, "warning": 1}
+
+Line = tuple[int, str, str]  # depth, label, text
+
+
+def render(report: Report, *, everything: bool = False) -> str:
+    """Repeats are grouped, so that it fits a screen, unless `everything` is asked for."""
+    lines = [f"{report.wheel}: {_verdict(report)}"]
+    for depth, label, text in _lines(report, everything):
+        lines.append("  " * depth + " ".join(filter(None, (label and f"{label}:", text))))
+    return "\n".join(plain(line) for line in lines)
+
+
+def render_markdown(report: Report, *, everything: bool = False) -> str:
+    lines = [f"### {literal(report.wheel)}: {_verdict(report)}", ""]
+    for depth, label, text in _lines(report, everything):
+        parts = (label and f"**{label}:**", literal(text))
+        lines.append("  " * (depth - 1) + "- " + " ".join(filter(None, parts)))
+    return "\n".join(lines)
+
+
+def literal(text: str) -> str:
+    """Markdown that shows exactly this text: no link, tag, emphasis, mention or table cell."""
+    return re.sub(
+        r"([!-/:-@\[-`{-~])", lambda m: m[1] if m[1] in ",;'" else f"\\{m[1]}", plain(text)
+    )
+
+
+def _verdict(report: Report) -> str:
+    if not report.covered:
+        return "not covered"
+    errors = len(report.errors)
+    counts = ((errors, "error"), (len(report.findings) - errors, "warning"))
+    parts = [_counted(count, noun) for count, noun in counts if count]
+    parts += [f"{len(report.allowed)} allowed"] if report.allowed else []
+    return ("ok" if report.ok else "FAILED") + (f" ({', '.join(parts)})" if parts else "")
+
+
+def _lines(report: Report, everything: bool) -> Iterator[Line]:
+    if report.covered:
+        yield from _summary(report)
+    for (severity, rule), group in groupby(report.findings, lambda f: (f.severity, f.rule)):
+        findings = list(group)
+        yield 1, f"{severity} [{rule}]", ""
+        yield from _group(findings, len(findings) if everything else _SHOWN[severity])
+    reasons: dict[tuple[str, str], list[str]] = {}
+    for finding, reason in report.allowed:
+        reasons.setdefault((finding.rule, reason), []).append(finding.file)
+    for (rule, reason), files in reasons.items():
+        yield 1, f"allowed [{rule}]", f"{some(files, len(files) if everything else 2)} ({reason})"
+
+
+def _summary(report: Report) -> Iterator[Line]:
+    if not report.binaries:
+        yield 1, "needs", "no native library: it holds no Linux binary"
+    else:
+        floor = f"glibc {report.glibc} or later" if report.glibc else "no version of glibc"
+        yield 1, "needs", "; ".join(filter(None, (floor, some(report.libraries, 16))))
+    yield 1, "space", f"{_bytes(report.compressed)} packed, {_bytes(report.size)} installed"
+    for space in report.largest[:3]:
+        if space.size * 20 >= report.size:
+            spare = space.unloaded * 10 > space.size
+            note = f" ({_bytes(space.unloaded)} of debug information and symbols)" * spare
+            yield 2, "", f"{_bytes(space.size)} {space.file}{note}"
+
+
+def _group(findings: list[Finding], limit: int) -> Iterable[Line]:
+    # Files with the same complaint share a line.
+    files: dict[str, list[str]] = {}
+    for finding in findings:
+        files.setdefault(finding.message, []).append(finding.file)
+    shown = list(files.items())[:limit]
+    for message, names in shown:
+        if len(names) == 1:
+            yield 2, "", f"{names[0]} {message}"
+        else:
+            yield 2, "", f"each of {some(names, max(limit, 2))} {message}"
+    if rest := len(findings) - sum(len(names) for _, names in shown):
+        yield 2, "", f"and {_counted(rest, 'more file')} (--all lists them)"
+    for fix in list(dict.fromkeys(finding.fix for finding in findings))[: max(limit, 3)]:
+        yield 2, "fix", fix
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def _bytes(count: int) -> str:
+    return f"{count / 1e6:,.1f} MB" if count >= 1e6 else f"{count / 1e3:.1f} kB"
