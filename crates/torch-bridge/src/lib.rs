@@ -14,6 +14,7 @@ mod view;
 
 use pyo3::prelude::*;
 
+pub use export::memoryview;
 pub use make::{copy, empty, from_buffer, plain};
 pub use view::{Device, View};
 
