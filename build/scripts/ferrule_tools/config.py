@@ -3,7 +3,7 @@
 import difflib
 import sys
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +30,10 @@ class Config:
     allow: tuple[Allow, ...] = ()
     strict: bool = False
     smoke_test: str | None = None
+    abi3: str | None = None
+    export: tuple[str, ...] = ()
+    sources: tuple[str, ...] = ()
+    build_system: dict[str, Any] | None = None
 
 
 def read_toml(path: Path) -> dict[str, Any]:
@@ -47,12 +51,18 @@ def load_config(pyproject: Path) -> Config:
     where = f"[tool.ferrule] in {pyproject}"
     tool = _typed(read_toml(pyproject), "tool", dict, {}, str(pyproject))
     table = _typed(tool, "ferrule", dict, {}, f"[tool] in {pyproject}")
-    check_keys(table, ("static", "allow", "strict", "smoke-test"), where)
+    check_keys(table, [field.name.replace("_", "-") for field in fields(Config)], where)
+    build_system = _typed(table, "build-system", dict, None, where)
+    check_keys(build_system or {}, ("requires", "build-backend"), f"`build-system` of {where}")
     return Config(
         static=tuple(_list_of(table, "static", str, where)),
         allow=tuple(_allow(entry, where) for entry in _list_of(table, "allow", dict, where)),
         strict=_typed(table, "strict", bool, False, where),
         smoke_test=_typed(table, "smoke-test", str, None, where),
+        abi3=_typed(table, "abi3", str, None, where),
+        export=tuple(_list_of(table, "export", str, where)),
+        sources=tuple(_list_of(table, "sources", str, where)),
+        build_system=build_system,
     )
 
 

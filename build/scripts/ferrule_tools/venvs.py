@@ -22,9 +22,9 @@ _INDEX_FIX = "Check the network and the package index. pip's and uv's settings b
 
 def _pip_settings() -> dict[str, str]:
     config_home = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config")
-    files = ["/etc/pip.conf", Path.home() / ".pip/pip.conf", config_home / "pip/pip.conf"]
+    files = [Path("/etc/pip.conf"), Path.home() / ".pip/pip.conf", config_home / "pip/pip.conf"]
     parser = configparser.RawConfigParser(strict=False)
-    parser.read([*files, os.environ.get("PIP_CONFIG_FILE", "")], encoding="utf-8-sig")
+    parser.read([*files, Path(os.environ.get("PIP_CONFIG_FILE", ""))], encoding="utf-8-sig")
     settings = {
         key.replace("_", "-"): value
         for section in ("global", "install")

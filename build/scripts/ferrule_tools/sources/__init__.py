@@ -1,0 +1,1 @@
+"""Third-party sources: found, verified against their pins, and only then unpacked."""

@@ -1,0 +1,1 @@
+"""A compiler, linker and tools that owe nothing to the machine they run on."""

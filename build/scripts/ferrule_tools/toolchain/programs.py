@@ -1,0 +1,54 @@
+"""Installs the pinned programs."""
+
+import platform
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from ferrule_tools import pins
+from ferrule_tools.cache import cached, digest
+from ferrule_tools.conda import conda_environment
+from ferrule_tools.progress import step
+from ferrule_tools.venvs import uv
+
+
+@dataclass(frozen=True)
+class Programs:
+    pypi: Path
+    conda: Path
+
+    @property
+    def zig(self) -> Path:
+        return self.pypi / "ziglang" / "zig"
+
+    def llvm(self, tool: str) -> Path:
+        return self.conda / "bin" / f"llvm-{tool}"
+
+    def by_name(self) -> dict[str, Path]:
+        """The names under which a build finds them."""
+        binutils = ("ar", "nm", "objcopy", "objdump", "ranlib", "readelf", "strings", "strip")
+        return {
+            **{name: self.llvm(name) for name in binutils},
+            **{f"llvm-{name}": self.llvm(name) for name in binutils},
+            **{name: self.pypi / "cmake/data/bin" / name for name in ("cmake", "ctest")},
+            **{name: self.pypi / "bin" / name for name in ("ninja", "patchelf")},
+            **dict.fromkeys(("make", "gmake"), self.conda / "bin/make"),
+            **dict.fromkeys(("pkg-config", "pkgconf"), self.conda / "bin/pkgconf"),
+        }
+
+
+def install_programs() -> Programs:
+    tools = pins.tools()
+    requirements = [f"{name}=={version}" for name, version in tools["pypi"].items()]
+
+    def make(folder: Path) -> None:
+        with step(f"install {', '.join(tools['pypi'])} from PyPI") as install:
+            options = ["--no-deps", "--only-binary=:all:", f"--python={sys.executable}"]
+            uv(install, ["pip", "install", *options, "--target", folder, *requirements])
+
+    return Programs(
+        pypi=cached("programs", digest(requirements, platform.machine()), make),
+        conda=conda_environment(
+            "binary-tools", [f"{name}=={version}" for name, version in tools["conda"].items()]
+        ),
+    )

@@ -1,0 +1,47 @@
+"""The machines that a wheel is for."""
+
+import platform
+import re
+import sys
+from dataclasses import dataclass
+
+from ferrule_tools.errors import UsageError
+
+ARCHES = ("x86_64", "aarch64")
+OLDEST_GLIBC = "2.17"
+
+
+@dataclass(frozen=True)
+class Target:
+    arch: str = platform.machine()
+    glibc: str = OLDEST_GLIBC
+
+    def __post_init__(self) -> None:
+        if sys.platform != "linux" or not {self.arch, platform.machine()} <= set(ARCHES):
+            raise UsageError(
+                f"Cannot build for {self.arch} on {sys.platform} {platform.machine()}.",
+                f"Build on Linux, on and for {' or '.join(ARCHES)}.",
+            )
+        if not re.fullmatch(r"2\.[1-9]\d", self.glibc) or self.glibc < OLDEST_GLIBC:
+            raise UsageError(
+                f"Cannot build for glibc {self.glibc!r}.",
+                f"Name a version from {OLDEST_GLIBC} on, such as 2.28.",
+            )
+
+    @property
+    def triple(self) -> str:
+        return f"{self.arch}-unknown-linux-gnu"
+
+    @property
+    def is_cross(self) -> bool:
+        return self.arch != platform.machine()
+
+    @property
+    def policy(self) -> str:
+        return f"manylinux_{self.glibc.replace('.', '_')}_{self.arch}"
+
+    @property
+    def platform_tags(self) -> list[str]:
+        """pip before 20.3 knows only the older name."""
+        older = [f"manylinux2014_{self.arch}"] if self.glibc == OLDEST_GLIBC else []
+        return [self.policy, *older]

@@ -1,0 +1,67 @@
+"""Runs a job through the project's backend, once for each set of inputs."""
+
+import re
+from pathlib import Path
+
+from ferrule_tools import pins
+from ferrule_tools.cache import cached, digest, file_digest
+from ferrule_tools.errors import ToolError
+from ferrule_tools.progress import StepError, say, step
+from ferrule_tools.toolchain.environment import toolchain_digest
+from ferrule_tools.wheel import exports, finish, workspace
+from ferrule_tools.wheel.explain import explain_output
+from ferrule_tools.wheel.workspace import Job, open_workspace
+
+
+def compile_wheel(job: Job) -> Path:
+    """The finished wheel, in the cache. It has not been through the gate."""
+    project = job.project
+    code = [Path(__file__), Path(exports.__file__), Path(finish.__file__), Path(workspace.__file__)]
+    key = digest(
+        [project.snapshot.digest, project.folder.relative_to(project.snapshot.root)],
+        [project.revision, project.config.export, [pins.source(name) for name in job.sources]],
+        [job.target, job.series, job.static.name, job.settings],
+        [toolchain_digest(), [file_digest(file) for file in (*code, finish.PACKER)]],
+    )
+    reused = True
+
+    def make(out: Path) -> None:
+        nonlocal reused
+        reused = False
+        keep = set(project.config.export)
+        while more := _attempt(job, keep, out):
+            say(f"  the wheel itself needs {len(more)} hidden symbols, such as {min(more)}")
+            keep |= more
+
+    (wheel,) = cached("wheels", f"{project.name}-{key}", make).glob("*.whl")
+    if reused:
+        say(f"> {project.name}: nothing has changed since it was built")
+    return wheel
+
+
+def _attempt(job: Job, keep: set[str], out: Path) -> set[str]:
+    """Writes the wheel to `out`, or returns the further symbols that must stay visible."""
+    with open_workspace(job) as space:
+        (space.exports / "keep").write_text("\n".join(sorted(keep)))
+        (space.exports / "hidden").touch()
+        if keep:
+            space.forget_compiled_crates()
+
+        def hidden() -> set[str]:
+            return set((space.exports / "hidden").read_text().split()) - keep
+
+        with step(f"build {job.project.name}") as build:
+            try:
+                name = space.hooks(build).build_wheel(str(space.scratch), job.settings)
+            except StepError as error:
+                if more := hidden() & set(re.findall(r"undefined \w+: (\w+)", error.output)):
+                    return more
+                fix = error.fix or explain_output(error.output)
+                raise ToolError(error.message, fix, detail=error.detail) from None
+        with step(f"strip and pack {job.project.name}") as pack:
+            tree = space.scratch / "tree"
+            finish.extract(space.scratch / name, tree)
+            if more := hidden() & exports.wanted_by(pack, space.toolchain.programs, tree):
+                return more
+            finish.finish(pack, space.toolchain, job.target, tree, name, job.static, out)
+    return set()

@@ -1,0 +1,102 @@
+"""Turns a backend's wheel into the final one: stripped, retagged, the same bytes each time."""
+
+import json
+import os
+import platform
+import shutil
+import zipfile
+from pathlib import Path
+
+from ferrule_tools.cache import cache_root
+from ferrule_tools.progress import Step
+from ferrule_tools.toolchain.environment import Toolchain
+from ferrule_tools.toolchain.programs import Programs
+from ferrule_tools.toolchain.target import Target
+
+PACKER = Path(__file__).parent.parent / "scripts" / "pack_wheel.py"
+
+
+def extract(wheel: Path, tree: Path) -> None:
+    with zipfile.ZipFile(wheel) as archive:
+        for member in archive.infolist():
+            path = archive.extract(member, tree)
+            if not member.is_dir():
+                os.chmod(path, 0o755 if member.external_attr >> 16 & 0o100 else 0o644)
+
+
+def binaries(tree: Path) -> list[Path]:
+    """The ELF libraries and programs."""
+    found = []
+    for path in sorted(path for path in tree.rglob("*") if path.is_file()):
+        with path.open("rb") as file:
+            header = file.read(18)
+        if header[:4] == b"\x7fELF" and header[16:18] in (b"\2\0", b"\3\0"):
+            found.append(path)
+    return found
+
+
+def finish(
+    current: Step,
+    toolchain: Toolchain,
+    target: Target,
+    tree: Path,
+    name: str,
+    static: Path,
+    out: Path,
+) -> Path:
+    """`name` is the file name that the backend gave the wheel. Returns the new one, in `out`."""
+    programs = toolchain.programs
+    (info,) = tree.glob("*.dist-info")
+    native = binaries(tree)
+    for binary in native:
+        _tidy(current, programs, target, binary)
+    if native:
+        shutil.copytree(static / "licenses", info / "licenses", dirs_exist_ok=True)
+        (info / "licenses/libc++").mkdir(exist_ok=True)
+        zig_lib = programs.zig.parent / "lib"
+        shutil.copyfile(zig_lib / "libcxx/LICENSE.TXT", info / "licenses/libc++/LICENSE.TXT")
+    for sbom in info.glob("sboms/*.json"):
+        _steady_sbom(sbom)
+    *head, python, abi, platforms = name.removesuffix(".whl").split("-")
+    if native or platforms != "any":
+        platforms = ".".join(target.platform_tags)
+        _retag(info / "WHEEL", python, abi, target)
+    wheel = out / f"{'-'.join([*head, python, abi, platforms])}.whl"
+    current.run([toolchain.python, "-I", PACKER, tree, wheel], env=toolchain.variables)
+    return wheel
+
+
+def _tidy(current: Step, programs: Programs, target: Target, binary: Path) -> None:
+    current.run([programs.llvm("strip"), "--strip-unneeded", binary])
+    if "PATH)" in current.run([programs.llvm("readelf"), "--dynamic", binary]):
+        patchelf = programs.by_name()["patchelf"]
+        paths = current.run([patchelf, "--print-rpath", binary]).strip().split(":")
+        portable = [path for path in paths if path.startswith(("$ORIGIN", "${ORIGIN}"))]
+        if portable != paths:
+            # Setting the path overwrites the old text, which removing it would leave in the file.
+            current.run([patchelf, "--set-rpath", ":".join(portable), binary])
+        if not portable:
+            current.run([patchelf, "--remove-rpath", binary])
+    # A cross build runs on this machine's Python, which names modules for its own CPU.
+    ours, theirs = (f"-{arch}-linux-gnu.so" for arch in (platform.machine(), target.arch))
+    binary.rename(binary.with_name(binary.name.replace(ours, theirs)))
+
+
+def _steady_sbom(path: Path) -> None:
+    """maturin's holds the build folder, the time and a random serial number."""
+    document = json.loads(path.read_text().replace(str(cache_root()), "/ferrule"))
+    if isinstance(document, dict) and document.get("bomFormat") == "CycloneDX":
+        document.pop("serialNumber", None)
+        document.get("metadata", {}).pop("timestamp", None)
+        path.write_text(json.dumps(document, indent=1))
+
+
+def _retag(wheel_file: Path, python: str, abi: str, target: Target) -> None:
+    lines = [line for line in wheel_file.read_text().splitlines() if line and line[:4] != "Tag:"]
+    lines += [
+        f"Tag: {interpreter}-{one_abi}-{tag}"
+        for interpreter in python.split(".")
+        for one_abi in abi.split(".")
+        for tag in target.platform_tags
+    ]
+    wheel_file.write_text("\n".join(lines) + "\n")

@@ -1,0 +1,92 @@
+"""Works out a project's job: its Python, its sources, and its static libraries, built or reused."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from packaging.utils import canonicalize_name, parse_wheel_filename
+
+from ferrule_tools import pins
+from ferrule_tools.errors import ToolError, UsageError
+from ferrule_tools.sources.fetch import BUNDLED, fetch
+from ferrule_tools.toolchain.python import python_series
+from ferrule_tools.toolchain.target import Target
+from ferrule_tools.wheel import statics
+from ferrule_tools.wheel.compile import compile_wheel
+from ferrule_tools.wheel.explain import LIBTORCH
+from ferrule_tools.wheel.project import Project, load_project, parse_requirement
+from ferrule_tools.wheel.workspace import Job, Settings
+
+
+def plan(
+    project: Project, target: Target, python: str | None = None, settings: Settings | None = None
+) -> Job:
+    series = python_series(python)
+    if not series.endswith("t") and (project.config.abi3 or project.config.sources):
+        series = pins.tools()["default-python"]
+    if not project.config.allow and any(
+        canonicalize_name(requirement.name) == "torch" for requirement in project.requires
+    ):
+        raise ToolError(f"{project.name} needs torch in order to build.", LIBTORCH)
+    # Every source is verified before anything is compiled.
+    archives = source_archives(project)
+    return _job(project, target, series, archives, settings or {})
+
+
+def source_archives(project: Project) -> dict[str, Path]:
+    """Of the project and of all its local static libraries."""
+    names = [name for each in _with_local_statics(project, ()) for name in each.config.sources]
+    return {name: fetch(pins.source(name), project.folder / BUNDLED) for name in names}
+
+
+def _with_local_statics(project: Project, parents: Sequence[Path]) -> list[Project]:
+    if project.folder in parents:
+        raise UsageError(
+            f"{project.folder} is among its own `static` libraries.", "Remove it there."
+        )
+    found = [project]
+    for entry in project.config.static:
+        if (path := _local(project, entry)) and path.suffix != ".whl":
+            found += _with_local_statics(load_project(path), [*parents, project.folder])
+    return found
+
+
+def _local(project: Project, entry: str) -> Path | None:
+    """None for a requirement."""
+    path = project.folder / entry
+    if path.is_file() or any((path / name).exists() for name in ("pyproject.toml", "setup.py")):
+        return path
+    if "://" not in entry and ("/" in entry or entry.startswith(".") or entry.endswith(".whl")):
+        raise UsageError(
+            f"{entry!r}, in `static`, is not a project or a wheel: looked at {path}.",
+            "Give a path from the project's folder, or a requirement.",
+        )
+    parse_requirement(entry, "`static`")
+    return None
+
+
+def _job(
+    project: Project, target: Target, series: str, archives: dict[str, Path], settings: Settings
+) -> Job:
+    unpacked = []
+    for entry in project.config.static:
+        path = _local(project, entry)
+        if path is None:
+            unpacked.append((entry, statics.download(entry, target)))
+            continue
+        if path.suffix == ".whl":
+            _check_tags(path, target)
+        else:
+            default = pins.tools()["default-python"]
+            path = compile_wheel(_job(load_project(path), target, default, archives, {}))
+        unpacked.append((entry, statics.unpack_wheel(path)))
+    sources = {name: archives[name] for name in project.config.sources}
+    return Job(project, target, series, statics.merge(unpacked), sources, settings)
+
+
+def _check_tags(wheel: Path, target: Target) -> None:
+    try:
+        platforms = {tag.platform for tag in parse_wheel_filename(wheel.name)[3]}
+    except ValueError as error:
+        raise UsageError(f"{error}.", "Keep a wheel's name as it was built.") from None
+    if not any(name == "any" or name.endswith(target.arch) for name in platforms):
+        raise UsageError(f"{wheel.name} is not for {target.arch}.", "List the one that is.")

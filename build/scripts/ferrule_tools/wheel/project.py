@@ -1,0 +1,118 @@
+"""A PEP 517 project, read from a folder or an sdist."""
+
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from packaging.requirements import InvalidRequirement, Requirement
+
+from ferrule_tools.cache import cached, file_digest
+from ferrule_tools.config import Config, load_config, read_toml
+from ferrule_tools.errors import UsageError
+from ferrule_tools.sources.archive import BadArchiveError, unpack
+from ferrule_tools.wheel.snapshot import Snapshot, git, take_snapshot
+
+OUR_BACKEND = "ferrule_tools.backend"
+
+_LEGACY = {"requires": ["setuptools>=40.8.0"], "build-backend": "setuptools.build_meta:__legacy__"}
+_BUILD_FILES = ("Cargo.toml", "CMakeLists.txt", "meson.build", "setup.cfg", "setup.py")
+_READS_GIT = re.compile(r"scm|vcs|git|version|dunamai")
+
+
+@dataclass(frozen=True)
+class Project:
+    name: str
+    folder: Path
+    config: Config
+    snapshot: Snapshot
+    """Of the folder, or of the repository around it if the build reaches outside the folder."""
+    backend: str
+    backend_path: tuple[str, ...]
+    requires: tuple[Requirement, ...]
+    revision: str | None
+    """Set when the project takes its version from git."""
+
+    @property
+    def uses_rust(self) -> bool:
+        inside = self.folder.relative_to(self.snapshot.root)
+        paths = map(Path, self.snapshot.files)
+        return any(p.name == "Cargo.toml" and p.is_relative_to(inside) for p in paths) or any(
+            requirement.name in ("maturin", "setuptools-rust") for requirement in self.requires
+        )
+
+
+def load_project(path: Path) -> Project:
+    if not path.exists():
+        raise UsageError(f"{path} does not exist.", "Name a project's folder or its sdist.")
+    folder = path.resolve() if path.is_dir() else _unpack_sdist(path)
+    pyproject = folder / "pyproject.toml"
+    if not pyproject.exists() and not (folder / "setup.py").exists():
+        raise UsageError(
+            f"{path} has no pyproject.toml and no setup.py.",
+            "Name a project's folder or its sdist.",
+        )
+    table = read_toml(pyproject) if pyproject.exists() else {}
+    config = load_config(pyproject) if pyproject.exists() else Config()
+    system = _build_system(table, config, pyproject)
+    requires = tuple(parse_requirement(text, pyproject) for text in system["requires"])
+    root = _source_root(folder)
+    revision = None
+    if any(_READS_GIT.search(requirement.name) for requirement in requires):
+        if git(root, "rev-parse", "--show-toplevel") == str(root):
+            revision = git(root, "describe", "--tags", "--long", "--always")
+    name = str(table.get("project", {}).get("name") or path.resolve().name.removesuffix(".tar.gz"))
+    return Project(
+        name=re.sub(r"[^\w.-]+", "-", name, flags=re.ASCII),
+        folder=folder,
+        config=config,
+        snapshot=take_snapshot(root),
+        backend=system["build-backend"],
+        backend_path=tuple(system.get("backend-path", ())),
+        requires=requires,
+        revision=revision,
+    )
+
+
+def parse_requirement(text: object, where: Path | str) -> Requirement:
+    try:
+        return Requirement(str(text))
+    except InvalidRequirement:
+        raise UsageError(
+            f"{text!r}, in {where}, is not a requirement.", "Write it as NAME or NAME==VERSION."
+        ) from None
+
+
+def _build_system(table: dict[str, Any], config: Config, pyproject: Path) -> dict[str, Any]:
+    system = table.get("build-system", {})
+    if system.get("build-backend") != OUR_BACKEND:
+        return {**_LEGACY, **system}
+    if not config.build_system or config.build_system.get("build-backend") == OUR_BACKEND:
+        raise UsageError(
+            f"{pyproject} builds with {OUR_BACKEND}, but does not name the backend for it to drive.",
+            "Add a [tool.ferrule.build-system] table, with `requires` and `build-backend`.",
+        )
+    return {**_LEGACY, **config.build_system}
+
+
+def _source_root(folder: Path) -> Path:
+    """Bindings are often a subfolder that builds `../` of a larger repository."""
+    files = [folder / name for name in _BUILD_FILES if (folder / name).is_file()]
+    if (folder / "PKG-INFO").exists() or not any(
+        re.search(rb"\.\./|\.workspace\b|workspace *= *true", file.read_bytes()) for file in files
+    ):
+        return folder
+    top = git(folder, "rev-parse", "--show-toplevel")
+    return Path(top) if top and git(folder, "check-ignore", ".") is None else folder
+
+
+def _unpack_sdist(sdist: Path) -> Path:
+    if not os.access(sdist, os.R_OK):
+        raise UsageError(f"Cannot read {sdist}.", "Check its permissions.")
+    try:
+        return cached("sdists", file_digest(sdist)[:16], lambda folder: unpack(sdist, folder))
+    except BadArchiveError as error:
+        raise UsageError(
+            f"{sdist} {error}.", "Name a .tar.gz sdist, or unpack it and name the folder."
+        ) from None

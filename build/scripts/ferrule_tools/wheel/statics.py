@@ -1,0 +1,82 @@
+"""Gathers the archives, headers, pkg-config files and licences of static libraries in one prefix."""
+
+import platform
+import shutil
+import sys
+import zipfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from ferrule_tools.cache import cached, digest, file_digest, remove_tree
+from ferrule_tools.errors import ToolError, UsageError
+from ferrule_tools.progress import step
+from ferrule_tools.toolchain.target import Target
+from ferrule_tools.venvs import uv
+
+
+def unpack_wheel(wheel: Path) -> Path:
+    def make(folder: Path) -> None:
+        try:
+            with zipfile.ZipFile(wheel) as archive:
+                archive.extractall(folder)
+        except zipfile.BadZipFile as error:
+            raise UsageError(f"{wheel} is not a wheel: {error}.", "Get the file again.") from None
+
+    return cached("static-wheels", file_digest(wheel)[:16], make)
+
+
+def download(requirement: str, target: Target) -> Path:
+    """The unpacked wheel. It is fetched once: pin the version to get the same one everywhere."""
+
+    def make(folder: Path) -> None:
+        with step(f"download {requirement}") as current:
+            options = [f"--python={sys.executable}", f"--python-platform={_uv_platform(target)}"]
+            options += ["--no-deps", "--only-binary=:all:", f"--target={folder}"]
+            uv(current, ["pip", "install", *options, "--", requirement])
+
+    return cached("static-wheels", digest(requirement, target, platform.machine()), make)
+
+
+def _uv_platform(target: Target) -> str:
+    known = max(minor for minor in (17, 28, *range(31, 41)) if f"2.{minor}" <= target.glibc)
+    return f"{target.arch}-manylinux_2_{known}"
+
+
+def merge(unpacked: Sequence[tuple[str, Path]]) -> Path:
+    """A prefix with `include`, `lib` and `licenses`. Shared libraries are left out of it, so that
+    `-lname` can only mean the archive."""
+
+    def make(prefix: Path) -> None:
+        for folder in ("include", "lib/pkgconfig", "licenses"):
+            (prefix / folder).mkdir(parents=True)
+        for name, root in unpacked:
+            _add(name, root, prefix)
+
+    return cached("static", digest([str(root) for _, root in unpacked]), make)
+
+
+def _add(name: str, root: Path, prefix: Path) -> None:
+    archives = sorted(root.rglob("*.a"))
+    includes = [
+        p for p in sorted(root.rglob("include")) if "include" not in p.relative_to(root).parts[:-1]
+    ]
+    if not archives and not includes:
+        raise ToolError(
+            f"{name}, listed in `static`, has no static archive and no include folder.",
+            "List only projects and wheels that hold lib*.a files or their headers.",
+        )
+    for archive in archives:
+        shutil.copyfile(archive, prefix / "lib" / archive.name)
+    for description in sorted(root.rglob("pkgconfig/*.pc")):
+        shutil.copyfile(description, prefix / "lib/pkgconfig" / description.name)
+    for include in includes:
+        shutil.copytree(include, prefix / "include", dirs_exist_ok=True)
+    for info in root.glob("*.dist-info"):
+        licenses = prefix / "licenses" / info.name.partition("-")[0]
+        remove_tree(licenses)
+        licenses.mkdir()
+        if (info / "licenses").is_dir():
+            shutil.copytree(info / "licenses", licenses, dirs_exist_ok=True)
+        for file in info.iterdir():
+            if file.is_file() and file.name.upper().startswith(("LICEN", "COPYING", "NOTICE")):
+                shutil.copyfile(file, licenses / file.name)

@@ -1,0 +1,143 @@
+"""Where a project's own backend runs: a copy of its files, with the toolchain around it."""
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import pyproject_hooks
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+
+from ferrule_tools import pins
+from ferrule_tools.cache import cache_root, digest, locked, remove_tree
+from ferrule_tools.errors import ToolError
+from ferrule_tools.progress import Step, step
+from ferrule_tools.sources.archive import unpack
+from ferrule_tools.toolchain.environment import Toolchain, assemble
+from ferrule_tools.toolchain.target import Target
+from ferrule_tools.venvs import cached_venv
+from ferrule_tools.wheel.project import Project, parse_requirement
+
+Settings = Mapping[str, str | list[str]]
+
+
+@dataclass(frozen=True)
+class Job:
+    """Everything that decides a wheel's bytes, but for the toolchain itself."""
+
+    project: Project
+    target: Target
+    series: str
+    static: Path
+    sources: Mapping[str, Path]
+    settings: Settings
+
+
+class Workspace:
+    def __init__(self, job: Job, folder: Path) -> None:
+        self.job = job
+        self.scratch = folder / "scratch"
+        source = folder / "source"
+        self.project_folder = source / job.project.folder.relative_to(job.project.snapshot.root)
+        job.project.snapshot.copy_to(source)
+        remove_tree(self.scratch)
+        self.exports = self.scratch / "exports"
+        self.exports.mkdir(parents=True)
+        (self.exports / "keep").touch()
+        self.toolchain: Toolchain = assemble(
+            job.target,
+            job.series,
+            source=source,
+            project=self.project_folder,
+            static=job.static,
+            with_rust=job.project.uses_rust,
+        )
+        self._variables = {
+            **self.toolchain.variables,
+            "HOME": str(self.scratch),
+            "TMPDIR": str(self.scratch),
+            "FERRULE_EXPORTS": str(self.exports),
+            "CARGO_TARGET_DIR": str(self._cargo_target(folder)),
+        }
+        for name, archive in job.sources.items():
+            unpack(archive, source / ".sources" / name)
+            variable = f"FERRULE_SOURCE_{name.upper().replace('-', '_')}"
+            self._variables[variable] = str(source / ".sources" / name)
+            self._variables[f"{variable}_VERSION"] = pins.source(name).version
+        if job.project.revision:
+            self._copy_history(source)
+
+    def _cargo_target(self, folder: Path) -> Path:
+        """Kept between builds, for as long as the tools and libraries are the same: cargo does
+        not notice by itself when those change."""
+        stamp = digest(self.toolchain.variables["PATH"], self.job.static)
+        for other in folder.glob("cargo-*"):
+            if other.name != f"cargo-{stamp}":
+                remove_tree(other)
+        return folder / f"cargo-{stamp}"
+
+    def forget_compiled_crates(self) -> None:
+        remove_tree(Path(self._variables["CARGO_TARGET_DIR"]))
+
+    def _copy_history(self, source: Path) -> None:
+        clone = self.scratch / "clone"
+        with step("copy the project's git history") as copy:
+            copy.run(["git", "clone", "--shared", "-n", self.job.project.snapshot.root, clone])
+            (clone / ".git").rename(source / ".git")
+            copy.run(["git", "reset", "--quiet"], cwd=source)
+
+    def hooks(self, current: Step) -> pyproject_hooks.BuildBackendHookCaller:
+        """The project's backend, with all that it needs for a wheel installed."""
+        requires = list(self.job.project.requires)
+        more = self._hooks(current, requires).get_requires_for_build_wheel(self.job.settings)
+        return self._hooks(current, requires + [parse_requirement(r, "the backend") for r in more])
+
+    def _hooks(
+        self, current: Step, requires: Sequence[Requirement]
+    ) -> pyproject_hooks.BuildBackendHookCaller:
+        venv = cached_venv("build requirements", self.toolchain.python, _pinned(requires))
+        env = {**self._variables, "PATH": f"{self._variables['PATH']}{os.pathsep}{venv / 'bin'}"}
+
+        def run(
+            cmd: Sequence[str],
+            cwd: str | None = None,
+            extra_environ: Mapping[str, str] | None = None,
+        ) -> None:
+            current.run(cmd, env={**env, **(extra_environ or {})}, cwd=self.project_folder)
+
+        return pyproject_hooks.BuildBackendHookCaller(
+            str(self.project_folder),
+            self.job.project.backend,
+            self.job.project.backend_path,
+            runner=run,
+            python_executable=str(venv / "bin/python"),
+        )
+
+
+@contextmanager
+def open_workspace(job: Job) -> Iterator[Workspace]:
+    """Checkouts of one project share a workspace, and so its compiled crates, in turn."""
+    folder = cache_root() / "work" / f"{job.project.name}-{job.target.policy}-{job.series}"
+    with locked(folder):
+        try:
+            yield Workspace(job, folder)
+        except pyproject_hooks.BackendUnavailable as error:
+            raise ToolError(
+                f"The build backend {job.project.backend} cannot be imported.",
+                "Check `requires` and `build-backend` in the project's pyproject.toml.",
+                detail=error.traceback or "",
+            ) from None
+
+
+def _pinned(requires: Sequence[Requirement]) -> list[str]:
+    """Adds our version of each tool that the project needs, where the project allows it."""
+    versions = {**pins.tools()["pypi"], **pins.tools()["backends"]}
+    wanted = {str(requirement) for requirement in requires}
+    names = {canonicalize_name(requirement.name): None for requirement in requires}
+    for name in names.keys() & versions.keys():
+        same = [r for r in requires if canonicalize_name(r.name) == name]
+        if all(not r.url and versions[name] in r.specifier for r in same):
+            wanted.add(f"{name}=={versions[name]}")
+    return sorted(wanted)
