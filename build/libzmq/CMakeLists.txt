@@ -57,8 +57,6 @@ ExternalProject_Add(zmq
     -DWITH_LIBSODIUM_STATIC=ON
     -DSODIUM_INCLUDE_DIRS=${sodium}/include
     -DSODIUM_LIBRARIES=${sodium}/lib/libsodium.a
-    # The default is the cache line of the machine that builds.
-    -DZMQ_CACHELINE_SIZE=64
   BUILD_COMMAND "${CMAKE_COMMAND}" --build . --target libzmq-static
   # libzmq falls back to tweetnacl with only a warning.
   INSTALL_COMMAND grep -q "^#define ZMQ_USE_LIBSODIUM" platform.hpp

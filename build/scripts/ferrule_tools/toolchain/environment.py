@@ -22,8 +22,9 @@ EPOCH = 315532800
 
 _LINKER = Path(__file__).parent.parent / "scripts" / "linker.py"
 _NEEDED_UTILITIES = "awk cat cp expr grep ls mkdir mv rm sed sh sort tr uname"
+# Not getconf: libzmq, for one, would compile in the cache line size of this machine.
 _OTHER_UTILITIES = (
-    "basename bash chmod cmp comm cut date dd diff dirname echo egrep env false fgrep find getconf "
+    "basename bash chmod cmp comm cut date dd diff dirname echo egrep env false fgrep find "
     "git gzip head id install ln mktemp nproc od paste patch perl printf pwd readlink realpath "
     "rmdir sleep ssh stat tail tar tee test touch true uniq wc which xargs"
 )

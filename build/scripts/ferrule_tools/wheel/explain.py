@@ -50,8 +50,8 @@ def explain_output(output: str) -> str:
             return (
                 f"The project needs {subject.format(names[-1])}, and a portable build sees none of "
                 "this machine's headers or libraries. Supply it as a static library: pass "
-                "`--static` (or list in `static` of [tool.ferrule]) a project, wheel or requirement "
-                "that holds its lib*.a and include folder. Or turn on the project's own bundled "
-                "copy, with `-C KEY=VALUE`."
+                "`--static` (or list in `static` of [tool.ferrule]) a project, wheel or "
+                "requirement that holds its lib*.a and include folder. Or turn on the project's "
+                "own bundled copy, with `-C KEY=VALUE`."
             )
     return ""

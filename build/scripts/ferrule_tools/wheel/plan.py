@@ -20,9 +20,7 @@ from ferrule_tools.wheel.workspace import Job, Settings
 def plan(
     project: Project, target: Target, python: str | None = None, settings: Settings | None = None
 ) -> Job:
-    series = python_series(python)
-    if not series.endswith("t") and (project.config.abi3 or project.config.sources):
-        series = pins.tools()["default-python"]
+    series = build_series(project, python)
     if not project.config.allow and any(
         canonicalize_name(requirement.name) == "torch" for requirement in project.requires
     ):
@@ -30,6 +28,14 @@ def plan(
     # Every source is verified before anything is compiled.
     archives = source_archives(project)
     return _job(project, target, series, archives, settings or {})
+
+
+def build_series(project: Project, python: str | None) -> str:
+    """One Python builds every abi3 wheel and static library, so the caller's does not matter."""
+    series = python_series(python)
+    if project.config.sources or (project.config.abi3 and not series.endswith("t")):
+        return str(pins.tools()["default-python"])
+    return series
 
 
 def source_archives(project: Project) -> dict[str, Path]:

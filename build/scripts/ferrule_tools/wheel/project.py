@@ -59,9 +59,9 @@ def load_project(path: Path) -> Project:
     requires = tuple(parse_requirement(text, pyproject) for text in system["requires"])
     root = _source_root(folder)
     revision = None
-    if any(_READS_GIT.search(requirement.name) for requirement in requires):
-        if git(root, "rev-parse", "--show-toplevel") == str(root):
-            revision = git(root, "describe", "--tags", "--long", "--always")
+    reads_git = any(_READS_GIT.search(requirement.name) for requirement in requires)
+    if reads_git and git(root, "rev-parse", "--show-toplevel") == str(root):
+        revision = git(root, "describe", "--tags", "--long", "--always")
     name = str(table.get("project", {}).get("name") or path.resolve().name.removesuffix(".tar.gz"))
     return Project(
         name=re.sub(r"[^\w.-]+", "-", name, flags=re.ASCII),
@@ -90,7 +90,7 @@ def _build_system(table: dict[str, Any], config: Config, pyproject: Path) -> dic
         return {**_LEGACY, **system}
     if not config.build_system or config.build_system.get("build-backend") == OUR_BACKEND:
         raise UsageError(
-            f"{pyproject} builds with {OUR_BACKEND}, but does not name the backend for it to drive.",
+            f"{pyproject} builds with {OUR_BACKEND}, but names no backend for it to drive.",
             "Add a [tool.ferrule.build-system] table, with `requires` and `build-backend`.",
         )
     return {**_LEGACY, **config.build_system}

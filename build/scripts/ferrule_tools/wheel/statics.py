@@ -1,4 +1,4 @@
-"""Gathers the archives, headers, pkg-config files and licences of static libraries in one prefix."""
+"""Gathers static libraries, with their headers, pkg-config files and licences, in one prefix."""
 
 import platform
 import shutil

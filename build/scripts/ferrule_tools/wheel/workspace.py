@@ -117,9 +117,11 @@ class Workspace:
 
 
 @contextmanager
-def open_workspace(job: Job) -> Iterator[Workspace]:
+def open_workspace(job: Job, purpose: str = "wheel") -> Iterator[Workspace]:
     """Checkouts of one project share a workspace, and so its compiled crates, in turn."""
-    folder = cache_root() / "work" / f"{job.project.name}-{job.target.policy}-{job.series}"
+    folder = (
+        cache_root() / "work" / purpose / f"{job.project.name}-{job.target.policy}-{job.series}"
+    )
     with locked(folder):
         try:
             yield Workspace(job, folder)

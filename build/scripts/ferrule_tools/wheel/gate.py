@@ -1,0 +1,124 @@
+"""What a finished wheel must pass before it is delivered. It looks only at the file."""
+
+import json
+import os
+import re
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+
+from packaging.utils import parse_wheel_filename
+
+from ferrule_tools.audit import Report, audit_wheel, render
+from ferrule_tools.cache import cache_root
+from ferrule_tools.config import Config
+from ferrule_tools.errors import ToolError
+from ferrule_tools.progress import Step, say, step
+from ferrule_tools.toolchain.python import install_python
+from ferrule_tools.toolchain.target import Target
+from ferrule_tools.venvs import make_venv
+from ferrule_tools.wheel.explain import explain_cxx
+from ferrule_tools.wheel.finish import binaries, extract
+
+_SYSTEM = re.compile(
+    r"(linux-vdso|ld-linux[\w-]*|lib(c|m|dl|pthread|resolv|rt|util|gcc_s))\.so\.\d"
+)
+_SMOKE_TIMEOUT = 300
+
+
+def check(wheel: Path, target: Target, series: str, config: Config, folder: Path) -> Report:
+    """`folder` is the project's, which holds the smoke test."""
+    with tempfile.TemporaryDirectory(dir=cache_root(), prefix="gate-") as name:
+        scratch = Path(name)
+        with step("check the wheel") as current:
+            check_tag(wheel, target, series, config)
+            report = check_audit(wheel, config)
+            if report.binaries and not report.allowed:
+                check_auditwheel(current, wheel, target, scratch)
+            if report.binaries and config.strict and not report.allowed and not target.is_cross:
+                check_ldd(current, wheel, scratch)
+        if config.smoke_test and target.is_cross:
+            say(f"> the smoke test was not run: this machine is not {target.arch}")
+        elif config.smoke_test:
+            python = install_python(series) / "bin/python"
+            check_smoke_test(wheel, python, folder / config.smoke_test, scratch)
+    return report
+
+
+def check_tag(wheel: Path, target: Target, series: str, config: Config) -> None:
+    # A free-threaded Python has no stable ABI, and gets a wheel of its own.
+    if config.abi3 and not series.endswith("t"):
+        wanted = f"{config.abi3}-abi3-{target.policy}"
+        if wanted not in map(str, parse_wheel_filename(wheel.name)[3]):
+            raise ToolError(
+                f"{wheel.name} is not tagged {wanted}.",
+                "Make the backend build for that stable ABI, or change `abi3` in [tool.ferrule].",
+            )
+
+
+def check_audit(wheel: Path, config: Config) -> Report:
+    report = audit_wheel(wheel, allow=config.allow, strict=config.strict)
+    if not report.ok:
+        reason = explain_cxx(name for finding in report.errors for name in finding.names)
+        raise ToolError(
+            f"{wheel.name} fails the audit, so it was not delivered.",
+            reason
+            or "Mend each finding, or list it under `allow` in [tool.ferrule] with a reason.",
+            detail=render(report),
+        )
+    say(render(report))
+    return report
+
+
+def check_auditwheel(current: Step, wheel: Path, target: Target, scratch: Path) -> None:
+    """A second opinion, from the tool that PyPI's users go by."""
+    command: list[str | Path] = [sys.executable, "-m", "auditwheel", "show", "--json", wheel]
+    output = current.run(command, env={**os.environ, "TMPDIR": str(scratch)})
+    verdict = json.loads(next(line for line in output.splitlines() if line.startswith("{")))
+    if grafted := list(verdict["external_libs"]):
+        raise ToolError(
+            f"auditwheel would copy {', '.join(grafted)} into {wheel.name}.",
+            "Link each statically, through `static` in [tool.ferrule].",
+        )
+    needed = re.fullmatch(rf"manylinux_2_(\d+)_{target.arch}", verdict["overall_tag"])
+    if not needed or int(needed[1]) > int(target.glibc.partition(".")[2]):
+        raise ToolError(
+            f"auditwheel finds {wheel.name} to be {verdict['overall_tag']}, not {target.policy}.",
+            "Look for a prebuilt binary in the project, or build with a newer --glibc.",
+        )
+    say(f"auditwheel: {verdict['overall_tag']}, nothing to graft")
+
+
+def check_ldd(current: Step, wheel: Path, scratch: Path) -> None:
+    """manylinux also allows libstdc++, zlib, X11 and more; a strict wheel uses none of them."""
+    tree = scratch / "tree"
+    extract(wheel, tree)
+    own = {binary.name for binary in binaries(tree)}
+    for binary in binaries(tree):
+        listing = current.run(["ldd", binary], env={"PATH": os.environ.get("PATH", os.defpath)})
+        say(f"ldd {binary.relative_to(tree)}\n{listing.rstrip()}")
+        names = (Path(line.split()[0]).name for line in listing.splitlines() if ".so" in line)
+        if others := [name for name in names if name not in own and not _SYSTEM.fullmatch(name)]:
+            raise ToolError(
+                f"{binary.name} needs {', '.join(others)}, beyond glibc and libgcc_s.",
+                "Link each statically, or load it with dlopen when it is first used.",
+            )
+
+
+def check_smoke_test(wheel: Path, python: Path, script: Path, scratch: Path) -> None:
+    if not script.is_file():
+        raise ToolError(
+            f"The smoke test {script} is missing.", "Mend `smoke-test` in [tool.ferrule]."
+        )
+    with step("run the smoke test in a fresh environment") as current:
+        interpreter = make_venv(current, scratch / "venv", python, [wheel])
+        copy = shutil.copy(script, scratch)
+        said = current.run(
+            [interpreter, "-I", copy],
+            env={"PATH": os.defpath, "HOME": str(scratch), "TMPDIR": str(scratch)},
+            cwd=scratch,
+            timeout=_SMOKE_TIMEOUT,
+            fix="The wheel was not delivered.",
+        )
+        say(said.rstrip())
