@@ -1,0 +1,174 @@
+//! The `local` backend: one copy between processes of a host, made by the kernel.
+
+mod peer;
+mod table;
+
+use std::sync::{Arc, OnceLock};
+
+use crate::chunks::{Chunker, Piece, is_small};
+use crate::{Attempt, Context, Error, Item, Kind, Owner, PerProcess, Region, Remote, Result, Transport, process_id, registry};
+use peer::Peer;
+use table::{Grant, Table};
+
+/// The share of a copy that one thread takes at a time.
+const CHUNK: usize = 1 << 20;
+/// Up to this size a copy takes less time than waking a thread and being woken by it.
+const SMALL: usize = 256 << 10;
+/// Local runs shorter than this are packed first: the kernel is slow to walk many ranges.
+const SHORT_RUN: usize = 256;
+
+pub(crate) fn own_table() -> Result<&'static Table> {
+    static TABLE: PerProcess<std::io::Result<Table>> = PerProcess::new();
+    let table = TABLE.get(|| Table::create(process_id())).as_ref();
+    table.map_err(|error| Error::new(Kind::Unavailable, format!("no lease table could be made ({error})")))
+}
+
+/// The descriptor through which peers open this process's lease table.
+pub fn table_descriptor() -> Result<i32> {
+    own_table().map(Table::descriptor)
+}
+
+/// Finds out whether this process may copy `owner`'s memory, with no help from the owner.
+pub fn connect(owner: &Arc<Owner>) -> Result<()> {
+    if !owner.is_this_process() {
+        Peer::get(owner)?;
+    }
+    Ok(())
+}
+
+enum Hold {
+    Own { _region: Arc<Region> },
+    Peer { peer: Arc<Peer>, cell: usize },
+}
+
+impl Drop for Hold {
+    fn drop(&mut self) {
+        if let Self::Peer { peer, cell } = self {
+            peer.table.unmark(peer.row, *cell);
+        }
+    }
+}
+
+/// While this lives, the buffer's drop waits (invariant 4).
+pub struct Lease {
+    hold: Hold,
+    grant: Grant,
+}
+
+pub fn lease(remote: &Remote) -> Result<Lease> {
+    if remote.owner.is_this_process() {
+        let region = registry::lease(&remote.key)?;
+        let memory = &region.memory;
+        let grant = Grant { address: memory.address, len: memory.len, writable: memory.writable };
+        return Ok(Lease { hold: Hold::Own { _region: region }, grant });
+    }
+    let peer = Peer::get(&remote.owner)?;
+    peer.check_alive()?;
+    let hold = Hold::Peer { cell: peer.table.mark(peer.row, remote.slot), peer: peer.clone() };
+    Ok(Lease { grant: peer.table.look_up(remote.slot, &remote.key)?, hold })
+}
+
+impl Lease {
+    /// Takes the lease for items of one buffer, and checks them against the owner's entry.
+    fn covering(items: &[Item]) -> Result<Self> {
+        if items[0].remote.on_device {
+            return Err(Error::new(Kind::Unavailable, "the buffer is in a device's memory"));
+        }
+        let lease = lease(&items[0].remote)?;
+        for item in items {
+            if item.write && !lease.grant.writable {
+                return Err(Error::read_only());
+            }
+            item.there.check_within(lease.grant.len)?;
+        }
+        Ok(lease)
+    }
+
+    /// Copies spans of local address, remote offset and size.
+    ///
+    /// # Safety
+    /// The local side must be readable, and writable unless `write`. The remote side must be
+    /// within the items that the lease covers.
+    unsafe fn copy(&self, write: bool, spans: impl Iterator<Item = (usize, usize, usize)>) -> Result<()> {
+        let spans = spans.map(|(local, offset, len)| (local, self.grant.address + offset, len));
+        if let Hold::Peer { peer, .. } = &self.hold {
+            // SAFETY: the caller vouches for the local side.
+            return unsafe { peer.copy(write, spans) };
+        }
+        for (local, remote, len) in spans {
+            let (from, into) = if write { (local, remote) } else { (remote, local) };
+            // SAFETY: the caller vouches for both sides, and the lease keeps the region alive.
+            unsafe { std::ptr::copy(from as *const u8, into as *mut u8, len) };
+        }
+        Ok(())
+    }
+
+    /// Moves pieces of the items that this lease covers, which all go one way.
+    fn move_chunk(&self, items: &[Item], pieces: &[Piece]) -> Result<()> {
+        let write = items[0].write;
+        let staged = |piece: &&Piece| {
+            let item = &items[piece.item];
+            item.local.device.is_some() || (!item.here.is_contiguous() && item.here.run() < SHORT_RUN)
+        };
+        for piece in pieces.iter().filter(staged) {
+            let item = &items[piece.item];
+            let mut packed = vec![0; piece.len];
+            if write {
+                item.gather(piece.start, &mut packed)?;
+            }
+            let mut next = packed.as_mut_ptr() as usize;
+            let spans = item.there.runs(piece.start, piece.len).map(|(offset, len)| {
+                next += len;
+                (next - len, offset, len)
+            });
+            // SAFETY: the runs add up to the length of `packed`.
+            unsafe { self.copy(write, spans) }?;
+            if !write {
+                item.scatter(piece.start, &packed)?;
+            }
+        }
+        let direct = pieces.iter().filter(|piece| !staged(piece));
+        // SAFETY: `Item::check` has shown that the local side is within memory that allows this.
+        unsafe { self.copy(write, direct.flat_map(|piece| items[piece.item].spans(piece.start, piece.len))) }
+    }
+}
+
+fn transfer(items: &[Item], check: impl Fn() -> Result<()> + Sync) -> Result<()> {
+    let groups = || items.chunk_by(|a, b| a.remote.key == b.remote.key && a.write == b.write);
+    if groups().nth(1).is_some() {
+        // A bad item must be found before the good ones change anything.
+        groups().try_for_each(|group| Lease::covering(group).map(drop))?;
+    }
+    for group in groups() {
+        let lease = Lease::covering(group)?;
+        let mut chunker = Chunker::default();
+        let chunks: Vec<_> = std::iter::from_fn(|| chunker.next(group, CHUNK)).collect();
+        let failure = OnceLock::new();
+        ferrule_copy::parallel_for(chunks.len(), |chunk| {
+            if failure.get().is_none()
+                && let Err(error) = check().and_then(|()| lease.move_chunk(group, &chunks[chunk]))
+            {
+                failure.get_or_init(|| error);
+            }
+        });
+        failure.into_inner().map_or(Ok(()), Err)?;
+    }
+    Ok(())
+}
+
+pub struct Local;
+
+impl Transport for Local {
+    fn run(&self, items: &[Item], context: &Context) -> Result<()> {
+        transfer(items, || context.check())
+    }
+
+    fn try_now(&self, items: &[Item]) -> Attempt {
+        // Each remote run costs the kernel about as much as copying a page.
+        let runs = |item: &Item| item.len() / item.there.run().max(1);
+        match is_small(items, SMALL) && items.iter().map(runs).sum::<usize>() <= 256 {
+            true => Attempt::Done(transfer(items, || Ok(()))),
+            false => Attempt::Declined,
+        }
+    }
+}

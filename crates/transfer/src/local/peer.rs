@@ -1,0 +1,148 @@
+//! Another process of this host, whose memory we may copy.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex};
+use std::{fs, io};
+
+use super::table::{Table, file_name};
+use crate::process::lock;
+use crate::{Error, Kind, Owner, PerProcess, Result, host_id};
+
+/// The kernel's limit on the ranges in one call.
+const IOV_MAX: usize = 1024;
+
+pub struct Peer {
+    pub owner: Arc<Owner>,
+    pub table: Table,
+    pub row: usize,
+}
+
+fn unavailable(why: impl Into<String>) -> Error {
+    Error::new(Kind::Unavailable, why)
+}
+
+/// Whether `pid` is certainly no longer the process that had the table. A process that we may
+/// not inspect is not taken for dead.
+fn has_ended(pid: i32) -> bool {
+    // SAFETY: signal 0 is not sent; the call only looks the process up.
+    if unsafe { libc::kill(pid, 0) } < 0 {
+        return io::Error::last_os_error().raw_os_error() == Some(libc::ESRCH);
+    }
+    let own_proc = fs::read_link("/proc/self").is_ok_and(|me| me.as_os_str() == std::process::id().to_string().as_str());
+    let zombie = fs::read_to_string(format!("/proc/{pid}/stat"))
+        .is_ok_and(|stat| stat.rsplit(") ").next().is_some_and(|rest| rest.starts_with(['Z', 'X'])));
+    own_proc && zombie
+}
+
+impl Peer {
+    pub fn get(owner: &Arc<Owner>) -> Result<Arc<Self>> {
+        static PEERS: PerProcess<Mutex<HashMap<u128, Arc<Peer>>>> = PerProcess::new();
+        let mut peers = lock(PEERS.get(Mutex::default));
+        if let Some(peer) = peers.get(&owner.id) {
+            return Ok(peer.clone());
+        }
+        peers.retain(|_, peer| peer.table.owner_is_alive());
+        let peer = Arc::new(Self::open(owner)?);
+        peers.insert(owner.id, peer.clone());
+        Ok(peer)
+    }
+
+    fn open(owner: &Arc<Owner>) -> Result<Self> {
+        if owner.host != host_id() {
+            return Err(unavailable("the owner is on another host, or in another container"));
+        }
+        let descriptor = owner.table.ok_or_else(|| unavailable("the owner could not make a lease table"))?;
+        let path = format!("/proc/{}/fd/{descriptor}", owner.pid);
+        let open = || {
+            // After the owner's end its pid may be another's, with any file at that number.
+            if !fs::read_link(&path)?.to_string_lossy().contains(&file_name(owner.id)) {
+                return Err(io::ErrorKind::NotFound.into());
+            }
+            Table::map(fs::File::options().read(true).write(true).open(&path)?)
+        };
+        let table = open().map_err(|error| match has_ended(owner.pid) {
+            true => owner.lost("its process has ended"),
+            false => unavailable(format!(
+                "the owner's lease table, {path}, cannot be opened ({error}); both processes \
+                 must belong to one user"
+            )),
+        })?;
+        let row = table.claim_row().ok_or_else(|| unavailable("the owner's lease table has no room for another peer"))?;
+        let peer = Self { owner: owner.clone(), table, row };
+        let mut word = 0u64;
+        for write in [false, true] {
+            let span = (&raw mut word as usize, peer.table.scratch_address(), 8);
+            // SAFETY: `word` is ours to read and write.
+            unsafe { peer.copy(write, std::iter::once(span)) }?;
+        }
+        Ok(peer)
+    }
+
+    pub fn check_alive(&self) -> Result<()> {
+        match self.table.owner_is_alive() {
+            true => Ok(()),
+            false => Err(self.owner.lost("its process has ended")),
+        }
+    }
+
+    /// Copies spans of local address, remote address and size, in as few calls as it can.
+    ///
+    /// # Safety
+    /// The local side of each span must be readable, and writable unless `write`.
+    pub unsafe fn copy(&self, write: bool, spans: impl Iterator<Item = (usize, usize, usize)>) -> Result<()> {
+        let mut spans = spans.peekable();
+        let (mut here, mut there) = (Vec::new(), Vec::new());
+        let call = if write { libc::SYS_process_vm_writev } else { libc::SYS_process_vm_readv };
+        while spans.peek().is_some() {
+            let mut total = 0;
+            while here.len().max(there.len()) < IOV_MAX
+                && let Some((local, remote, len)) = spans.next()
+            {
+                extend(&mut here, local, len);
+                extend(&mut there, remote, len);
+                total += len;
+            }
+            // While the owner's lock stands, its pid has not passed to another process.
+            self.check_alive()?;
+            let pid = libc::c_long::from(self.owner.pid);
+            // SAFETY: the caller vouches for the local ranges, and the kernel checks the rest.
+            let moved = unsafe { libc::syscall(call, pid, here.as_ptr(), here.len(), there.as_ptr(), there.len(), 0usize) };
+            if moved < 0 {
+                return Err(self.explain(io::Error::last_os_error()));
+            }
+            if moved as usize != total {
+                return Err(self.explain(io::Error::from_raw_os_error(libc::EFAULT)));
+            }
+            here.clear();
+            there.clear();
+        }
+        Ok(())
+    }
+
+    fn explain(&self, error: io::Error) -> Error {
+        match error.raw_os_error() {
+            code if code == Some(libc::ESRCH) || !self.table.owner_is_alive() => self.owner.lost("its process has ended"),
+            // The owner could allow it with PR_SET_PTRACER_ANY, but that lets in every process
+            // of the user, which is just what the administrator has forbidden.
+            Some(libc::EPERM | libc::EACCES | libc::ENOSYS) => unavailable(format!(
+                "the kernel refuses process_vm_readv or process_vm_writev ({error}), as it does \
+                 under kernel.yama.ptrace_scope=1 and some seccomp profiles"
+            )),
+            _ => Error::new(
+                Kind::Failed,
+                format!(
+                    "The copy between processes failed: {error}. Memory must stay mapped, and a \
+                     tensor's storage must keep its size, until drop()."
+                ),
+            ),
+        }
+    }
+}
+
+/// Adds a range, or lengthens the last: the kernel pins pages anew for each remote range.
+fn extend(ranges: &mut Vec<libc::iovec>, address: usize, len: usize) {
+    match ranges.last_mut() {
+        Some(last) if last.iov_base as usize + last.iov_len == address => last.iov_len += len,
+        _ => ranges.push(libc::iovec { iov_base: address as *mut _, iov_len: len }),
+    }
+}

@@ -1,0 +1,190 @@
+//! The lease table: shared memory in which an owner lists its buffers and peers mark those that
+//! they are using.
+//!
+//! A peer writes the slot into a cell of its row and then checks that the slot is open; the
+//! owner closes the slot and then looks through the cells. One of them sees the other.
+//!
+//! Who is alive is the kernel's knowledge: the owner holds a POSIX lock on byte 0, and each peer
+//! one on the byte after its row's number. Such locks end with their process and are not
+//! inherited by a fork. They also end when the process closes any descriptor of the file, so
+//! each process opens a table once.
+
+use std::ffi::CString;
+use std::fs::File;
+use std::io;
+use std::os::fd::{AsRawFd, FromRawFd};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::SeqCst;
+
+use crate::{Error, Key, Kind, Region, Result};
+
+const HEADER: usize = 8;
+const ROWS: usize = 4096;
+const CELLS: usize = 32;
+const SLOTS: usize = 1 << 20;
+const SLOT_WORDS: usize = 4;
+const WORDS: usize = HEADER + ROWS * CELLS + SLOTS * SLOT_WORDS;
+/// The file is sparse: only pages in use take memory.
+const BYTES: usize = WORDS * 8;
+
+/// Words of the header.
+const ROWS_USED: usize = 0;
+const SCRATCH_ADDRESS: usize = 1;
+const SCRATCH: usize = 2;
+
+pub struct Table {
+    file: File,
+    address: usize,
+}
+
+/// What the owner says of a buffer.
+#[derive(Clone, Copy)]
+pub struct Grant {
+    pub address: usize,
+    pub len: usize,
+    pub writable: bool,
+}
+
+/// The name holds the layout's version and the owner's id.
+pub fn file_name(owner: u128) -> String {
+    format!("ferrule-leases-1-{owner:032x}")
+}
+
+fn halves(key: &Key) -> (u64, u64) {
+    let whole = u128::from_le_bytes(key.0);
+    (whole as u64, (whole >> 64) as u64)
+}
+
+impl Table {
+    pub fn create(owner: u128) -> io::Result<Self> {
+        let name = CString::new(file_name(owner))?;
+        // SAFETY: the name is terminated. glibc 2.17 has no wrapper for this call.
+        let fd = unsafe { libc::syscall(libc::SYS_memfd_create, name.as_ptr(), libc::MFD_CLOEXEC) };
+        if fd < 0 {
+            return Err(io::Error::last_os_error());
+        }
+        // SAFETY: the descriptor is new, and ours alone.
+        let file = unsafe { File::from_raw_fd(fd as i32) };
+        file.set_len(BYTES as u64)?;
+        let table = Self::map(file)?;
+        table.lock_byte(libc::F_SETLK, 0)?;
+        table.words()[SCRATCH_ADDRESS].store((table.address + SCRATCH * 8) as u64, SeqCst);
+        Ok(table)
+    }
+
+    pub fn map(file: File) -> io::Result<Self> {
+        if file.metadata()?.len() != BYTES as u64 {
+            return Err(io::ErrorKind::InvalidData.into());
+        }
+        let access = libc::PROT_READ | libc::PROT_WRITE;
+        // SAFETY: a new mapping, of a file that is long enough.
+        let address = unsafe { libc::mmap(std::ptr::null_mut(), BYTES, access, libc::MAP_SHARED, file.as_raw_fd(), 0) };
+        if address == libc::MAP_FAILED {
+            return Err(io::Error::last_os_error());
+        }
+        Ok(Self { file, address: address as usize })
+    }
+
+    pub fn descriptor(&self) -> i32 {
+        self.file.as_raw_fd()
+    }
+
+    fn words(&self) -> &[AtomicU64] {
+        // SAFETY: the mapping lives as long as `self`, and every process uses it atomically.
+        unsafe { std::slice::from_raw_parts(self.address as *const AtomicU64, WORDS) }
+    }
+
+    fn row(&self, row: usize) -> &[AtomicU64] {
+        &self.words()[HEADER + row * CELLS..][..CELLS]
+    }
+
+    fn slot(&self, slot: usize) -> Option<&[AtomicU64]> {
+        (slot < SLOTS).then(|| &self.words()[HEADER + ROWS * CELLS + slot * SLOT_WORDS..][..SLOT_WORDS])
+    }
+
+    fn lock_byte(&self, command: libc::c_int, byte: usize) -> io::Result<libc::flock> {
+        let mut range = libc::flock { l_type: libc::F_WRLCK as _, l_whence: libc::SEEK_SET as _, l_start: byte as _, l_len: 1, l_pid: 0 };
+        // SAFETY: both commands take a pointer to a flock.
+        if unsafe { libc::fcntl(self.descriptor(), command, &raw mut range) } < 0 {
+            return Err(io::Error::last_os_error());
+        }
+        Ok(range)
+    }
+
+    /// In doubt, the holder counts as alive.
+    fn is_held(&self, byte: usize) -> bool {
+        !self.lock_byte(libc::F_GETLK, byte).is_ok_and(|range| range.l_type == libc::F_UNLCK as libc::c_short)
+    }
+
+    /// For the owner: opens a slot.
+    pub fn publish(&self, region: &Region) {
+        if let Some(slot) = self.slot(region.slot) {
+            let (memory, key) = (&region.memory, halves(&region.key));
+            slot[1].store(key.1, SeqCst);
+            slot[2].store(memory.address as u64, SeqCst);
+            slot[3].store((memory.len as u64) << 1 | u64::from(memory.writable), SeqCst);
+            slot[0].store(key.0, SeqCst);
+        }
+    }
+
+    /// For the owner: closes a slot, and says whether a live peer still has a lease on it.
+    pub fn close(&self, slot: usize) -> bool {
+        let Some(words) = self.slot(slot) else {
+            return false;
+        };
+        words[0].store(0, SeqCst);
+        let rows = (self.words()[ROWS_USED].load(SeqCst) as usize).min(ROWS);
+        (0..rows).any(|row| self.row(row).iter().any(|cell| cell.load(SeqCst) == slot as u64 + 1) && self.is_held(row + 1))
+    }
+
+    /// For a peer: takes a row that is free or whose holder has died.
+    pub fn claim_row(&self) -> Option<usize> {
+        let row = (0..ROWS).find(|row| self.lock_byte(libc::F_SETLK, row + 1).is_ok())?;
+        self.row(row).iter().for_each(|cell| cell.store(0, SeqCst));
+        self.words()[ROWS_USED].fetch_max(row as u64 + 1, SeqCst);
+        Some(row)
+    }
+
+    pub fn owner_is_alive(&self) -> bool {
+        self.is_held(0)
+    }
+
+    /// A word in the owner's address space on which a peer may try out its access.
+    pub fn scratch_address(&self) -> usize {
+        self.words()[SCRATCH_ADDRESS].load(SeqCst) as usize
+    }
+
+    /// For a peer: the buffer's entry, which is steady only under a lease.
+    pub fn look_up(&self, slot: usize, key: &Key) -> Result<Grant> {
+        let too_many = || Error::new(Kind::Unavailable, format!("the owner has more than {SLOTS} buffers"));
+        let slot = self.slot(slot).ok_or_else(too_many)?;
+        let [low, high, address, size] = [0, 1, 2, 3].map(|word| slot[word].load(SeqCst));
+        if low == 0 || (low, high) != halves(key) || slot[0].load(SeqCst) != low {
+            return Err(Error::dropped());
+        }
+        Ok(Grant { address: address as usize, len: (size >> 1) as usize, writable: size & 1 == 1 })
+    }
+
+    /// For a peer: marks a slot as in use, and returns the cell that says so.
+    pub fn mark(&self, row: usize, slot: usize) -> usize {
+        let take = |cell: &AtomicU64| cell.compare_exchange(0, (slot as u64).wrapping_add(1), SeqCst, SeqCst).is_ok();
+        loop {
+            if let Some(cell) = self.row(row).iter().position(take) {
+                return cell;
+            }
+            // Long transfers are limited to a few at once, so a short one holds a cell.
+            std::thread::sleep(std::time::Duration::from_micros(50));
+        }
+    }
+
+    pub fn unmark(&self, row: usize, cell: usize) {
+        self.row(row)[cell].store(0, SeqCst);
+    }
+}
+
+impl Drop for Table {
+    fn drop(&mut self) {
+        // SAFETY: the mapping is ours, and no reference to it outlives `self`.
+        unsafe { libc::munmap(self.address as *mut _, BYTES) };
+    }
+}

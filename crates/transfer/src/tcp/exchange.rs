@@ -1,0 +1,138 @@
+//! One transfer: a window of chunks in flight, dealt in turn over one or more connections.
+
+#![forbid(unsafe_code)]
+
+use std::borrow::Cow;
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use ferrule_zmq_sys::Message;
+
+use super::connection::Connection;
+use super::wire::{self, Range, Request};
+use crate::chunks::{Chunker, Piece};
+use crate::{Context, Item, Result};
+
+fn knob(n: &str, d: usize) -> usize { std::env::var(n).ok().and_then(|v| v.parse().ok()).unwrap_or(d) }
+pub static CHUNK: std::sync::LazyLock<usize> = std::sync::LazyLock::new(|| knob("CHUNK", 1024) << 10);
+static WINDOW: std::sync::LazyLock<usize> = std::sync::LazyLock::new(|| knob("WINDOW", 8));
+/// A caller's own thread waits for a reply only from an owner that answers within this time.
+const NEAR: Duration = Duration::from_micros(500);
+
+struct InFlight {
+    connection: usize,
+    pieces: Vec<Piece>,
+    writes: bool,
+    sent: Instant,
+}
+
+pub struct Exchange {
+    connections: Vec<Connection>,
+    chunker: Chunker,
+    in_flight: VecDeque<InFlight>,
+    sent: usize,
+    /// Each frame that points into the caller's memory holds a clone.
+    loans: Arc<()>,
+}
+
+pub fn range(item: &Item, start: usize, len: usize) -> Range<'_> {
+    Range { write: item.write, key: item.remote.key, layout: Cow::Borrowed(&item.there), start, len }
+}
+
+impl Exchange {
+    pub fn new(connections: Vec<Connection>) -> Self {
+        Self { connections, chunker: Chunker::default(), in_flight: VecDeque::new(), sent: 0, loans: Arc::default() }
+    }
+
+    pub fn finish(mut self, items: &[Item], context: &Context) -> Result<()> {
+        loop {
+            self.fill_window(items)?;
+            let Some(oldest) = self.in_flight.front() else {
+                return Ok(());
+            };
+            let reply = self.connections[oldest.connection].reply(context)?;
+            self.accept(items, reply)?;
+        }
+    }
+
+    /// Sends a transfer of one chunk, and says whether it was done within a millisecond.
+    pub fn try_finish(&mut self, items: &[Item]) -> Result<bool> {
+        self.fill_window(items)?;
+        let connection = &self.connections[0];
+        match connection.poll(connection.near.into())? {
+            Some(reply) => self.accept(items, reply).map(|()| true),
+            None => Ok(false),
+        }
+    }
+
+    fn fill_window(&mut self, items: &[Item]) -> Result<()> {
+        while self.in_flight.len() < *WINDOW * self.connections.len()
+            && let Some(pieces) = self.chunker.next(items, *CHUNK)
+        {
+            let ranges = pieces.iter().map(|piece| range(&items[piece.item], piece.start, piece.len));
+            let request = Request::Move(ranges.collect());
+            let payload = self.payload(items, &pieces)?;
+            let connection = self.sent % self.connections.len();
+            let writes = !payload.is_empty();
+            self.sent += 1;
+            self.in_flight.push_back(InFlight { connection, pieces, writes, sent: Instant::now() });
+            self.connections[connection].send(&request, payload)?;
+        }
+        Ok(())
+    }
+
+    fn payload(&self, items: &[Item], pieces: &[Piece]) -> Result<Message> {
+        if let [piece] = pieces
+            && let item @ Item { write: true, .. } = &items[piece.item]
+            && let Some(frame) = item.local.lend(&item.here, piece.start, piece.len, self.loans.clone())?
+        {
+            return Ok(frame);
+        }
+        let writes = || pieces.iter().filter(|piece| items[piece.item].write);
+        let mut packed = vec![0; writes().map(|piece| piece.len).sum()];
+        let mut filled = 0;
+        for piece in writes() {
+            items[piece.item].gather(piece.start, &mut packed[filled..][..piece.len])?;
+            filled += piece.len;
+        }
+        Ok(Message::owning(packed)?)
+    }
+
+    /// Takes the reply to the oldest chunk.
+    fn accept(&mut self, items: &[Item], reply: Result<Message>) -> Result<()> {
+        let chunk = self.in_flight.pop_front().expect("a reply was awaited");
+        if self.sent == 1 {
+            self.connections[0].near = chunk.sent.elapsed() < NEAR;
+        }
+        let reply = reply?;
+        let reads = || chunk.pieces.iter().filter(|piece| !items[piece.item].write);
+        if reply.len() != reads().map(|piece| piece.len).sum() {
+            return Err(wire::malformed());
+        }
+        let mut taken = 0;
+        for piece in reads() {
+            items[piece.item].scatter(piece.start, &reply[taken..][..piece.len])?;
+            taken += piece.len;
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Exchange {
+    fn drop(&mut self) {
+        for (index, connection) in self.connections.drain(..).enumerate() {
+            let unanswered = || self.in_flight.iter().filter(|chunk| chunk.connection == index);
+            if unanswered().any(|chunk| chunk.writes) {
+                connection.abandon();
+            } else if unanswered().next().is_none() {
+                connection.release();
+            }
+        }
+        // libzmq closes in the background, but waits for no peer. Until it has let go of every
+        // frame, it may still read the caller's memory (invariant 3).
+        while Arc::get_mut(&mut self.loans).is_none() {
+            std::thread::sleep(Duration::from_micros(50));
+        }
+    }
+}

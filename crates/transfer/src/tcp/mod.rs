@@ -1,0 +1,123 @@
+//! The `tcp` backend, over ZMQ. Its connections also carry drops, and other backends' set-up.
+
+mod connection;
+mod exchange;
+mod fork;
+mod server;
+mod wire;
+
+use std::borrow::Cow;
+use std::net::SocketAddr;
+use std::sync::atomic::{AtomicI32, Ordering};
+use std::time::Duration;
+
+use ferrule_zmq_sys::{self as zmq, Setting};
+
+use crate::chunks::{MAX_PIECES, is_small};
+use crate::{Attempt, Context, Item, Layout, PerProcess, Remote, Result, Transport, scheduler};
+use connection::{Connection, ask};
+use exchange::{CHUNK, Exchange};
+pub use fork::close_inherited;
+pub use server::listen;
+use wire::{Range, Request};
+
+/// Up to this size, a transfer's time is mostly its round trip.
+const SMALL: usize = 32 << 10;
+/// A connection is worth opening for this many bytes.
+const BYTES_PER_STREAM: usize = 8 << 20;
+
+static PEER_TIMEOUT_MS: AtomicI32 = AtomicI32::new(10_000);
+
+/// How long a peer's kernel may stay silent before new connections count it as lost.
+pub fn set_peer_timeout(timeout: Duration) {
+    PEER_TIMEOUT_MS.store(timeout.as_millis().clamp(1, i32::MAX as u128) as i32, Ordering::Relaxed);
+}
+
+/// A stream keeps two cores busy at each end: one in the kernel or in CURVE, and one copying.
+pub fn default_streams() -> usize {
+    (std::thread::available_parallelism().map_or(1, usize::from) / 2).clamp(1, 4)
+}
+
+fn context() -> Result<&'static zmq::Context> {
+    static CONTEXT: PerProcess<Result<zmq::Context>> = PerProcess::new();
+    let make = || Ok(zmq::Context::new(default_streams() as i32, 32_000)?);
+    CONTEXT.get(make).as_ref().map_err(Clone::clone)
+}
+
+/// Shows that a C++ exception in libzmq becomes an error.
+pub fn provoke_exception() -> Result<()> {
+    Ok(context()?.provoke_exception()?)
+}
+
+fn new_socket(kind: zmq::Kind, address: SocketAddr) -> Result<zmq::Socket> {
+    let socket = context()?.socket(kind)?;
+    let timeout = PEER_TIMEOUT_MS.load(Ordering::Relaxed);
+    socket.limit_frames(wire::MAX_FRAME)?;
+    // The kernel answers keepalive probes, so a busy or stopped peer is not taken for lost.
+    for (setting, value) in [
+        (Setting::Ipv6, address.is_ipv6().into()),
+        (Setting::Keepalive, 1),
+        (Setting::KeepaliveIdle, (timeout / 2000).clamp(1, 3600)),
+        (Setting::KeepaliveInterval, 1),
+        (Setting::KeepaliveCount, fork::KEEPALIVE_MARK),
+        (Setting::RetransmitTimeout, timeout),
+        (Setting::ConnectTimeout, timeout),
+    ] {
+        socket.set(setting, value)?;
+    }
+    if matches!(kind, zmq::Kind::Dealer) {
+        socket.set(Setting::HandshakeTimeout, 0)?;
+    }
+    Ok(socket)
+}
+
+pub(crate) fn call(remote: &Remote, service: &str, request: &[u8], context: &Context) -> Result<Vec<u8>> {
+    Ok(ask(&remote.owner, &Request::Call(remote.key, service), request, context)?.to_vec())
+}
+
+pub(crate) fn probe(remote: &Remote, context: &Context) -> Result<()> {
+    let layout = Cow::Owned(Layout::contiguous(0, 0));
+    let nothing = Range { write: false, key: remote.key, layout, start: 0, len: 0 };
+    ask(&remote.owner, &Request::Move(vec![nothing]), &[], context).map(drop)
+}
+
+pub(crate) fn try_drop(remote: &Remote, context: &Context) -> Result<bool> {
+    Ok(*ask(&remote.owner, &Request::Drop(remote.key), &[], context)? == [1])
+}
+
+pub struct Tcp {
+    /// The most connections for one transfer.
+    pub streams: usize,
+}
+
+impl Transport for Tcp {
+    fn run(&self, items: &[Item], context: &Context) -> Result<()> {
+        let owner = &items[0].remote.owner;
+        let bytes = items.iter().map(Item::len).fold(0, usize::saturating_add);
+        let groups = || items.chunk_by(|a, b| a.remote.key == b.remote.key);
+        if (bytes > *CHUNK || items.len() > MAX_PIECES) && groups().nth(1).is_some() {
+            // The owner checks a chunk at a time. A dropped buffer late in a batch must be found
+            // before the others change anything.
+            let checks: Vec<_> = groups().map(|group| exchange::range(&group[0], 0, 0)).collect();
+            for checks in checks.chunks(MAX_PIECES) {
+                ask(owner, &Request::Move(checks.to_vec()), &[], context)?;
+            }
+        }
+        let streams = (bytes / BYTES_PER_STREAM).min(self.streams).max(1);
+        let connections = (0..streams).map(|_| Connection::get(owner, context));
+        Exchange::new(connections.collect::<Result<_>>()?).finish(items, context)
+    }
+
+    fn try_now(&self, items: &[Item]) -> Attempt {
+        let owner = &items[0].remote.owner;
+        let suits = is_small(items, SMALL) && scheduler::is_idle(owner.id);
+        let Some(connection) = suits.then(|| Connection::ready(owner)).flatten() else {
+            return Attempt::Declined;
+        };
+        let mut exchange = Exchange::new(vec![connection]);
+        match exchange.try_finish(items) {
+            Ok(false) => Attempt::Begun(Box::new(|items, context| exchange.finish(items, context))),
+            outcome => Attempt::Done(outcome.map(drop)),
+        }
+    }
+}
