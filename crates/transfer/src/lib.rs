@@ -24,5 +24,5 @@ pub use memory::{Device, Memory, is_writable};
 pub use operation::Operation;
 pub use process::{PerProcess, host_id, process_id};
 pub use registry::{Region, Service, register_service};
-pub use scheduler::{Context, pending_writes};
+pub use scheduler::Context;
 pub use transport::{Attempt, Transport, drop_buffer, submit};

@@ -20,7 +20,7 @@ pub struct Memory {
     pub len: usize,
     pub writable: bool,
     pub device: Option<Arc<dyn Device>>,
-    _keep: Arc<dyn Any + Send + Sync>,
+    keep: Arc<dyn Any + Send + Sync>,
 }
 
 /// Below this size, copying into a frame is cheaper than lending to it.
@@ -31,7 +31,12 @@ impl Memory {
     /// For as long as `keep` lives, the range must be readable, and writable if so marked.
     /// The fields must never be changed so as to claim more.
     pub unsafe fn new(address: usize, len: usize, writable: bool, device: Option<Arc<dyn Device>>, keep: Arc<dyn Any + Send + Sync>) -> Self {
-        Self { address, len, writable, device, _keep: keep }
+        Self { address, len, writable, device, keep }
+    }
+
+    /// What keeps the memory alive.
+    pub fn keeper(&self) -> &(dyn Any + Send + Sync) {
+        &*self.keep
     }
 
     /// Packs the bytes of `layout` from position `start` on.

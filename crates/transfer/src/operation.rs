@@ -37,9 +37,14 @@ impl Operation {
         self.ended.notify_all();
     }
 
-    pub fn wait(&self, timeout: Duration) -> Option<Result<()>> {
+    pub fn outcome(&self) -> Option<Result<()>> {
+        lock(&self.state).outcome.clone()
+    }
+
+    /// Whether the work ended within `timeout`.
+    pub fn wait(&self, timeout: Duration) -> bool {
         let waited = self.ended.wait_timeout_while(lock(&self.state), timeout, |state| state.outcome.is_none());
-        waited.unwrap_or_else(PoisonError::into_inner).0.outcome.clone()
+        waited.unwrap_or_else(PoisonError::into_inner).0.outcome.is_some()
     }
 
     /// Posts `token` to [`events`] when the work has ended. There is one watcher.

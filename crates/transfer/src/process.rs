@@ -55,6 +55,15 @@ pub fn process_id() -> u128 {
     *ID.get(|| u128::from_le_bytes(random()))
 }
 
+/// Whether `host`, another process's [`host_id`], certainly has another loopback than ours.
+pub(crate) fn has_other_loopback(host: &str) -> bool {
+    let parts = |id| <[&str; 3]>::try_from(str::split(id, ' ').collect::<Vec<_>>());
+    match (parts(host), parts(host_id())) {
+        (Ok([boot, _, network]), Ok([our_boot, _, our_network])) => (boot, network) != (our_boot, our_network),
+        _ => false,
+    }
+}
+
 /// Equal for two processes that share a running kernel, a pid namespace and a network
 /// namespace. The hostname plays no part: containers share and invent those freely.
 pub fn host_id() -> &'static str {

@@ -3,7 +3,6 @@
 #![forbid(unsafe_code)]
 
 use std::collections::{HashMap, VecDeque};
-use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
@@ -65,7 +64,6 @@ pub(crate) type Work = Box<dyn FnMut(&Context) -> Result<Step> + Send>;
 struct Job {
     work: Work,
     context: Context,
-    writes: bool,
     operation: Arc<Operation>,
 }
 
@@ -73,7 +71,6 @@ impl Job {
     fn end(self, outcome: Result<()>) {
         drop(self.work);
         self.operation.end(outcome);
-        scheduler().writes.fetch_sub(self.writes.into(), Ordering::Release);
     }
 }
 
@@ -95,7 +92,6 @@ struct State {
 struct Scheduler {
     state: Mutex<State>,
     called: Condvar,
-    writes: AtomicUsize,
 }
 
 fn scheduler() -> &'static Scheduler {
@@ -103,21 +99,15 @@ fn scheduler() -> &'static Scheduler {
     SCHEDULER.get(Scheduler::default)
 }
 
-/// The writes that have not ended. An exiting process waits for them.
-pub fn pending_writes() -> usize {
-    scheduler().writes.load(Ordering::Acquire)
-}
-
 pub(crate) fn is_idle(owner: u128) -> bool {
     !lock(&scheduler().state).lanes.contains_key(&owner)
 }
 
-pub(crate) fn spawn(context: Context, writes: bool, work: Work) -> Arc<Operation> {
+pub(crate) fn spawn(context: Context, work: Work) -> Arc<Operation> {
     let scheduler = scheduler();
     let (owner, swept) = (context.owner, context.started);
     let operation = Arc::new(Operation::default());
-    let job = Job { work, context, writes, operation: operation.clone() };
-    scheduler.writes.fetch_add(writes.into(), Ordering::Relaxed);
+    let job = Job { work, context, operation: operation.clone() };
 
     let mut state = lock(&scheduler.state);
     let runners = state.lanes.get(&owner).map_or(0, |lane| lane.runners);

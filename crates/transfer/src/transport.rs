@@ -51,7 +51,6 @@ pub fn submit(transport: &Arc<dyn Transport>, items: Vec<Item>, timeout: Option<
         Attempt::Begun(rest) => Some(rest),
         Attempt::Declined => None,
     };
-    let writes = items.iter().any(|item| item.write);
     let transport = transport.clone();
     let work = move |context: &Context| {
         match rest.take() {
@@ -60,7 +59,7 @@ pub fn submit(transport: &Arc<dyn Transport>, items: Vec<Item>, timeout: Option<
         }
         Ok(Step::Done)
     };
-    scheduler::spawn(context, writes, Box::new(work))
+    scheduler::spawn(context, Box::new(work))
 }
 
 /// Starts to drop a buffer of this or another process.
@@ -88,5 +87,5 @@ pub fn drop_buffer(remote: Arc<Remote>, timeout: Option<Duration>) -> Arc<Operat
         std::thread::sleep((context.started.elapsed() / 8).clamp(least, most));
         Ok(Step::Again)
     };
-    scheduler::spawn(context, false, Box::new(work))
+    scheduler::spawn(context, Box::new(work))
 }

@@ -12,8 +12,8 @@ use ferrule_zmq_sys::{KeyPair, Kind as SocketKind, Message, Monitor, Setting};
 
 use super::wire::{self, Request};
 use super::{context, new_socket};
-use crate::process::{lock, random};
-use crate::{Context, Owner, PerProcess, Result};
+use crate::process::{has_other_loopback, lock, random};
+use crate::{Context, Error, Kind, Owner, PerProcess, Result};
 
 /// How long a wait goes on between looks at the deadline and at the connection's health.
 const SLICE_MS: i32 = 20;
@@ -68,6 +68,15 @@ impl Connection {
     }
 
     fn open(owner: &Arc<Owner>) -> Result<Self> {
+        if owner.address.ip().is_loopback() && has_other_loopback(&owner.host) {
+            let message = format!(
+                "The buffer's owner is on another host or in another container, and listens only \
+                 on its own loopback ({}). Set FERRULE_BUFFER_ADDRESS there to an address that \
+                 this host can reach.",
+                owner.address
+            );
+            return Err(Error::new(Kind::Unavailable, message));
+        }
         lock(pool()).idle.retain(|_, idle| {
             idle.retain(|connection| connection.last_used.elapsed() < IDLE_CLOSE && connection.is_sound());
             !idle.is_empty()

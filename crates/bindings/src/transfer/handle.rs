@@ -1,0 +1,93 @@
+//! Owners, their buffers, and leases on our own.
+
+use std::sync::{Arc, Mutex};
+
+use ferrule_transfer::{Key, Owner, Region, Remote, drop_buffer, local, registry};
+use pyo3::prelude::*;
+
+use super::OrRaise;
+use super::block::{Block, check_storage};
+use super::operation::{PyOperation, duration};
+
+#[pyclass(frozen, name = "Owner", module = "ferrule._native.transfer")]
+pub struct PyOwner(Arc<Owner>);
+
+#[pymethods]
+impl PyOwner {
+    #[new]
+    fn new(id: u128, host: String, pid: i32, table: Option<i32>, address: &str, server_key: Option<String>) -> PyResult<Self> {
+        Ok(Self(Arc::new(Owner { id, host, pid, table, address: address.parse()?, server_key })))
+    }
+
+    #[getter]
+    fn host(&self) -> &str {
+        &self.0.host
+    }
+
+    #[getter]
+    fn pid(&self) -> i32 {
+        self.0.pid
+    }
+
+    #[getter]
+    fn address(&self) -> String {
+        self.0.address.to_string()
+    }
+
+    #[getter]
+    fn encrypted(&self) -> bool {
+        self.0.server_key.is_some()
+    }
+
+    fn connect_local(&self, py: Python<'_>) -> PyResult<()> {
+        local::connect(&self.0).or_raise(py)
+    }
+}
+
+#[pyclass(frozen, name = "Remote", module = "ferrule._native.transfer")]
+pub struct PyRemote(pub Arc<Remote>);
+
+#[pymethods]
+impl PyRemote {
+    #[new]
+    fn new(owner: &PyOwner, key: u128, slot: usize, len: usize, writable: bool, on_device: bool) -> Self {
+        let (owner, key) = (owner.0.clone(), Key(key.to_le_bytes()));
+        Self(Arc::new(Remote { owner, key, slot, len, writable, on_device }))
+    }
+
+    fn check_storage(&self, py: Python<'_>) -> PyResult<()> {
+        registry::lease(&self.0.key).map_or(Ok(()), |region| check_storage(py, &region.memory))
+    }
+
+    fn drop(&self, py: Python<'_>, timeout: Option<f64>) -> PyResult<Option<PyOperation>> {
+        PyOperation::start(py, || drop_buffer(self.0.clone(), duration(timeout)))
+    }
+}
+
+/// Registers memory. The buffer's drop waits until this is released or garbage.
+#[pyclass(frozen, name = "Lease", module = "ferrule._native.transfer")]
+pub struct PyLease {
+    #[pyo3(get)]
+    key: u128,
+    #[pyo3(get)]
+    slot: usize,
+    region: Mutex<Option<Arc<Region>>>,
+}
+
+#[pymethods]
+impl PyLease {
+    #[new]
+    fn new(block: &Block, writable: bool, on_close: Option<u64>) -> Self {
+        let mut memory = block.memory.clone();
+        memory.len = block.layout.len();
+        memory.writable &= writable;
+        assert!(block.layout.is_contiguous());
+        let region = registry::register(memory, on_close);
+        let (key, slot) = (u128::from_le_bytes(region.key.0), region.slot);
+        Self { key, slot, region: Mutex::new(Some(region)) }
+    }
+
+    fn release(&self) {
+        drop(self.region.lock().map(|mut region| region.take()));
+    }
+}

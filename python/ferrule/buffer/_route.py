@@ -1,0 +1,88 @@
+"""Chooses the backend for each owner, and remembers why."""
+
+from __future__ import annotations
+
+from ferrule._native import transfer
+from ferrule.buffer import _paths, _process, _settings
+from ferrule.buffer._errors import AbsentError, FallbackWarning, UnavailableError
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Container
+
+    from ferrule.buffer._paths import Path
+
+    # The arguments of `transfer.Owner`, then the backends that it cannot serve, with the reasons.
+    Contact = tuple[tuple[int, str, int, int | None, str, str | None], tuple[tuple[str, str], ...]]
+
+
+class Route:
+    """What this process knows about reaching one owner's host memory, or its device memory."""
+
+    __slots__ = ("_connected", "contact", "is_own", "on_device", "owner", "passed_over")
+
+    def __init__(self, contact: Contact, on_device: bool) -> None:
+        self.contact = contact
+        self.on_device = on_device
+        self.owner = transfer.Owner(*contact[0])
+        self.is_own = contact[0][0] == transfer.process_id()
+        self.passed_over = {name: f"in the owner: {why}" for name, why in contact[1]}
+        self._connected: set[Path] = {_paths.TCP}
+
+    def choose(self, forced: str | None, tickets: Container[str]) -> Path:
+        forced = forced or _settings.BACKEND.get()
+        if forced:
+            return self._insist(_paths.named(forced), tickets)
+        for path in _paths.automatic:
+            if path.name in self.passed_over or (path.ticketed and path.name not in tickets):
+                continue
+            if path not in self._connected:
+                try:
+                    path.connect(self)
+                except UnavailableError as error:
+                    self.pass_over(path, error)
+                    continue
+                self._connected.add(path)
+            return path
+        raise AssertionError("tcp is never passed over")
+
+    def _insist(self, path: Path, tickets: Container[str]) -> Path:
+        if path.ticketed and path.name not in tickets:
+            raise refusal(path, "the owner did not offer this buffer through it")
+        if path not in self._connected:
+            if why := dict(self.contact[1]).get(path.name):
+                raise refusal(path, f"in the owner: {why}")
+            try:
+                path.connect(self)
+            except UnavailableError as error:
+                raise refusal(path, error) from None
+            self._connected.add(path)
+        return path
+
+    def pass_over(self, path: Path, error: UnavailableError) -> None:
+        why = str(error).rstrip(".")
+        with _process.current.lock:
+            known = path.name in self.passed_over
+            self.passed_over.setdefault(path.name, why)
+        if not known and not isinstance(error, AbsentError):
+            import warnings
+
+            warnings.warn(
+                f"The {path.name} backend cannot be used with pid {self.owner.pid} at "
+                f"{self.owner.address}, so a slower one will be: {why}.",
+                FallbackWarning,
+                stacklevel=2,
+            )
+
+
+def refusal(path: Path, why: object) -> UnavailableError:
+    return UnavailableError(
+        f"The {path.name} backend was forced, but cannot be used: {str(why).rstrip('.')}. Leave "
+        "out backend= and FERRULE_BUFFER_BACKEND to use the fastest one that works."
+    )
+
+
+def route_to(contact: Contact, on_device: bool) -> Route:
+    routes = _process.current.routes
+    key = (contact, on_device)
+    return routes.get(key) or routes.setdefault(key, Route(contact, on_device))
