@@ -6,7 +6,9 @@ fn main() {
     config.statik(true);
     let headers = config.clone().cargo_metadata(false).probe("libzmq");
     let headers = headers.unwrap_or_else(|error| {
-        panic!("no static libzmq was found; build with `ferrule-tools wheel`, which makes it: {error}")
+        panic!(
+            "no static libzmq was found; build with `ferrule-tools wheel`, which makes it: {error}"
+        )
     });
     // The shim goes on the link line before the archives that it calls.
     cc::Build::new()

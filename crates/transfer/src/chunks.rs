@@ -30,7 +30,11 @@ impl Chunker {
                 break;
             }
             let len = left.min(room);
-            pieces.push(Piece { item: self.item, start: self.start, len });
+            pieces.push(Piece {
+                item: self.item,
+                start: self.start,
+                len,
+            });
             room -= len;
             self.start += len;
             if len == left {
@@ -44,6 +48,8 @@ impl Chunker {
 /// Whether the items are few and small enough to move on the caller's thread.
 pub fn is_small(items: &[Item], bytes: usize) -> bool {
     items.len() <= 64
-        && items.iter().all(|item| item.local.device.is_none() && item.len() <= bytes)
+        && items
+            .iter()
+            .all(|item| item.local.device.is_none() && item.len() <= bytes)
         && items.iter().map(Item::len).sum::<usize>() <= bytes
 }

@@ -18,7 +18,10 @@ impl Kind {
     pub(crate) fn from_code(code: u8) -> Self {
         use Kind::*;
         let kinds = [Unavailable, Dropped, OwnerLost, Timeout, Range, ReadOnly];
-        kinds.into_iter().find(|kind| *kind as u8 == code).unwrap_or(Failed)
+        kinds
+            .into_iter()
+            .find(|kind| *kind as u8 == code)
+            .unwrap_or(Failed)
     }
 }
 
@@ -32,11 +35,17 @@ pub type Result<T> = std::result::Result<T, Error>;
 
 impl Error {
     pub fn new(kind: Kind, message: impl Into<String>) -> Self {
-        Self { kind, message: message.into() }
+        Self {
+            kind,
+            message: message.into(),
+        }
     }
 
     pub fn dropped() -> Self {
-        Self::new(Kind::Dropped, "The buffer has been dropped. Ask its owner for a new one.")
+        Self::new(
+            Kind::Dropped,
+            "The buffer has been dropped. Ask its owner for a new one.",
+        )
     }
 
     pub fn read_only() -> Self {
@@ -51,8 +60,13 @@ impl Error {
     pub(crate) fn catch<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
         std::panic::catch_unwind(std::panic::AssertUnwindSafe(work)).unwrap_or_else(|panic| {
             let text = panic.downcast_ref::<String>().map(String::as_str);
-            let text = text.or(panic.downcast_ref::<&str>().copied()).unwrap_or("a panic");
-            Err(Self::new(Kind::Failed, format!("A bug in Ferrule: {text}.")))
+            let text = text
+                .or(panic.downcast_ref::<&str>().copied())
+                .unwrap_or("a panic");
+            Err(Self::new(
+                Kind::Failed,
+                format!("A bug in Ferrule: {text}."),
+            ))
         })
     }
 }
@@ -67,7 +81,11 @@ impl std::error::Error for Error {}
 
 impl From<ferrule_zmq_sys::Error> for Error {
     fn from(error: ferrule_zmq_sys::Error) -> Self {
-        let advice = if error.code == libc::EMFILE { " Raise the limit with `ulimit -n`." } else { "" };
+        let advice = if error.code == libc::EMFILE {
+            " Raise the limit with `ulimit -n`."
+        } else {
+            ""
+        };
         Self::new(Kind::Failed, format!("ZMQ failed: {error}.{advice}"))
     }
 }

@@ -30,5 +30,8 @@ pub(crate) fn post(token: u64) {
 pub fn take() -> Vec<u64> {
     let (tokens, posted) = queue();
     let tokens = posted.wait_while(lock(tokens), |tokens| tokens.is_empty());
-    tokens.unwrap_or_else(PoisonError::into_inner).drain(..).collect()
+    tokens
+        .unwrap_or_else(PoisonError::into_inner)
+        .drain(..)
+        .collect()
 }

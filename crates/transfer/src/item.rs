@@ -73,7 +73,9 @@ impl Item {
         if self.there.len() != self.here.len() {
             let (there, here) = (self.there.len(), self.here.len());
             let side = if self.write { "src" } else { "dst" };
-            let message = format!("The remote block has {there} bytes, but the {side} has {here}. They must be equal.");
+            let message = format!(
+                "The remote block has {there} bytes, but the {side} has {here}. They must be equal."
+            );
             return Err(Error::new(Kind::Range, message));
         }
         self.here.check_within(self.local.len)?;

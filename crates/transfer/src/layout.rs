@@ -22,12 +22,28 @@ impl Layout {
 
     pub fn contiguous(offset: usize, len: usize) -> Self {
         let extent = (offset as i128, offset as i128 + len as i128);
-        Self { offset, run: len, dims: Vec::new(), len, extent }
+        Self {
+            offset,
+            run: len,
+            dims: Vec::new(),
+            len,
+            extent,
+        }
     }
 
     /// `strides` are in bytes, and may be zero or negative.
-    pub fn strided(offset: usize, shape: &[usize], strides: &[isize], itemsize: usize) -> Result<Self> {
-        let refuse = |why| Error::new(Kind::Range, format!("A block of shape {shape:?} and strides {strides:?} {why}."));
+    pub fn strided(
+        offset: usize,
+        shape: &[usize],
+        strides: &[isize],
+        itemsize: usize,
+    ) -> Result<Self> {
+        let refuse = |why| {
+            Error::new(
+                Kind::Range,
+                format!("A block of shape {shape:?} and strides {strides:?} {why}."),
+            )
+        };
         if shape.len() != strides.len() {
             return Err(refuse("needs one stride for each dimension"));
         }
@@ -35,16 +51,30 @@ impl Layout {
             return Ok(Self::contiguous(offset, 0));
         }
         // This bound also keeps the sums below within an i128, and the dimensions under MAX_DIMS.
-        let len = shape.iter().try_fold(itemsize, |len, count| len.checked_mul(*count));
-        let len = len.filter(|len| *len <= isize::MAX as usize).ok_or_else(|| refuse("is too large"))?;
-        let mut layout = Self { len, ..Self::contiguous(offset, itemsize) };
-        for (&count, &stride) in shape.iter().zip(strides).rev().filter(|(count, _)| **count > 1) {
+        let len = shape
+            .iter()
+            .try_fold(itemsize, |len, count| len.checked_mul(*count));
+        let len = len
+            .filter(|len| *len <= isize::MAX as usize)
+            .ok_or_else(|| refuse("is too large"))?;
+        let mut layout = Self {
+            len,
+            ..Self::contiguous(offset, itemsize)
+        };
+        for (&count, &stride) in shape
+            .iter()
+            .zip(strides)
+            .rev()
+            .filter(|(count, _)| **count > 1)
+        {
             let reach = (count - 1) as i128 * stride as i128;
             layout.extent.0 += reach.min(0);
             layout.extent.1 += reach.max(0);
             match layout.dims.last_mut() {
                 None if stride == layout.run as isize => layout.run *= count,
-                Some((inner, step)) if step.checked_mul(*inner as isize) == Some(stride) => *inner *= count,
+                Some((inner, step)) if step.checked_mul(*inner as isize) == Some(stride) => {
+                    *inner *= count
+                }
                 _ => layout.dims.push((count, stride)),
             }
         }
@@ -105,13 +135,21 @@ impl Layout {
     /// The offset and size of each run that holds positions `start..start + len`.
     pub fn runs(&self, start: usize, len: usize) -> Runs<'_> {
         assert!(start <= self.len && len <= self.len - start);
-        let mut runs = Runs { layout: self, index: vec![0; self.dims.len()], base: self.offset, skip: 0, left: len };
+        let mut runs = Runs {
+            layout: self,
+            index: vec![0; self.dims.len()],
+            base: self.offset,
+            skip: 0,
+            left: len,
+        };
         if len > 0 {
             runs.skip = start % self.run;
             let mut rest = start / self.run;
             for (index, &(count, stride)) in runs.index.iter_mut().zip(&self.dims).rev() {
                 (*index, rest) = (rest % count, rest / count);
-                runs.base = runs.base.wrapping_add_signed(stride.wrapping_mul(*index as isize));
+                runs.base = runs
+                    .base
+                    .wrapping_add_signed(stride.wrapping_mul(*index as isize));
             }
         }
         runs
@@ -134,7 +172,10 @@ impl Iterator for Runs<'_> {
         if self.left == 0 {
             return None;
         }
-        let run = (self.base + self.skip, self.left.min(self.layout.run - self.skip));
+        let run = (
+            self.base + self.skip,
+            self.left.min(self.layout.run - self.skip),
+        );
         self.left -= run.1;
         self.skip = 0;
         for (index, &(count, stride)) in self.index.iter_mut().zip(&self.layout.dims).rev() {
@@ -144,7 +185,9 @@ impl Iterator for Runs<'_> {
                 break;
             }
             *index = 0;
-            self.base = self.base.wrapping_add_signed(stride.wrapping_mul(1 - count as isize));
+            self.base = self
+                .base
+                .wrapping_add_signed(stride.wrapping_mul(1 - count as isize));
         }
         Some(run)
     }
@@ -163,10 +206,15 @@ mod tests {
     #[test]
     fn every_window_matches_plain_indexing() {
         let layout = Layout::strided(100, &[3, 2, 2], &[-30, 7, 2], 2).unwrap();
-        let all: Vec<usize> = (0..24).map(|at| 100 - 30 * (at / 8) + 7 * (at / 4 % 2) + at % 4).collect();
+        let all: Vec<usize> = (0..24)
+            .map(|at| 100 - 30 * (at / 8) + 7 * (at / 4 % 2) + at % 4)
+            .collect();
         for start in 0..=24 {
             for len in 0..=24 - start {
-                let seen: Vec<_> = layout.runs(start, len).flat_map(|(at, n)| at..at + n).collect();
+                let seen: Vec<_> = layout
+                    .runs(start, len)
+                    .flat_map(|(at, n)| at..at + n)
+                    .collect();
                 assert_eq!(seen, all[start..start + len]);
             }
         }
@@ -176,7 +224,12 @@ mod tests {
     fn no_sum_wraps_into_range() {
         assert!(Layout::contiguous(usize::MAX, 2).check_within(10).is_err());
         for stride in [isize::MAX, isize::MIN, -1] {
-            assert!(Layout::strided(0, &[3], &[stride], 1).unwrap().check_within(10).is_err());
+            assert!(
+                Layout::strided(0, &[3], &[stride], 1)
+                    .unwrap()
+                    .check_within(10)
+                    .is_err()
+            );
         }
         assert!(Layout::strided(0, &[1 << 32, 1 << 32], &[0, 0], 1).is_err());
     }

@@ -30,8 +30,20 @@ impl Memory {
     /// # Safety
     /// For as long as `keep` lives, the range must be readable, and writable if so marked.
     /// The fields must never be changed so as to claim more.
-    pub unsafe fn new(address: usize, len: usize, writable: bool, device: Option<Arc<dyn Device>>, keep: Arc<dyn Any + Send + Sync>) -> Self {
-        Self { address, len, writable, device, keep }
+    pub unsafe fn new(
+        address: usize,
+        len: usize,
+        writable: bool,
+        device: Option<Arc<dyn Device>>,
+        keep: Arc<dyn Any + Send + Sync>,
+    ) -> Self {
+        Self {
+            address,
+            len,
+            writable,
+            device,
+            keep,
+        }
     }
 
     /// What keeps the memory alive.
@@ -74,7 +86,13 @@ impl Memory {
 
     /// A frame that points into this memory, if that is possible and pays. `loan` is dropped
     /// once libzmq has let go of both the bytes and its share in this memory.
-    pub(crate) fn lend(&self, layout: &Layout, start: usize, len: usize, loan: impl Send + 'static) -> Result<Option<Message>> {
+    pub(crate) fn lend(
+        &self,
+        layout: &Layout,
+        start: usize,
+        len: usize,
+        loan: impl Send + 'static,
+    ) -> Result<Option<Message>> {
         layout.check_within(self.len)?;
         if len < LEND_FROM || self.device.is_some() {
             return Ok(None);
@@ -84,7 +102,9 @@ impl Memory {
         };
         let data = (self.address + offset) as *const u8;
         // SAFETY: the run lies within this memory, which the clone keeps alive.
-        Ok(Some(unsafe { Message::borrowing(data, len, (self.clone(), loan)) }?))
+        Ok(Some(unsafe {
+            Message::borrowing(data, len, (self.clone(), loan))
+        }?))
     }
 }
 
@@ -111,6 +131,16 @@ pub fn is_writable(address: usize) -> bool {
     let unused = 0u32;
     let operation = libc::FUTEX_WAKE_OP | libc::FUTEX_PRIVATE_FLAG;
     // SAFETY: the kernel checks the address, and adding 0 leaves the word as it is.
-    let status = unsafe { libc::syscall(libc::SYS_futex, &raw const unused, operation, 0usize, 0usize, address & !3, ADD_ZERO) };
+    let status = unsafe {
+        libc::syscall(
+            libc::SYS_futex,
+            &raw const unused,
+            operation,
+            0usize,
+            0usize,
+            address & !3,
+            ADD_ZERO,
+        )
+    };
     status >= 0 || std::io::Error::last_os_error().raw_os_error() != Some(libc::EFAULT)
 }

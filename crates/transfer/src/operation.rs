@@ -22,8 +22,14 @@ pub struct Operation {
 
 impl Operation {
     pub(crate) fn ended(outcome: Result<()>) -> Self {
-        let state = State { outcome: Some(outcome), watcher: None };
-        Self { state: Mutex::new(state), ended: Condvar::new() }
+        let state = State {
+            outcome: Some(outcome),
+            watcher: None,
+        };
+        Self {
+            state: Mutex::new(state),
+            ended: Condvar::new(),
+        }
     }
 
     /// The work must have let go of the caller's memory (invariant 3).
@@ -43,8 +49,14 @@ impl Operation {
 
     /// Whether the work ended within `timeout`.
     pub fn wait(&self, timeout: Duration) -> bool {
-        let waited = self.ended.wait_timeout_while(lock(&self.state), timeout, |state| state.outcome.is_none());
-        waited.unwrap_or_else(PoisonError::into_inner).0.outcome.is_some()
+        let waited = self
+            .ended
+            .wait_timeout_while(lock(&self.state), timeout, |state| state.outcome.is_none());
+        waited
+            .unwrap_or_else(PoisonError::into_inner)
+            .0
+            .outcome
+            .is_some()
     }
 
     /// Posts `token` to [`events`] when the work has ended. There is one watcher.

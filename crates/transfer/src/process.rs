@@ -26,7 +26,9 @@ impl<T> PerProcess<T> {
                 _ => {
                     let fresh = Box::into_raw(Box::new((pid, OnceLock::new())));
                     // The loser of this race leaks an empty cell.
-                    let _ = self.0.compare_exchange(seen, fresh, Ordering::AcqRel, Ordering::Acquire);
+                    let _ =
+                        self.0
+                            .compare_exchange(seen, fresh, Ordering::AcqRel, Ordering::Acquire);
                 }
             }
         }
@@ -41,7 +43,8 @@ pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 pub(crate) fn random<const N: usize>() -> [u8; N] {
     let mut bytes = [0; N];
     // SAFETY: the kernel writes at most N bytes. glibc 2.17 has no wrapper for this call.
-    if unsafe { libc::syscall(libc::SYS_getrandom, bytes.as_mut_ptr(), N, 0) } != N as libc::c_long {
+    if unsafe { libc::syscall(libc::SYS_getrandom, bytes.as_mut_ptr(), N, 0) } != N as libc::c_long
+    {
         fs::File::open("/dev/urandom")
             .and_then(|mut source| source.read_exact(&mut bytes))
             .expect("neither getrandom nor /dev/urandom works");
@@ -59,7 +62,9 @@ pub fn process_id() -> u128 {
 pub(crate) fn has_other_loopback(host: &str) -> bool {
     let parts = |id| <[&str; 3]>::try_from(str::split(id, ' ').collect::<Vec<_>>());
     match (parts(host), parts(host_id())) {
-        (Ok([boot, _, network]), Ok([our_boot, _, our_network])) => (boot, network) != (our_boot, our_network),
+        (Ok([boot, _, network]), Ok([our_boot, _, our_network])) => {
+            (boot, network) != (our_boot, our_network)
+        }
         _ => false,
     }
 }
@@ -72,7 +77,12 @@ pub fn host_id() -> &'static str {
         let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id")?;
         let pids = fs::read_link("/proc/self/ns/pid")?;
         let network = fs::read_link("/proc/self/ns/net")?;
-        Ok(format!("{} {} {}", boot.trim(), pids.display(), network.display()))
+        Ok(format!(
+            "{} {} {}",
+            boot.trim(),
+            pids.display(),
+            network.display()
+        ))
     }
     ID.get(|| read().unwrap_or_else(|_| format!("unknown-{:x}", process_id())))
 }

@@ -68,7 +68,12 @@ pub fn register_service(name: &'static str, service: Arc<dyn Service>) {
 
 pub(crate) fn service(name: &str) -> Result<Arc<dyn Service>> {
     let service = lock(&registry().services).get(name).cloned();
-    service.ok_or_else(|| Error::new(Kind::Unavailable, format!("the owner does not serve {name}")))
+    service.ok_or_else(|| {
+        Error::new(
+            Kind::Unavailable,
+            format!("the owner does not serve {name}"),
+        )
+    })
 }
 
 /// Makes `memory` reachable until it is dropped, and returns a lease on it.
@@ -82,14 +87,23 @@ pub fn register(memory: Memory, on_close: Option<u64>) -> Arc<Region> {
     if let Ok(table) = own_table() {
         table.publish(&region);
     }
-    entries.by_key.insert(key, Entry { region: region.clone(), open: true, on_close });
+    entries.by_key.insert(
+        key,
+        Entry {
+            region: region.clone(),
+            open: true,
+            on_close,
+        },
+    );
     region
 }
 
 pub fn lease(key: &Key) -> Result<Arc<Region>> {
     let entries = lock(&registry().entries);
     let entry = entries.by_key.get(key).filter(|entry| entry.open);
-    entry.map(|entry| entry.region.clone()).ok_or_else(Error::dropped)
+    entry
+        .map(|entry| entry.region.clone())
+        .ok_or_else(Error::dropped)
 }
 
 /// Refuses new transfers at once. Once no peer can touch the memory, releases it and is true.
@@ -128,6 +142,10 @@ pub(crate) fn try_drop(key: &Key) -> Result<bool> {
 /// The number of buffers whose memory is held, and their bytes.
 pub fn totals() -> (usize, usize) {
     let entries = lock(&registry().entries);
-    let bytes = entries.by_key.values().map(|entry| entry.region.memory.len).sum();
+    let bytes = entries
+        .by_key
+        .values()
+        .map(|entry| entry.region.memory.len)
+        .sum();
     (entries.by_key.len(), bytes)
 }

@@ -28,7 +28,10 @@ impl Context {
         match self.timeout {
             Some(timeout) if now - self.started >= timeout => {
                 let seconds = timeout.as_secs_f64();
-                Err(Error::new(Kind::Timeout, format!("Timed out after {seconds} s. {}", self.on_timeout)))
+                Err(Error::new(
+                    Kind::Timeout,
+                    format!("Timed out after {seconds} s. {}", self.on_timeout),
+                ))
             }
             _ => Ok(()),
         }
@@ -107,7 +110,11 @@ pub(crate) fn spawn(context: Context, work: Work) -> Arc<Operation> {
     let scheduler = scheduler();
     let (owner, swept) = (context.owner, context.started);
     let operation = Arc::new(Operation::default());
-    let job = Job { work, context, operation: operation.clone() };
+    let job = Job {
+        work,
+        context,
+        operation: operation.clone(),
+    };
 
     let mut state = lock(&scheduler.state);
     let runners = state.lanes.get(&owner).map_or(0, |lane| lane.runners);
@@ -125,7 +132,11 @@ pub(crate) fn spawn(context: Context, work: Work) -> Arc<Operation> {
             }
         }
     }
-    let lane = state.lanes.entry(owner).or_insert_with(|| Lane { queue: VecDeque::new(), runners: 0, swept });
+    let lane = state.lanes.entry(owner).or_insert_with(|| Lane {
+        queue: VecDeque::new(),
+        runners: 0,
+        swept,
+    });
     lane.queue.push_back(job);
     if called {
         lane.runners += 1;
@@ -139,7 +150,9 @@ pub(crate) fn spawn(context: Context, work: Work) -> Arc<Operation> {
 impl Scheduler {
     fn serve(&self) {
         loop {
-            let waited = self.called.wait_timeout_while(lock(&self.state), IDLE_EXIT, |state| state.calls.is_empty());
+            let waited = self
+                .called
+                .wait_timeout_while(lock(&self.state), IDLE_EXIT, |state| state.calls.is_empty());
             let mut state = waited.unwrap_or_else(PoisonError::into_inner).0;
             state.idle -= 1;
             let Some(owner) = state.calls.pop_front() else {
@@ -160,7 +173,10 @@ impl Scheduler {
     /// With no job left, the thread leaves the lane and counts as idle.
     fn next_job(&self, owner: u128, again: Option<Job>) -> Option<Job> {
         let mut state = lock(&self.state);
-        let lane = state.lanes.get_mut(&owner).expect("a lane outlives its runners");
+        let lane = state
+            .lanes
+            .get_mut(&owner)
+            .expect("a lane outlives its runners");
         lane.queue.extend(again);
         let job = lane.queue.pop_front();
         if job.is_none() {
@@ -183,7 +199,10 @@ impl Scheduler {
         }
         lane.swept = now;
         let expired: VecDeque<Job>;
-        (lane.queue, expired) = lane.queue.drain(..).partition(|job| job.context.check_deadline(now).is_ok());
+        (lane.queue, expired) = lane
+            .queue
+            .drain(..)
+            .partition(|job| job.context.check_deadline(now).is_ok());
         drop(state);
         for job in expired {
             let outcome = job.context.check_deadline(now);

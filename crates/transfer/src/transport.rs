@@ -31,11 +31,20 @@ pub trait Transport: Send + Sync {
 }
 
 fn context(remote: &Remote, timeout: Option<Duration>, on_timeout: &'static str) -> Context {
-    Context { owner: remote.owner.id, started: Instant::now(), timeout, on_timeout }
+    Context {
+        owner: remote.owner.id,
+        started: Instant::now(),
+        timeout,
+        on_timeout,
+    }
 }
 
 /// Starts a transfer. The items must have one owner, and have passed [`Item::check`].
-pub fn submit(transport: &Arc<dyn Transport>, items: Vec<Item>, timeout: Option<Duration>) -> Arc<Operation> {
+pub fn submit(
+    transport: &Arc<dyn Transport>,
+    items: Vec<Item>,
+    timeout: Option<Duration>,
+) -> Arc<Operation> {
     let Some(first) = items.first() else {
         return Arc::new(Operation::ended(Ok(())));
     };
@@ -45,7 +54,11 @@ pub fn submit(transport: &Arc<dyn Transport>, items: Vec<Item>, timeout: Option<
         "The transfer was given up, and its target range may be partly written. The owner may be \
          stopped or unreachable; if it is only slow, pass a longer timeout.",
     );
-    assert!(items.iter().all(|item| item.remote.owner.id == context.owner));
+    assert!(
+        items
+            .iter()
+            .all(|item| item.remote.owner.id == context.owner)
+    );
     let mut rest = match transport.try_now(&items) {
         Attempt::Done(outcome) => return Arc::new(Operation::ended(outcome)),
         Attempt::Begun(rest) => Some(rest),
@@ -78,7 +91,11 @@ pub fn drop_buffer(remote: Arc<Remote>, timeout: Option<Duration>) -> Arc<Operat
          held. Call drop() again once that process has resumed or ended.",
     );
     let work = move |context: &Context| {
-        let done = if own { registry::try_drop(&remote.key)? } else { tcp::try_drop(&remote, context)? };
+        let done = if own {
+            registry::try_drop(&remote.key)?
+        } else {
+            tcp::try_drop(&remote, context)?
+        };
         if done {
             return Ok(Step::Done);
         }

@@ -27,11 +27,25 @@ unsafe extern "C" {
     pub fn guarded_zmq_ctx_set(context: *mut c_void, option: c_int, value: c_int) -> c_int;
     pub fn guarded_zmq_socket(context: *mut c_void, kind: c_int) -> *mut c_void;
     pub fn guarded_zmq_close(socket: *mut c_void) -> c_int;
-    pub fn guarded_zmq_setsockopt(socket: *mut c_void, option: c_int, value: *const c_void, size: usize) -> c_int;
-    pub fn guarded_zmq_getsockopt(socket: *mut c_void, option: c_int, value: *mut c_void, size: *mut usize) -> c_int;
+    pub fn guarded_zmq_setsockopt(
+        socket: *mut c_void,
+        option: c_int,
+        value: *const c_void,
+        size: usize,
+    ) -> c_int;
+    pub fn guarded_zmq_getsockopt(
+        socket: *mut c_void,
+        option: c_int,
+        value: *mut c_void,
+        size: *mut usize,
+    ) -> c_int;
     pub fn guarded_zmq_bind(socket: *mut c_void, address: *const c_char) -> c_int;
     pub fn guarded_zmq_connect(socket: *mut c_void, address: *const c_char) -> c_int;
-    pub fn guarded_zmq_socket_monitor(socket: *mut c_void, address: *const c_char, events: c_int) -> c_int;
+    pub fn guarded_zmq_socket_monitor(
+        socket: *mut c_void,
+        address: *const c_char,
+        events: c_int,
+    ) -> c_int;
     pub fn guarded_zmq_msg_send(message: *mut Message, socket: *mut c_void, flags: c_int) -> c_int;
     pub fn guarded_zmq_msg_recv(message: *mut Message, socket: *mut c_void, flags: c_int) -> c_int;
 
@@ -42,7 +56,13 @@ unsafe extern "C" {
 
     pub fn zmq_msg_init(message: *mut Message) -> c_int;
     pub fn zmq_msg_init_size(message: *mut Message, size: usize) -> c_int;
-    pub fn zmq_msg_init_data(message: *mut Message, data: *mut c_void, size: usize, free: Free, hint: *mut c_void) -> c_int;
+    pub fn zmq_msg_init_data(
+        message: *mut Message,
+        data: *mut c_void,
+        size: usize,
+        free: Free,
+        hint: *mut c_void,
+    ) -> c_int;
     pub fn zmq_msg_close(message: *mut Message) -> c_int;
     pub fn zmq_msg_data(message: *mut Message) -> *mut c_void;
     pub fn zmq_msg_size(message: *const Message) -> usize;

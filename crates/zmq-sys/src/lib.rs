@@ -26,7 +26,10 @@ impl Error {
 
     fn from_code(code: c_int) -> Self {
         let text = match code {
-            ffi::THROWN => format!("a C++ exception in libzmq: {}", text(ffi::guarded_exception_text())),
+            ffi::THROWN => format!(
+                "a C++ exception in libzmq: {}",
+                text(ffi::guarded_exception_text())
+            ),
             _ => text(ffi::zmq_strerror(code)),
         };
         Self { code, text }
@@ -46,12 +49,18 @@ fn errno() -> c_int {
 }
 
 fn check(status: c_int) -> Result<()> {
-    if status < 0 { Err(Error::last()) } else { Ok(()) }
+    if status < 0 {
+        Err(Error::last())
+    } else {
+        Ok(())
+    }
 }
 
 fn text(pointer: *const c_char) -> String {
     // SAFETY: every caller passes a terminated string that the library keeps alive.
-    unsafe { CStr::from_ptr(pointer) }.to_string_lossy().into_owned()
+    unsafe { CStr::from_ptr(pointer) }
+        .to_string_lossy()
+        .into_owned()
 }
 
 /// The version of the linked libzmq.

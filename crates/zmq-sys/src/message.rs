@@ -40,7 +40,11 @@ impl Message {
     ///
     /// # Safety
     /// `len` bytes at `data` must be readable for as long as `keep` lives.
-    pub unsafe fn borrowing<K: Send + 'static>(data: *const u8, len: usize, keep: K) -> Result<Self> {
+    pub unsafe fn borrowing<K: Send + 'static>(
+        data: *const u8,
+        len: usize,
+        keep: K,
+    ) -> Result<Self> {
         unsafe extern "C" fn free<K>(_data: *mut c_void, hint: *mut c_void) {
             // SAFETY: `hint` is the box made below, and libzmq calls this once.
             drop(unsafe { Box::from_raw(hint.cast::<K>()) });

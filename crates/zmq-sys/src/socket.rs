@@ -43,7 +43,10 @@ pub enum Setting {
 impl Context {
     pub fn new(io_threads: c_int, max_sockets: c_int) -> Result<Self> {
         let raw = NonNull::new(ffi::guarded_zmq_ctx_new()).ok_or_else(Error::last)?;
-        for (option, value) in [(ffi::IO_THREADS, io_threads), (ffi::MAX_SOCKETS, max_sockets)] {
+        for (option, value) in [
+            (ffi::IO_THREADS, io_threads),
+            (ffi::MAX_SOCKETS, max_sockets),
+        ] {
             // SAFETY: the context is live.
             check(unsafe { ffi::guarded_zmq_ctx_set(raw.as_ptr(), option, value) })?;
         }
@@ -64,7 +67,9 @@ impl Context {
         let socket = self.socket(Kind::Router)?;
         let value = c"".as_ptr().cast();
         // SAFETY: std::string rejects this length before it reads a byte.
-        check(unsafe { ffi::guarded_zmq_setsockopt(socket.raw(), ffi::CONNECT_ROUTING_ID, value, usize::MAX) })
+        check(unsafe {
+            ffi::guarded_zmq_setsockopt(socket.raw(), ffi::CONNECT_ROUTING_ID, value, usize::MAX)
+        })
     }
 }
 
@@ -79,7 +84,10 @@ impl KeyPair {
         let (mut public, mut secret) = ([0; 41], [0; 41]);
         // SAFETY: each array has room for 40 characters and a terminator.
         check(unsafe { ffi::zmq_curve_keypair(public.as_mut_ptr(), secret.as_mut_ptr()) })?;
-        Ok(Self { public: text(public.as_ptr()), secret: text(secret.as_ptr()) })
+        Ok(Self {
+            public: text(public.as_ptr()),
+            secret: text(secret.as_ptr()),
+        })
     }
 }
 
@@ -99,7 +107,9 @@ impl Socket {
 
     fn set_bytes(&self, option: c_int, value: &[u8]) -> Result<()> {
         // SAFETY: the socket is live, and libzmq copies the value.
-        check(unsafe { ffi::guarded_zmq_setsockopt(self.raw(), option, value.as_ptr().cast(), value.len()) })
+        check(unsafe {
+            ffi::guarded_zmq_setsockopt(self.raw(), option, value.as_ptr().cast(), value.len())
+        })
     }
 
     pub fn set(&self, setting: Setting, value: c_int) -> Result<()> {
@@ -130,7 +140,12 @@ impl Socket {
         // SAFETY: the socket is live, and `size` is the room in `bound`.
         unsafe {
             check(ffi::guarded_zmq_bind(self.raw(), address.as_ptr()))?;
-            check(ffi::guarded_zmq_getsockopt(self.raw(), ffi::LAST_ENDPOINT, bound.as_mut_ptr().cast(), &mut size))?;
+            check(ffi::guarded_zmq_getsockopt(
+                self.raw(),
+                ffi::LAST_ENDPOINT,
+                bound.as_mut_ptr().cast(),
+                &mut size,
+            ))?;
         }
         Ok(text(bound.as_ptr()))
     }
@@ -194,13 +209,18 @@ impl Monitor {
 
     pub fn new(context: &Context, socket: Socket) -> Result<Self> {
         static SERIAL: AtomicU64 = AtomicU64::new(0);
-        let name = format!("inproc://monitor-{}", SERIAL.fetch_add(1, Ordering::Relaxed));
+        let name = format!(
+            "inproc://monitor-{}",
+            SERIAL.fetch_add(1, Ordering::Relaxed)
+        );
         let events = context.socket(Kind::Pair)?;
         events.set(Setting::ReceiveTimeout, 0)?;
         let monitor = Self { socket, events };
         let (address, wanted) = (c_string(&name)?, Self::CLOSED | Self::DISCONNECTED);
         // SAFETY: the socket is live.
-        check(unsafe { ffi::guarded_zmq_socket_monitor(monitor.socket.raw(), address.as_ptr(), wanted.into()) })?;
+        check(unsafe {
+            ffi::guarded_zmq_socket_monitor(monitor.socket.raw(), address.as_ptr(), wanted.into())
+        })?;
         monitor.events.connect(&name)?;
         Ok(monitor)
     }

@@ -18,7 +18,15 @@ class Block:
     on_device: Final[bool]
     def __new__(cls, view: View, writable: bool, device: Device | None = None) -> Block: ...
     @staticmethod
-    def raw(address: int, nbytes: int, keep: object, writable: bool, shape: Sequence[int], strides: Sequence[int], itemsize: int) -> Block: ...
+    def raw(
+        address: int,
+        nbytes: int,
+        keep: object,
+        writable: bool,
+        shape: Sequence[int],
+        strides: Sequence[int],
+        itemsize: int,
+    ) -> Block: ...
 
 @final
 class Owner:
@@ -28,14 +36,18 @@ class Owner:
     pid: Final[int]
     address: Final[str]
     encrypted: Final[bool]
-    def __new__(cls, id: int, host: str, pid: int, table: int | None, address: str, server_key: str | None) -> Owner: ...
+    def __new__(
+        cls, id: int, host: str, pid: int, table: int | None, address: str, server_key: str | None
+    ) -> Owner: ...
     def connect_local(self) -> None: ...
 
 @final
 class Remote:
     """A buffer, as its handle describes it."""
 
-    def __new__(cls, owner: Owner, key: int, slot: int, len: int, writable: bool, on_device: bool) -> Remote: ...
+    def __new__(
+        cls, owner: Owner, key: int, slot: int, len: int, writable: bool, on_device: bool
+    ) -> Remote: ...
     def check_storage(self) -> None: ...
     def drop(self, timeout: float | None) -> Operation | None: ...
 
@@ -54,7 +66,14 @@ class Item:
 
     write: Final[bool]
     nbytes: Final[int]
-    def __new__(cls, remote: Remote, local: Block, write: bool, offset: int, strided: tuple[Sequence[int], Sequence[int], int] | None = None) -> Item: ...
+    def __new__(
+        cls,
+        remote: Remote,
+        local: Block,
+        write: bool,
+        offset: int,
+        strided: tuple[Sequence[int], Sequence[int], int] | None = None,
+    ) -> Item: ...
     def check_storage(self) -> None: ...
     def runs(self, start: int, len: int) -> list[tuple[int, int]]: ...
     def gather(self, start: int, len: int) -> bytes: ...

@@ -47,7 +47,9 @@ class RDMAAction:
         """Adds a read that fills `dst`."""
         _check_handle(buffer, "read_remote(dst, buffer)")
         block, finish = _memory.for_destination(dst)
-        self._add(make_step(buffer, block, False, offset, _memory.strided(shape, strides, itemsize)))
+        self._add(
+            make_step(buffer, block, False, offset, _memory.strided(shape, strides, itemsize))
+        )
         if finish:
             self._finishes.append(finish)
         return self

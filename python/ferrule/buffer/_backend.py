@@ -96,7 +96,9 @@ class Added(_paths.Path):
         start_new_thread(self._run, (work, timeout, future))
         return future
 
-    def _run(self, work: list[tuple[Any, Item]], timeout: float | None, future: Future[None]) -> None:
+    def _run(
+        self, work: list[tuple[Any, Item]], timeout: float | None, future: Future[None]
+    ) -> None:
         failure: BaseException | None = None
         try:
             self._move_all(work, deadline_after(timeout))
@@ -162,7 +164,7 @@ class Exposure:
         except Exception:
             # Peers may still have access, so the memory stays held and drop() times out.
             _unrevoked.append(self)
-            sys.excepthook(*sys.exc_info())  # type: ignore[arg-type]
+            sys.excepthook(*sys.exc_info())
             return
         if self.lease is not None:
             self.lease.release()

@@ -80,7 +80,9 @@ class RDMABuffer:
         self._check()
         check_timeout(timeout)
         block, finish = _memory.for_destination(dst)
-        return start([make_step(self, block, False, offset)], timeout, False, [finish] if finish else ())
+        return start(
+            [make_step(self, block, False, offset)], timeout, False, [finish] if finish else ()
+        )
 
     def write_from(self, src: object, offset: int = 0, timeout: float | None = 60) -> Future[None]:
         """Writes all of `src` at byte `offset`. Leave `src` unchanged until the future is done."""
@@ -146,7 +148,9 @@ class RDMABuffer:
     def __repr__(self) -> str:
         """Leaves out the capability, since reprs end up in logs."""
         owner = self._route.owner
-        return f"<{type(self).__name__} of {self.size()} bytes in pid {owner.pid} at {owner.address}>"
+        return (
+            f"<{type(self).__name__} of {self.size()} bytes in pid {owner.pid} at {owner.address}>"
+        )
 
 
 class TCPBuffer(RDMABuffer):

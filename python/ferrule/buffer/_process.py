@@ -52,7 +52,7 @@ class Process:
                     if token:
                         self._callbacks.pop(token)()
                 except BaseException:
-                    sys.excepthook(*sys.exc_info())  # type: ignore[arg-type]
+                    sys.excepthook(*sys.exc_info())
 
 
 current = Process()

@@ -21,32 +21,53 @@ pub struct Block {
 impl Block {
     #[new]
     #[pyo3(signature = (view, writable, device=None))]
-    fn new(view: Bound<'_, View>, writable: bool, device: Option<PyRef<'_, PyDevice>>) -> PyResult<Self> {
+    fn new(
+        view: Bound<'_, View>,
+        writable: bool,
+        device: Option<PyRef<'_, PyDevice>>,
+    ) -> PyResult<Self> {
         let (py, seen) = (view.py(), view.get());
         let on_host = seen.device == Device::Cpu;
         if on_host == device.is_some() {
-            return Err(value_error(py, "A Device goes with memory that is not the host's, and only with that."));
+            return Err(value_error(
+                py,
+                "A Device goes with memory that is not the host's, and only with that.",
+            ));
         }
         let layout = Layout::strided(0, &seen.shape, &seen.strides, seen.itemsize).or_raise(py)?;
         let (before, len, layout) = layout.tightened();
-        let writable = writable && !seen.readonly && (!on_host || len == 0 || is_writable(seen.address));
+        let writable =
+            writable && !seen.readonly && (!on_host || len == 0 || is_writable(seen.address));
         let (address, device) = (seen.address - before, device.map(|device| device.0.clone()));
         // SAFETY: the view pins every byte from its lowest element to its highest.
-        let memory = unsafe { Memory::new(address, len, writable, device, Arc::new(view.unbind())) };
+        let memory =
+            unsafe { Memory::new(address, len, writable, device, Arc::new(view.unbind())) };
         Ok(Self { memory, layout })
     }
 
     #[staticmethod]
-    fn raw(address: usize, nbytes: usize, keep: Bound<'_, PyAny>, writable: bool, shape: Vec<usize>, strides: Vec<isize>, itemsize: usize) -> PyResult<Self> {
+    fn raw(
+        address: usize,
+        nbytes: usize,
+        keep: Bound<'_, PyAny>,
+        writable: bool,
+        shape: Vec<usize>,
+        strides: Vec<isize>,
+        itemsize: usize,
+    ) -> PyResult<Self> {
         let py = keep.py();
         if nbytes > 0 && (address == 0 || address.checked_add(nbytes).is_none()) {
-            return Err(value_error(py, format!("There is no memory of {nbytes} bytes at {address:#x}.")));
+            return Err(value_error(
+                py,
+                format!("There is no memory of {nbytes} bytes at {address:#x}."),
+            ));
         }
         let layout = Layout::strided(0, &shape, &strides, itemsize).or_raise(py)?;
         layout.check_within(nbytes).or_raise(py)?;
         let writable = writable && (nbytes == 0 || is_writable(address));
         // SAFETY: `RawMemory` is documented as the caller's promise of just this.
-        let memory = unsafe { Memory::new(address, nbytes, writable, None, Arc::new(keep.unbind())) };
+        let memory =
+            unsafe { Memory::new(address, nbytes, writable, None, Arc::new(keep.unbind())) };
         Ok(Self { memory, layout })
     }
 
@@ -87,7 +108,9 @@ pub struct PyItem(pub Item);
 
 impl PyItem {
     fn check_window(&self, py: Python<'_>, start: usize, len: usize) -> PyResult<()> {
-        Layout::contiguous(start, len).check_within(self.0.len()).or_raise(py)
+        Layout::contiguous(start, len)
+            .check_within(self.0.len())
+            .or_raise(py)
     }
 }
 
@@ -95,12 +118,27 @@ impl PyItem {
 impl PyItem {
     #[new]
     #[pyo3(signature = (remote, local, write, offset, strided=None))]
-    fn new(py: Python<'_>, remote: &PyRemote, local: &Block, write: bool, offset: usize, strided: Option<(Vec<usize>, Vec<isize>, usize)>) -> PyResult<Self> {
+    fn new(
+        py: Python<'_>,
+        remote: &PyRemote,
+        local: &Block,
+        write: bool,
+        offset: usize,
+        strided: Option<(Vec<usize>, Vec<isize>, usize)>,
+    ) -> PyResult<Self> {
         let there = match strided {
-            Some((shape, strides, itemsize)) => Layout::strided(offset, &shape, &strides, itemsize).or_raise(py)?,
+            Some((shape, strides, itemsize)) => {
+                Layout::strided(offset, &shape, &strides, itemsize).or_raise(py)?
+            }
             None => Layout::contiguous(offset, local.layout.len()),
         };
-        let item = Item { write, remote: remote.0.clone(), there, local: local.memory.clone(), here: local.layout.clone() };
+        let item = Item {
+            write,
+            remote: remote.0.clone(),
+            there,
+            local: local.memory.clone(),
+            here: local.layout.clone(),
+        };
         item.check().or_raise(py)?;
         Ok(Self(item))
     }
@@ -124,13 +162,20 @@ impl PyItem {
         Ok(self.0.there.runs(start, len).collect())
     }
 
-    fn gather<'py>(&self, py: Python<'py>, start: usize, len: usize) -> PyResult<Bound<'py, PyBytes>> {
+    fn gather<'py>(
+        &self,
+        py: Python<'py>,
+        start: usize,
+        len: usize,
+    ) -> PyResult<Bound<'py, PyBytes>> {
         self.check_window(py, start, len)?;
         PyBytes::new_with(py, len, |into| self.0.gather(start, into).or_raise(py))
     }
 
     fn scatter(&self, start: usize, packed: &Bound<'_, PyByteArray>) -> PyResult<()> {
         self.check_window(packed.py(), start, packed.len())?;
-        self.0.scatter(start, &packed.to_vec()).or_raise(packed.py())
+        self.0
+            .scatter(start, &packed.to_vec())
+            .or_raise(packed.py())
     }
 }

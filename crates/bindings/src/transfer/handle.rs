@@ -15,8 +15,22 @@ pub struct PyOwner(Arc<Owner>);
 #[pymethods]
 impl PyOwner {
     #[new]
-    fn new(id: u128, host: String, pid: i32, table: Option<i32>, address: &str, server_key: Option<String>) -> PyResult<Self> {
-        Ok(Self(Arc::new(Owner { id, host, pid, table, address: address.parse()?, server_key })))
+    fn new(
+        id: u128,
+        host: String,
+        pid: i32,
+        table: Option<i32>,
+        address: &str,
+        server_key: Option<String>,
+    ) -> PyResult<Self> {
+        Ok(Self(Arc::new(Owner {
+            id,
+            host,
+            pid,
+            table,
+            address: address.parse()?,
+            server_key,
+        })))
     }
 
     #[getter]
@@ -50,9 +64,23 @@ pub struct PyRemote(pub Arc<Remote>);
 #[pymethods]
 impl PyRemote {
     #[new]
-    fn new(owner: &PyOwner, key: u128, slot: usize, len: usize, writable: bool, on_device: bool) -> Self {
+    fn new(
+        owner: &PyOwner,
+        key: u128,
+        slot: usize,
+        len: usize,
+        writable: bool,
+        on_device: bool,
+    ) -> Self {
         let (owner, key) = (owner.0.clone(), Key(key.to_le_bytes()));
-        Self(Arc::new(Remote { owner, key, slot, len, writable, on_device }))
+        Self(Arc::new(Remote {
+            owner,
+            key,
+            slot,
+            len,
+            writable,
+            on_device,
+        }))
     }
 
     fn check_storage(&self, py: Python<'_>) -> PyResult<()> {
@@ -84,7 +112,11 @@ impl PyLease {
         assert!(block.layout.is_contiguous());
         let region = registry::register(memory, on_close);
         let (key, slot) = (u128::from_le_bytes(region.key.0), region.slot);
-        Self { key, slot, region: Mutex::new(Some(region)) }
+        Self {
+            key,
+            slot,
+            region: Mutex::new(Some(region)),
+        }
     }
 
     fn release(&self) {

@@ -85,7 +85,10 @@ fn take_events(py: Python<'_>) -> Vec<u64> {
 
 #[pyfunction]
 fn versions() -> (String, String) {
-    (ferrule_zmq_sys::zmq_version(), ferrule_zmq_sys::sodium_version())
+    (
+        ferrule_zmq_sys::zmq_version(),
+        ferrule_zmq_sys::sodium_version(),
+    )
 }
 
 #[pyfunction]

@@ -31,10 +31,17 @@ impl PyTransport {
 
     #[staticmethod]
     fn tcp(streams: Option<usize>) -> Self {
-        Self(Arc::new(Tcp { streams: streams.unwrap_or_else(default_streams) }))
+        Self(Arc::new(Tcp {
+            streams: streams.unwrap_or_else(default_streams),
+        }))
     }
 
-    fn submit(&self, py: Python<'_>, items: Vec<Bound<'_, PyItem>>, timeout: Option<f64>) -> PyResult<Option<PyOperation>> {
+    fn submit(
+        &self,
+        py: Python<'_>,
+        items: Vec<Bound<'_, PyItem>>,
+        timeout: Option<f64>,
+    ) -> PyResult<Option<PyOperation>> {
         let items = items.iter().map(|item| item.get().0.clone()).collect();
         PyOperation::start(py, || submit(&self.0, items, duration(timeout)))
     }
@@ -45,7 +52,10 @@ pub struct PyOperation(Arc<Operation>);
 
 impl PyOperation {
     /// None means that the work has already succeeded.
-    pub fn start(py: Python<'_>, start: impl FnOnce() -> Arc<Operation> + Send) -> PyResult<Option<Self>> {
+    pub fn start(
+        py: Python<'_>,
+        start: impl FnOnce() -> Arc<Operation> + Send,
+    ) -> PyResult<Option<Self>> {
         let (outcome, operation) = py.detach(|| {
             let operation = start();
             (operation.outcome(), operation)

@@ -6,7 +6,10 @@ mod table;
 use std::sync::{Arc, OnceLock};
 
 use crate::chunks::{Chunker, Piece, is_small};
-use crate::{Attempt, Context, Error, Item, Kind, Owner, PerProcess, Region, Remote, Result, Transport, process_id, registry};
+use crate::{
+    Attempt, Context, Error, Item, Kind, Owner, PerProcess, Region, Remote, Result, Transport,
+    process_id, registry,
+};
 use peer::Peer;
 use table::{Grant, Table};
 
@@ -20,7 +23,12 @@ const SHORT_RUN: usize = 256;
 pub(crate) fn own_table() -> Result<&'static Table> {
     static TABLE: PerProcess<std::io::Result<Table>> = PerProcess::new();
     let table = TABLE.get(|| Table::create(process_id())).as_ref();
-    table.map_err(|error| Error::new(Kind::Unavailable, format!("no lease table could be made ({error})")))
+    table.map_err(|error| {
+        Error::new(
+            Kind::Unavailable,
+            format!("no lease table could be made ({error})"),
+        )
+    })
 }
 
 /// The descriptor through which peers open this process's lease table.
@@ -59,20 +67,36 @@ pub fn lease(remote: &Remote) -> Result<Lease> {
     if remote.owner.is_this_process() {
         let region = registry::lease(&remote.key)?;
         let memory = &region.memory;
-        let grant = Grant { address: memory.address, len: memory.len, writable: memory.writable };
-        return Ok(Lease { hold: Hold::Own { _region: region }, grant });
+        let grant = Grant {
+            address: memory.address,
+            len: memory.len,
+            writable: memory.writable,
+        };
+        return Ok(Lease {
+            hold: Hold::Own { _region: region },
+            grant,
+        });
     }
     let peer = Peer::get(&remote.owner)?;
     peer.check_alive()?;
-    let hold = Hold::Peer { cell: peer.table.mark(peer.row, remote.slot), peer: peer.clone() };
-    Ok(Lease { grant: peer.table.look_up(remote.slot, &remote.key)?, hold })
+    let hold = Hold::Peer {
+        cell: peer.table.mark(peer.row, remote.slot),
+        peer: peer.clone(),
+    };
+    Ok(Lease {
+        grant: peer.table.look_up(remote.slot, &remote.key)?,
+        hold,
+    })
 }
 
 impl Lease {
     /// Takes the lease for items of one buffer, and checks them against the owner's entry.
     fn covering(items: &[Item]) -> Result<Self> {
         if items[0].remote.on_device {
-            return Err(Error::new(Kind::Unavailable, "the buffer is in a device's memory"));
+            return Err(Error::new(
+                Kind::Unavailable,
+                "the buffer is in a device's memory",
+            ));
         }
         let lease = lease(&items[0].remote)?;
         for item in items {
@@ -89,14 +113,22 @@ impl Lease {
     /// # Safety
     /// The local side must be readable, and writable unless `write`. The remote side must be
     /// within the items that the lease covers.
-    unsafe fn copy(&self, write: bool, spans: impl Iterator<Item = (usize, usize, usize)>) -> Result<()> {
+    unsafe fn copy(
+        &self,
+        write: bool,
+        spans: impl Iterator<Item = (usize, usize, usize)>,
+    ) -> Result<()> {
         let spans = spans.map(|(local, offset, len)| (local, self.grant.address + offset, len));
         if let Hold::Peer { peer, .. } = &self.hold {
             // SAFETY: the caller vouches for the local side.
             return unsafe { peer.copy(write, spans) };
         }
         for (local, remote, len) in spans {
-            let (from, into) = if write { (local, remote) } else { (remote, local) };
+            let (from, into) = if write {
+                (local, remote)
+            } else {
+                (remote, local)
+            };
             // SAFETY: the caller vouches for both sides, and the lease keeps the region alive.
             unsafe { std::ptr::copy(from as *const u8, into as *mut u8, len) };
         }
@@ -108,7 +140,8 @@ impl Lease {
         let write = items[0].write;
         let staged = |piece: &&Piece| {
             let item = &items[piece.item];
-            item.local.device.is_some() || (!item.here.is_contiguous() && item.here.run() < SHORT_RUN)
+            item.local.device.is_some()
+                || (!item.here.is_contiguous() && item.here.run() < SHORT_RUN)
         };
         for piece in pieces.iter().filter(staged) {
             let item = &items[piece.item];
@@ -117,10 +150,13 @@ impl Lease {
                 item.gather(piece.start, &mut packed)?;
             }
             let mut next = packed.as_mut_ptr() as usize;
-            let spans = item.there.runs(piece.start, piece.len).map(|(offset, len)| {
-                next += len;
-                (next - len, offset, len)
-            });
+            let spans = item
+                .there
+                .runs(piece.start, piece.len)
+                .map(|(offset, len)| {
+                    next += len;
+                    (next - len, offset, len)
+                });
             // SAFETY: the runs add up to the length of `packed`.
             unsafe { self.copy(write, spans) }?;
             if !write {
@@ -129,7 +165,12 @@ impl Lease {
         }
         let direct = pieces.iter().filter(|piece| !staged(piece));
         // SAFETY: `Item::check` has shown that the local side is within memory that allows this.
-        unsafe { self.copy(write, direct.flat_map(|piece| items[piece.item].spans(piece.start, piece.len))) }
+        unsafe {
+            self.copy(
+                write,
+                direct.flat_map(|piece| items[piece.item].spans(piece.start, piece.len)),
+            )
+        }
     }
 }
 

@@ -28,9 +28,13 @@ fn has_ended(pid: i32) -> bool {
     if unsafe { libc::kill(pid, 0) } < 0 {
         return io::Error::last_os_error().raw_os_error() == Some(libc::ESRCH);
     }
-    let own_proc = fs::read_link("/proc/self").is_ok_and(|me| me.as_os_str() == std::process::id().to_string().as_str());
-    let zombie = fs::read_to_string(format!("/proc/{pid}/stat"))
-        .is_ok_and(|stat| stat.rsplit(") ").next().is_some_and(|rest| rest.starts_with(['Z', 'X'])));
+    let own_proc = fs::read_link("/proc/self")
+        .is_ok_and(|me| me.as_os_str() == std::process::id().to_string().as_str());
+    let zombie = fs::read_to_string(format!("/proc/{pid}/stat")).is_ok_and(|stat| {
+        stat.rsplit(") ")
+            .next()
+            .is_some_and(|rest| rest.starts_with(['Z', 'X']))
+    });
     own_proc && zombie
 }
 
@@ -49,13 +53,20 @@ impl Peer {
 
     fn open(owner: &Arc<Owner>) -> Result<Self> {
         if owner.host != host_id() {
-            return Err(unavailable("the owner is on another host, or in another container"));
+            return Err(unavailable(
+                "the owner is on another host, or in another container",
+            ));
         }
-        let descriptor = owner.table.ok_or_else(|| unavailable("the owner could not make a lease table"))?;
+        let descriptor = owner
+            .table
+            .ok_or_else(|| unavailable("the owner could not make a lease table"))?;
         let path = format!("/proc/{}/fd/{descriptor}", owner.pid);
         let open = || {
             // After the owner's end its pid may be another's, with any file at that number.
-            if !fs::read_link(&path)?.to_string_lossy().contains(&file_name(owner.id)) {
+            if !fs::read_link(&path)?
+                .to_string_lossy()
+                .contains(&file_name(owner.id))
+            {
                 return Err(io::ErrorKind::NotFound.into());
             }
             Table::map(fs::File::options().read(true).write(true).open(&path)?)
@@ -67,8 +78,14 @@ impl Peer {
                  must belong to one user"
             )),
         })?;
-        let row = table.claim_row().ok_or_else(|| unavailable("the owner's lease table has no room for another peer"))?;
-        let peer = Self { owner: owner.clone(), table, row };
+        let row = table
+            .claim_row()
+            .ok_or_else(|| unavailable("the owner's lease table has no room for another peer"))?;
+        let peer = Self {
+            owner: owner.clone(),
+            table,
+            row,
+        };
         let mut word = 0u64;
         for write in [false, true] {
             let span = (&raw mut word as usize, peer.table.scratch_address(), 8);
@@ -89,10 +106,18 @@ impl Peer {
     ///
     /// # Safety
     /// The local side of each span must be readable, and writable unless `write`.
-    pub unsafe fn copy(&self, write: bool, spans: impl Iterator<Item = (usize, usize, usize)>) -> Result<()> {
+    pub unsafe fn copy(
+        &self,
+        write: bool,
+        spans: impl Iterator<Item = (usize, usize, usize)>,
+    ) -> Result<()> {
         let mut spans = spans.peekable();
         let (mut here, mut there) = (Vec::new(), Vec::new());
-        let call = if write { libc::SYS_process_vm_writev } else { libc::SYS_process_vm_readv };
+        let call = if write {
+            libc::SYS_process_vm_writev
+        } else {
+            libc::SYS_process_vm_readv
+        };
         while spans.peek().is_some() {
             let mut total = 0;
             while here.len().max(there.len()) < IOV_MAX
@@ -106,7 +131,17 @@ impl Peer {
             self.check_alive()?;
             let pid = libc::c_long::from(self.owner.pid);
             // SAFETY: the caller vouches for the local ranges, and the kernel checks the rest.
-            let moved = unsafe { libc::syscall(call, pid, here.as_ptr(), here.len(), there.as_ptr(), there.len(), 0usize) };
+            let moved = unsafe {
+                libc::syscall(
+                    call,
+                    pid,
+                    here.as_ptr(),
+                    here.len(),
+                    there.as_ptr(),
+                    there.len(),
+                    0usize,
+                )
+            };
             if moved < 0 {
                 return Err(self.explain(io::Error::last_os_error()));
             }
@@ -121,7 +156,9 @@ impl Peer {
 
     fn explain(&self, error: io::Error) -> Error {
         match error.raw_os_error() {
-            code if code == Some(libc::ESRCH) || !self.table.owner_is_alive() => self.owner.lost("its process has ended"),
+            code if code == Some(libc::ESRCH) || !self.table.owner_is_alive() => {
+                self.owner.lost("its process has ended")
+            }
             // The owner could allow it with PR_SET_PTRACER_ANY, but that lets in every process
             // of the user, which is just what the administrator has forbidden.
             Some(libc::EPERM | libc::EACCES | libc::ENOSYS) => unavailable(format!(
@@ -143,6 +180,9 @@ impl Peer {
 fn extend(ranges: &mut Vec<libc::iovec>, address: usize, len: usize) {
     match ranges.last_mut() {
         Some(last) if last.iov_base as usize + last.iov_len == address => last.iov_len += len,
-        _ => ranges.push(libc::iovec { iov_base: address as *mut _, iov_len: len }),
+        _ => ranges.push(libc::iovec {
+            iov_base: address as *mut _,
+            iov_len: len,
+        }),
     }
 }

@@ -78,11 +78,23 @@ impl Table {
         }
         let access = libc::PROT_READ | libc::PROT_WRITE;
         // SAFETY: a new mapping, of a file that is long enough.
-        let address = unsafe { libc::mmap(std::ptr::null_mut(), BYTES, access, libc::MAP_SHARED, file.as_raw_fd(), 0) };
+        let address = unsafe {
+            libc::mmap(
+                std::ptr::null_mut(),
+                BYTES,
+                access,
+                libc::MAP_SHARED,
+                file.as_raw_fd(),
+                0,
+            )
+        };
         if address == libc::MAP_FAILED {
             return Err(io::Error::last_os_error());
         }
-        Ok(Self { file, address: address as usize })
+        Ok(Self {
+            file,
+            address: address as usize,
+        })
     }
 
     pub fn descriptor(&self) -> i32 {
@@ -99,11 +111,18 @@ impl Table {
     }
 
     fn slot(&self, slot: usize) -> Option<&[AtomicU64]> {
-        (slot < SLOTS).then(|| &self.words()[HEADER + ROWS * CELLS + slot * SLOT_WORDS..][..SLOT_WORDS])
+        (slot < SLOTS)
+            .then(|| &self.words()[HEADER + ROWS * CELLS + slot * SLOT_WORDS..][..SLOT_WORDS])
     }
 
     fn lock_byte(&self, command: libc::c_int, byte: usize) -> io::Result<libc::flock> {
-        let mut range = libc::flock { l_type: libc::F_WRLCK as _, l_whence: libc::SEEK_SET as _, l_start: byte as _, l_len: 1, l_pid: 0 };
+        let mut range = libc::flock {
+            l_type: libc::F_WRLCK as _,
+            l_whence: libc::SEEK_SET as _,
+            l_start: byte as _,
+            l_len: 1,
+            l_pid: 0,
+        };
         // SAFETY: both commands take a pointer to a flock.
         if unsafe { libc::fcntl(self.descriptor(), command, &raw mut range) } < 0 {
             return Err(io::Error::last_os_error());
@@ -113,7 +132,9 @@ impl Table {
 
     /// In doubt, the holder counts as alive.
     fn is_held(&self, byte: usize) -> bool {
-        !self.lock_byte(libc::F_GETLK, byte).is_ok_and(|range| range.l_type == libc::F_UNLCK as libc::c_short)
+        !self
+            .lock_byte(libc::F_GETLK, byte)
+            .is_ok_and(|range| range.l_type == libc::F_UNLCK as libc::c_short)
     }
 
     /// For the owner: opens a slot.
@@ -122,7 +143,10 @@ impl Table {
             let (memory, key) = (&region.memory, halves(&region.key));
             slot[1].store(key.1, SeqCst);
             slot[2].store(memory.address as u64, SeqCst);
-            slot[3].store((memory.len as u64) << 1 | u64::from(memory.writable), SeqCst);
+            slot[3].store(
+                (memory.len as u64) << 1 | u64::from(memory.writable),
+                SeqCst,
+            );
             slot[0].store(key.0, SeqCst);
         }
     }
@@ -134,7 +158,12 @@ impl Table {
         };
         words[0].store(0, SeqCst);
         let rows = (self.words()[ROWS_USED].load(SeqCst) as usize).min(ROWS);
-        (0..rows).any(|row| self.row(row).iter().any(|cell| cell.load(SeqCst) == slot as u64 + 1) && self.is_held(row + 1))
+        (0..rows).any(|row| {
+            self.row(row)
+                .iter()
+                .any(|cell| cell.load(SeqCst) == slot as u64 + 1)
+                && self.is_held(row + 1)
+        })
     }
 
     /// For a peer: takes a row that is free or whose holder has died.
@@ -156,18 +185,30 @@ impl Table {
 
     /// For a peer: the buffer's entry, which is steady only under a lease.
     pub fn look_up(&self, slot: usize, key: &Key) -> Result<Grant> {
-        let too_many = || Error::new(Kind::Unavailable, format!("the owner has more than {SLOTS} buffers"));
+        let too_many = || {
+            Error::new(
+                Kind::Unavailable,
+                format!("the owner has more than {SLOTS} buffers"),
+            )
+        };
         let slot = self.slot(slot).ok_or_else(too_many)?;
         let [low, high, address, size] = [0, 1, 2, 3].map(|word| slot[word].load(SeqCst));
         if low == 0 || (low, high) != halves(key) || slot[0].load(SeqCst) != low {
             return Err(Error::dropped());
         }
-        Ok(Grant { address: address as usize, len: (size >> 1) as usize, writable: size & 1 == 1 })
+        Ok(Grant {
+            address: address as usize,
+            len: (size >> 1) as usize,
+            writable: size & 1 == 1,
+        })
     }
 
     /// For a peer: marks a slot as in use, and returns the cell that says so.
     pub fn mark(&self, row: usize, slot: usize) -> usize {
-        let take = |cell: &AtomicU64| cell.compare_exchange(0, (slot as u64).wrapping_add(1), SeqCst, SeqCst).is_ok();
+        let take = |cell: &AtomicU64| {
+            cell.compare_exchange(0, (slot as u64).wrapping_add(1), SeqCst, SeqCst)
+                .is_ok()
+        };
         loop {
             if let Some(cell) = self.row(row).iter().position(take) {
                 return cell;

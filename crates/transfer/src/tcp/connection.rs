@@ -78,7 +78,9 @@ impl Connection {
             return Err(Error::new(Kind::Unavailable, message));
         }
         lock(pool()).idle.retain(|_, idle| {
-            idle.retain(|connection| connection.last_used.elapsed() < IDLE_CLOSE && connection.is_sound());
+            idle.retain(|connection| {
+                connection.last_used.elapsed() < IDLE_CLOSE && connection.is_sound()
+            });
             !idle.is_empty()
         });
         let socket = new_socket(SocketKind::Dealer, owner.address)?;
@@ -88,9 +90,17 @@ impl Connection {
             socket.encrypt_as_client(&KeyPair::generate()?, server_key)?;
         }
         let monitor = Monitor::new(context()?, socket)?;
-        monitor.socket.connect(&format!("tcp://{}", owner.address))?;
+        monitor
+            .socket
+            .connect(&format!("tcp://{}", owner.address))?;
         let id = u64::from_le_bytes(random());
-        Ok(Self { monitor, owner: owner.clone(), id, last_used: Instant::now(), near: false })
+        Ok(Self {
+            monitor,
+            owner: owner.clone(),
+            id,
+            last_used: Instant::now(),
+            near: false,
+        })
     }
 
     fn is_sound(&self) -> bool {
@@ -100,7 +110,11 @@ impl Connection {
     /// Keeps a connection whose requests have all been answered.
     pub fn release(mut self) {
         self.last_used = Instant::now();
-        lock(pool()).idle.entry((self.owner.id, self.owner.address)).or_default().push(self);
+        lock(pool())
+            .idle
+            .entry((self.owner.id, self.owner.address))
+            .or_default()
+            .push(self);
     }
 
     /// Closes a connection on which writes are unanswered.
@@ -110,7 +124,9 @@ impl Connection {
 
     pub fn send(&self, request: &Request, payload: Message) -> Result<()> {
         let socket = &self.monitor.socket;
-        if socket.send(Message::owning(request.encode(self.id))?, true)? && socket.send(payload, false)? {
+        if socket.send(Message::owning(request.encode(self.id))?, true)?
+            && socket.send(payload, false)?
+        {
             return Ok(());
         }
         Err(self.owner.lost("the connection was closed"))
@@ -135,7 +151,9 @@ impl Connection {
     }
 
     fn check_open(&self) -> Result<()> {
-        self.monitor.ended()?.map_or(Ok(()), |why| Err(self.owner.lost(why)))
+        self.monitor
+            .ended()?
+            .map_or(Ok(()), |why| Err(self.owner.lost(why)))
     }
 
     /// Waits for the next reply. The inner error is the owner's.
@@ -155,7 +173,12 @@ impl Connection {
 }
 
 /// One request and its reply.
-pub fn ask(owner: &Arc<Owner>, request: &Request, payload: &[u8], context: &Context) -> Result<Message> {
+pub fn ask(
+    owner: &Arc<Owner>,
+    request: &Request,
+    payload: &[u8],
+    context: &Context,
+) -> Result<Message> {
     let connection = Connection::get(owner, context)?;
     connection.send(request, Message::copy_of(payload)?)?;
     let reply = connection.reply(context)?;

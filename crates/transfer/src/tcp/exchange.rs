@@ -14,8 +14,14 @@ use super::wire::{self, Range, Request};
 use crate::chunks::{Chunker, Piece};
 use crate::{Context, Item, Result};
 
-fn knob(n: &str, d: usize) -> usize { std::env::var(n).ok().and_then(|v| v.parse().ok()).unwrap_or(d) }
-pub static CHUNK: std::sync::LazyLock<usize> = std::sync::LazyLock::new(|| knob("CHUNK", 1024) << 10);
+fn knob(n: &str, d: usize) -> usize {
+    std::env::var(n)
+        .ok()
+        .and_then(|v| v.parse().ok())
+        .unwrap_or(d)
+}
+pub static CHUNK: std::sync::LazyLock<usize> =
+    std::sync::LazyLock::new(|| knob("CHUNK", 1024) << 10);
 static WINDOW: std::sync::LazyLock<usize> = std::sync::LazyLock::new(|| knob("WINDOW", 8));
 /// A caller's own thread waits for a reply only from an owner that answers within this time.
 const NEAR: Duration = Duration::from_micros(500);
@@ -37,12 +43,24 @@ pub struct Exchange {
 }
 
 pub fn range(item: &Item, start: usize, len: usize) -> Range<'_> {
-    Range { write: item.write, key: item.remote.key, layout: Cow::Borrowed(&item.there), start, len }
+    Range {
+        write: item.write,
+        key: item.remote.key,
+        layout: Cow::Borrowed(&item.there),
+        start,
+        len,
+    }
 }
 
 impl Exchange {
     pub fn new(connections: Vec<Connection>) -> Self {
-        Self { connections, chunker: Chunker::default(), in_flight: VecDeque::new(), sent: 0, loans: Arc::default() }
+        Self {
+            connections,
+            chunker: Chunker::default(),
+            in_flight: VecDeque::new(),
+            sent: 0,
+            loans: Arc::default(),
+        }
     }
 
     pub fn finish(mut self, items: &[Item], context: &Context) -> Result<()> {
@@ -70,13 +88,20 @@ impl Exchange {
         while self.in_flight.len() < *WINDOW * self.connections.len()
             && let Some(pieces) = self.chunker.next(items, *CHUNK)
         {
-            let ranges = pieces.iter().map(|piece| range(&items[piece.item], piece.start, piece.len));
+            let ranges = pieces
+                .iter()
+                .map(|piece| range(&items[piece.item], piece.start, piece.len));
             let request = Request::Move(ranges.collect());
             let payload = self.payload(items, &pieces)?;
             let connection = self.sent % self.connections.len();
             let writes = !payload.is_empty();
             self.sent += 1;
-            self.in_flight.push_back(InFlight { connection, pieces, writes, sent: Instant::now() });
+            self.in_flight.push_back(InFlight {
+                connection,
+                pieces,
+                writes,
+                sent: Instant::now(),
+            });
             self.connections[connection].send(&request, payload)?;
         }
         Ok(())
@@ -85,7 +110,9 @@ impl Exchange {
     fn payload(&self, items: &[Item], pieces: &[Piece]) -> Result<Message> {
         if let [piece] = pieces
             && let item @ Item { write: true, .. } = &items[piece.item]
-            && let Some(frame) = item.local.lend(&item.here, piece.start, piece.len, self.loans.clone())?
+            && let Some(frame) =
+                item.local
+                    .lend(&item.here, piece.start, piece.len, self.loans.clone())?
         {
             return Ok(frame);
         }
@@ -122,7 +149,11 @@ impl Exchange {
 impl Drop for Exchange {
     fn drop(&mut self) {
         for (index, connection) in self.connections.drain(..).enumerate() {
-            let unanswered = || self.in_flight.iter().filter(|chunk| chunk.connection == index);
+            let unanswered = || {
+                self.in_flight
+                    .iter()
+                    .filter(|chunk| chunk.connection == index)
+            };
             if unanswered().any(|chunk| chunk.writes) {
                 connection.abandon();
             } else if unanswered().next().is_none() {

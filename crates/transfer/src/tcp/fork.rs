@@ -21,7 +21,11 @@ struct Listener {
 static LISTENERS: OnceLock<Box<Listener>> = OnceLock::new();
 
 pub fn note_listener(address: SocketAddr) {
-    let mut entry = Box::new(Listener { address, pid: std::process::id(), next: OnceLock::new() });
+    let mut entry = Box::new(Listener {
+        address,
+        pid: std::process::id(),
+        next: OnceLock::new(),
+    });
     let mut place = &LISTENERS;
     while let Err(refused) = place.set(entry) {
         entry = refused;
@@ -33,7 +37,15 @@ fn is_marked(fd: libc::c_int) -> bool {
     let mut probes: libc::c_int = 0;
     let mut size = size_of_val(&probes) as libc::socklen_t;
     // SAFETY: `size` is the room in `probes`; a descriptor of another kind gives an error.
-    let status = unsafe { libc::getsockopt(fd, libc::IPPROTO_TCP, libc::TCP_KEEPCNT, (&raw mut probes).cast(), &mut size) };
+    let status = unsafe {
+        libc::getsockopt(
+            fd,
+            libc::IPPROTO_TCP,
+            libc::TCP_KEEPCNT,
+            (&raw mut probes).cast(),
+            &mut size,
+        )
+    };
     status == 0 && probes == KEEPALIVE_MARK
 }
 
@@ -41,12 +53,16 @@ fn is_listener(fd: libc::c_int, parent: u32) -> bool {
     // SAFETY: the stream is only asked for its address, and is not closed.
     let address = ManuallyDrop::new(unsafe { TcpStream::from_raw_fd(fd) }).local_addr();
     let mut listeners = std::iter::successors(LISTENERS.get(), |entry| entry.next.get());
-    address.is_ok_and(|address| listeners.any(|entry| entry.pid == parent && entry.address == address))
+    address
+        .is_ok_and(|address| listeners.any(|entry| entry.pid == parent && entry.address == address))
 }
 
 /// To be called in the child of `parent`, before it uses any buffer.
 pub fn close_inherited(parent: u32) {
-    let entries = std::fs::read_dir("/proc/self/fd").into_iter().flatten().flatten();
+    let entries = std::fs::read_dir("/proc/self/fd")
+        .into_iter()
+        .flatten()
+        .flatten();
     for fd in entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()) {
         if is_marked(fd) || is_listener(fd, parent) {
             // SAFETY: the descriptor belongs to the parent's libzmq context, which the child

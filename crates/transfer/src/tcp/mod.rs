@@ -30,7 +30,10 @@ static PEER_TIMEOUT_MS: AtomicI32 = AtomicI32::new(10_000);
 
 /// How long a peer's kernel may stay silent before new connections count it as lost.
 pub fn set_peer_timeout(timeout: Duration) {
-    PEER_TIMEOUT_MS.store(timeout.as_millis().clamp(1, i32::MAX as u128) as i32, Ordering::Relaxed);
+    PEER_TIMEOUT_MS.store(
+        timeout.as_millis().clamp(1, i32::MAX as u128) as i32,
+        Ordering::Relaxed,
+    );
 }
 
 /// A stream keeps two cores busy at each end: one in the kernel or in CURVE, and one copying.
@@ -71,13 +74,30 @@ fn new_socket(kind: zmq::Kind, address: SocketAddr) -> Result<zmq::Socket> {
     Ok(socket)
 }
 
-pub(crate) fn call(remote: &Remote, service: &str, request: &[u8], context: &Context) -> Result<Vec<u8>> {
-    Ok(ask(&remote.owner, &Request::Call(remote.key, service), request, context)?.to_vec())
+pub(crate) fn call(
+    remote: &Remote,
+    service: &str,
+    request: &[u8],
+    context: &Context,
+) -> Result<Vec<u8>> {
+    Ok(ask(
+        &remote.owner,
+        &Request::Call(remote.key, service),
+        request,
+        context,
+    )?
+    .to_vec())
 }
 
 pub(crate) fn probe(remote: &Remote, context: &Context) -> Result<()> {
     let layout = Cow::Owned(Layout::contiguous(0, 0));
-    let nothing = Range { write: false, key: remote.key, layout, start: 0, len: 0 };
+    let nothing = Range {
+        write: false,
+        key: remote.key,
+        layout,
+        start: 0,
+        len: 0,
+    };
     ask(&remote.owner, &Request::Move(vec![nothing]), &[], context).map(drop)
 }
 
@@ -98,7 +118,9 @@ impl Transport for Tcp {
         if (bytes > *CHUNK || items.len() > MAX_PIECES) && groups().nth(1).is_some() {
             // The owner checks a chunk at a time. A dropped buffer late in a batch must be found
             // before the others change anything.
-            let checks: Vec<_> = groups().map(|group| exchange::range(&group[0], 0, 0)).collect();
+            let checks: Vec<_> = groups()
+                .map(|group| exchange::range(&group[0], 0, 0))
+                .collect();
             for checks in checks.chunks(MAX_PIECES) {
                 ask(owner, &Request::Move(checks.to_vec()), &[], context)?;
             }

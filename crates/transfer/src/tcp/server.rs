@@ -32,11 +32,17 @@ pub fn listen(address: SocketAddr, encrypt: bool) -> Result<(u16, Option<String>
         );
         Error::new(Kind::Unavailable, message)
     };
-    let bound = socket.bind(&format!("tcp://{address}")).map_err(|error| cannot(&error))?;
+    let bound = socket
+        .bind(&format!("tcp://{address}"))
+        .map_err(|error| cannot(&error))?;
     let port = bound.rsplit(':').next().and_then(|port| port.parse().ok());
     let port = port.ok_or_else(|| cannot(&"libzmq names no port"))?;
     fork::note_listener(SocketAddr::new(address.ip(), port));
-    let mut server = Server { socket, abandoned: HashSet::new(), abandoned_order: VecDeque::new() };
+    let mut server = Server {
+        socket,
+        abandoned: HashSet::new(),
+        abandoned_order: VecDeque::new(),
+    };
     let thread = std::thread::Builder::new().name("ferrule-serve".into());
     let serve = move || {
         loop {
@@ -70,7 +76,10 @@ impl Server {
         };
         let (status, reply) = match Error::catch(|| self.answer(&header, &payload)) {
             Ok(reply) => (Message::empty(), reply),
-            Err(error) => (Message::owning(wire::encode_error(&error))?, Message::empty()),
+            Err(error) => (
+                Message::owning(wire::encode_error(&error))?,
+                Message::empty(),
+            ),
         };
         self.socket.send(sender, true)?;
         self.socket.send(status, true)?;
@@ -120,7 +129,13 @@ fn move_ranges(ranges: &[Range], mut payload: &[u8]) -> Result<Message> {
         region.admit(&range.layout, range.write)?;
         regions.push(region);
     }
-    let total = |write| ranges.iter().filter(|range| range.write == write).map(|range| range.len).sum();
+    let total = |write| {
+        ranges
+            .iter()
+            .filter(|range| range.write == write)
+            .map(|range| range.len)
+            .sum()
+    };
     if payload.len() != total(true) {
         return Err(wire::malformed());
     }
@@ -139,7 +154,11 @@ fn move_ranges(ranges: &[Range], mut payload: &[u8]) -> Result<Message> {
             (bytes, payload) = payload.split_at(range.len);
             region.memory.scatter(&range.layout, range.start, bytes)?;
         } else {
-            region.memory.gather(&range.layout, range.start, &mut reply[filled..][..range.len])?;
+            region.memory.gather(
+                &range.layout,
+                range.start,
+                &mut reply[filled..][..range.len],
+            )?;
             filled += range.len;
         }
     }

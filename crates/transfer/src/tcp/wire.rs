@@ -47,14 +47,22 @@ impl<'a> Request<'a> {
                     let layout = &range.layout;
                     out.extend([u8::from(range.write), layout.dims().len() as u8]);
                     out.extend(range.key.0);
-                    let dims = layout.dims().iter().flat_map(|&(count, stride)| [count, stride as usize]);
-                    for number in [range.start, range.len, layout.offset(), layout.run()].into_iter().chain(dims) {
+                    let dims = layout
+                        .dims()
+                        .iter()
+                        .flat_map(|&(count, stride)| [count, stride as usize]);
+                    for number in [range.start, range.len, layout.offset(), layout.run()]
+                        .into_iter()
+                        .chain(dims)
+                    {
                         out.extend((number as u64).to_le_bytes());
                     }
                 }
             }
             Self::Drop(key) => out.extend([1].iter().chain(&key.0)),
-            Self::Call(key, service) => out.extend([2].iter().chain(&key.0).chain(service.as_bytes())),
+            Self::Call(key, service) => {
+                out.extend([2].iter().chain(&key.0).chain(service.as_bytes()))
+            }
             Self::Abandon(other) => out.extend([3].iter().chain(&other.to_le_bytes())),
         }
         out
@@ -75,7 +83,10 @@ impl<'a> Request<'a> {
         let request = match input.take()? {
             [0] => Self::Move(input.ranges()?),
             [1] => Self::Drop(Key(input.take()?)),
-            [2] => Self::Call(Key(input.take()?), str::from_utf8(input.0).map_err(|_| malformed())?),
+            [2] => Self::Call(
+                Key(input.take()?),
+                str::from_utf8(input.0).map_err(|_| malformed())?,
+            ),
             [3] => Self::Abandon(input.number()? as u64),
             _ => return Err(malformed()),
         };
@@ -84,7 +95,10 @@ impl<'a> Request<'a> {
 }
 
 pub fn malformed() -> Error {
-    Error::new(Kind::Failed, "A malformed message came over a buffer's connection.")
+    Error::new(
+        Kind::Failed,
+        "A malformed message came over a buffer's connection.",
+    )
 }
 
 struct Input<'a>(&'a [u8]);
@@ -108,7 +122,12 @@ impl Input<'_> {
                 return Err(malformed());
             }
             let key = Key(self.take()?);
-            let (start, len, offset, run) = (self.number()?, self.number()?, self.number()?, self.number()?);
+            let (start, len, offset, run) = (
+                self.number()?,
+                self.number()?,
+                self.number()?,
+                self.number()?,
+            );
             let (mut shape, mut strides) = (Vec::new(), Vec::new());
             for _ in 0..dims {
                 shape.push(self.number()?);
@@ -119,7 +138,13 @@ impl Input<'_> {
             if start.checked_add(len).is_none_or(|end| end > layout.len()) {
                 return Err(malformed());
             }
-            ranges.push(Range { write: write != 0, key, layout: Cow::Owned(layout), start, len });
+            ranges.push(Range {
+                write: write != 0,
+                key,
+                layout: Cow::Owned(layout),
+                start,
+                len,
+            });
         }
         Ok(ranges)
     }
@@ -132,7 +157,10 @@ pub fn encode_error(error: &Error) -> Vec<u8> {
 pub fn decode_status(header: &[u8]) -> Result<()> {
     match header.split_first() {
         None => Ok(()),
-        Some((kind, message)) => Err(Error::new(Kind::from_code(*kind), String::from_utf8_lossy(message))),
+        Some((kind, message)) => Err(Error::new(
+            Kind::from_code(*kind),
+            String::from_utf8_lossy(message),
+        )),
     }
 }
 
@@ -143,7 +171,13 @@ mod tests {
     #[test]
     fn whatever_decodes_after_damage_stays_within_its_bounds() {
         let layout = Layout::strided(64, &[3, 5], &[-20, 3], 2).unwrap();
-        let range = Range { write: true, key: Key([7; 16]), layout: Cow::Borrowed(&layout), start: 4, len: 20 };
+        let range = Range {
+            write: true,
+            key: Key([7; 16]),
+            layout: Cow::Borrowed(&layout),
+            start: 4,
+            len: 20,
+        };
         let good = Request::Move(vec![range]).encode(9);
         let mut admitted = 0;
         for at in 0..good.len() {
@@ -151,9 +185,19 @@ mod tests {
             for byte in 0..=255 {
                 let mut header = good.clone();
                 header[at] = byte;
-                let Ok((_, Request::Move(ranges))) = Request::decode(&header) else { continue };
-                for range in ranges.iter().filter(|range| range.layout.check_within(100).is_ok()) {
-                    assert!(range.layout.runs(range.start, range.len).all(|(at, len)| at + len <= 100));
+                let Ok((_, Request::Move(ranges))) = Request::decode(&header) else {
+                    continue;
+                };
+                for range in ranges
+                    .iter()
+                    .filter(|range| range.layout.check_within(100).is_ok())
+                {
+                    assert!(
+                        range
+                            .layout
+                            .runs(range.start, range.len)
+                            .all(|(at, len)| at + len <= 100)
+                    );
                     admitted += 1;
                 }
             }
