@@ -1,0 +1,1 @@
+"""The nox bootstrap, test environments, labs and release steps."""

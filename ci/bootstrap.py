@@ -1,0 +1,64 @@
+"""The private environment with nox and the toolchain's dependencies. It needs only Python."""
+
+import ast
+import fcntl
+import hashlib
+import importlib.util
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+NOX = "nox==2026.10.20"
+
+
+def _requirements() -> list[str]:
+    # Python 3.10 has no TOML parser, and a TOML list of strings is also a Python one.
+    text = (ROOT / "build/scripts/pyproject.toml").read_text()
+    (listed,) = re.findall(r"^dependencies = (\[.*?^\])", text, re.DOTALL | re.MULTILINE)
+    return [NOX, *ast.literal_eval(listed)]
+
+
+def _install(folder: Path, requirements: list[str]) -> None:
+    python = folder / "bin/python"
+    if importlib.util.find_spec("ensurepip"):
+        subprocess.run([sys.executable, "-m", "venv", folder], check=True)
+        pip: list[str | Path] = [python, "-m", "pip"]
+    elif importlib.util.find_spec("pip"):
+        subprocess.run([sys.executable, "-m", "venv", "--without-pip", folder], check=True)
+        pip = [sys.executable, "-m", "pip", "--python", python]
+    else:
+        sys.exit(
+            f"error: {sys.executable} has neither ensurepip nor pip, so it cannot install nox.\n"
+            "Debian and Ubuntu package them apart: install python3-venv, or use another Python."
+        )
+    options = ["--quiet", "--disable-pip-version-check"]
+    subprocess.run([*pip, "install", *options, *requirements], check=True)
+
+
+def tools_python() -> Path:
+    """The environment's interpreter. It is made once, in the user's cache."""
+    requirements = _requirements()
+    identity = repr([requirements, os.path.realpath(sys.executable), sys.version])
+    named = os.environ.get("XDG_CACHE_HOME", "")
+    cache = Path(named) if os.path.isabs(named) else Path.home() / ".cache"
+    folder = cache / "ferrule/nox" / hashlib.sha256(identity.encode()).hexdigest()[:16]
+    try:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with open(f"{folder}.lock", "w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            if not (folder / "done").exists():
+                print("> install nox and the toolchain's dependencies", file=sys.stderr)
+                shutil.rmtree(folder, ignore_errors=True)
+                _install(folder, requirements)
+                (folder / "done").touch()
+    except (OSError, subprocess.CalledProcessError) as error:
+        cause = error if isinstance(error, OSError) else "see the message above"
+        sys.exit(
+            f"error: could not install nox in {folder}: {cause}.\n"
+            "Check the disk and the package index, or set XDG_CACHE_HOME to another folder."
+        )
+    return folder / "bin/python"

@@ -1,0 +1,98 @@
+"""Sessions. Run them with `ci/nox -s NAME`; the work is in ferrule_tools and ci/."""
+
+import os
+import sys
+from pathlib import Path
+
+import nox
+
+sys.path.insert(0, str(Path(__file__).parent))
+from ci.bootstrap import ROOT, tools_python
+
+nox.options.default_venv_backend = "none"
+nox.options.sessions = ["lint", "tests"]
+
+DIST = ROOT / "dist"
+
+
+def tool(session: nox.Session, module: str, *args: str | Path, capture: bool = False) -> str:
+    """Runs a module of the toolchain or of ci/, from this checkout."""
+    env = {"PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "build/scripts")])}
+    command = (tools_python(), "-m", module, *args)
+    return str(session.run(*command, env=env, silent=capture, stderr=None)).strip()
+
+
+def environment(session: nox.Session, group: str, *wheel: Path) -> str:
+    return tool(session, "ci.environments", group, *wheel, capture=True)
+
+
+def cargo(session: nox.Session, *args: str) -> None:
+    tool(session, "ferrule_tools", "run", "cargo", *args)
+
+
+def build(session: nox.Session) -> Path:
+    """Leaves this checkout's wheel in dist/, or none."""
+    for stale in DIST.glob("ferrule-*.whl"):
+        stale.unlink()
+    args = session.posargs if session.name == "wheel" else []
+    return Path(tool(session, "ferrule_tools", "wheel", "-o", DIST, *args, capture=True))
+
+
+def pytest(session: nox.Session, *args: str) -> None:
+    built = build(session)
+    python = environment(session, "tests", built)
+    session.run(python, "-m", "pytest", *args, env={"FERRULE_WHEEL": str(built)})
+
+
+@nox.session
+def wheel(session: nox.Session) -> None:
+    """Build the portable wheel into dist/."""
+    built = build(session)
+    session.log(f"{built.relative_to(ROOT)}, {built.stat().st_size / 1e6:.1f} MB")
+
+
+@nox.session
+def native(session: nox.Session) -> None:
+    """Build the wheels of static libraries into dist/."""
+    for project in ("build/rdma-core", "build/libzmq"):
+        tool(session, "ferrule_tools", "wheel", project, "-o", DIST, *session.posargs)
+
+
+@nox.session
+def tests(session: nox.Session) -> None:
+    """Test the installed wheel, the toolchain and the crates. Arguments go to pytest."""
+    pytest(session, *(session.posargs or ["tests/runtime", "tests/packaging"]))
+    if not session.posargs:
+        cargo(session, "test", "--locked", "--workspace")
+
+
+@nox.session(name="test-torch-matrix")
+def torch_matrix(session: nox.Session) -> None:
+    """Run tests/runtime on one wheel, for each torch and Python."""
+    built = build(session)
+    tool(session, "ferrule_tools", "matrix", built, "--tests", "tests/runtime", *session.posargs)
+
+
+@nox.session
+def labs(session: nox.Session) -> None:
+    """Test against real verbs, sshd, Slurm and Ray. Arguments go to pytest."""
+    pytest(session, *(session.posargs or ["tests/labs"]))
+
+
+@nox.session
+def bench(session: nox.Session) -> None:
+    """Measure speed and memory beside the peers. `-- --write` updates docs/performance.md."""
+    built = build(session)
+    python = environment(session, "bench", built)
+    session.run(python, "-m", "benchmarks", *session.posargs, env={"FERRULE_WHEEL": str(built)})
+
+
+@nox.session
+def lint(session: nox.Session) -> None:
+    """Run ruff, mypy, rustfmt and clippy."""
+    python = environment(session, "lint")
+    session.run(python, "-m", "ruff", "check")
+    session.run(python, "-m", "ruff", "format", "--check")
+    session.run(python, "-m", "mypy")
+    cargo(session, "fmt", "--check")
+    cargo(session, "clippy", "--locked", "--workspace", "--all-targets", "--", "-D", "warnings")

@@ -1,0 +1,51 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+ROOT = Path(__file__).parents[2]
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def checkout():
+    return ROOT
+
+
+@pytest.fixture(scope="session")
+def runtime_wheel():
+    if named := os.environ.get("FERRULE_WHEEL"):
+        return Path(named).absolute()
+    wheels = list(ROOT.glob("dist/ferrule-*-abi3-*.whl"))
+    assert len(wheels) == 1, "run `ci/nox -s wheel` first, or set FERRULE_WHEEL"
+    return wheels[0]
+
+
+@pytest.fixture(scope="session")
+def tools():
+    """Runs `ferrule-tools`, and checks its exit status and that it printed no traceback."""
+
+    def run(*arguments, status=0, cwd=None, **variables):
+        done = subprocess.run(
+            [sys.executable, "-m", "ferrule_tools", *map(str, arguments)],
+            env={**os.environ, **{name: str(value) for name, value in variables.items()}},
+            cwd=cwd,
+            capture_output=True,
+            text=True,
+        )
+        assert done.returncode == status, done.stderr
+        assert "\nTraceback" not in done.stderr
+        return done
+
+    return run
