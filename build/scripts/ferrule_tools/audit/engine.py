@@ -9,7 +9,7 @@ from pathlib import Path
 
 from ferrule_tools.audit import abi, linking, loading, record
 from ferrule_tools.audit.archive import Archive
-from ferrule_tools.audit.policy import dotted, glibc_symbols, platforms
+from ferrule_tools.audit.policy import dotted, platforms
 from ferrule_tools.audit.report import Finding, Report, Space
 from ferrule_tools.audit.scan import Contents, scan
 from ferrule_tools.audit.subject import Subject
@@ -57,7 +57,7 @@ def audit_wheel(
         findings=tuple(finding for finding, reason in reasons if reason is None),
         allowed=tuple((finding, reason) for finding, reason in reasons if reason is not None),
         libraries=tuple(sorted({name for subject in subjects for name in subject.outside})),
-        glibc=_lowest_glibc(subjects, found),
+        glibc=_lowest_glibc(subjects),
         binaries=len(contents.binaries),
         size=sum(member.file_size for member in archive.members),
         compressed=sum(member.compress_size for member in archive.members),
@@ -92,9 +92,8 @@ def _not_covered(archive: Archive, strict: bool) -> Report:
     return Report(archive.name, strict, covered=False, findings=(finding,))
 
 
-def _lowest_glibc(subjects: Sequence[Subject], findings: Sequence[Finding]) -> str | None:
+def _lowest_glibc(subjects: Sequence[Subject]) -> str | None:
     releases = [linking.lowest_glibc(subject) for subject in subjects]
-    releases += [glibc_symbols().get(n) for f in findings if f.rule == "undefined" for n in f.names]
     lowest = max(filter(None, releases), default=None)
     return dotted(lowest) if lowest else None
 

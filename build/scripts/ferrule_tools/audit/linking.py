@@ -49,7 +49,6 @@ _NAMING = {
     "libmvec.so.1": r"_ZGV",
     "libnsl.so.1": r"yp|nis_|xdr_",
 }
-_PYTHON = ("Py", "_Py", "PY_", "GraalPy")
 
 
 def needed(subject: Subject) -> Iterator[Finding]:
@@ -130,31 +129,18 @@ def undefined(subject: Subject) -> Iterator[Finding]:
     Linkers let these through in a shared library. It is how a function from a newer glibc gets
     into a file built against an older one, and a check of symbol versions does not see it.
     """
-    open_ended = {binary: _unversioned(binary, subject.platform) for binary in subject.binaries}
-    wanted = set().union(*open_ended.values())
-    if not wanted:
-        return
-    offers = {binary: wanted.intersection(binary.exports()) for binary in subject.binaries}
-    in_wheel = set().union(*offers.values())
     missing: dict[tuple[Binary, bool], set[str]] = defaultdict(set)
     for load in subject.loads:
         scope = _scope(load, subject)
-        provided = set().union(*(offers[binary] for binary in scope))
+        provided = set().union(*(subject.offers[binary] for binary in scope))
         outside = {name for binary in scope for name in binary.needed} & subject.outside
         for binary in load.binaries:
-            for name in open_ended[binary] - provided:
+            for name in subject.unversioned[binary] - provided:
                 if not _may_provide(outside, name, subject.platform):
                     shared = subject.contents.loads_globally or not load.root.is_extension
-                    missing[binary, shared and name in in_wheel].add(name)
+                    missing[binary, shared and name in subject.offered].add(name)
     for (binary, nearby), names in missing.items():
         yield _undefined_finding(binary, sorted(names), nearby, subject.platform)
-
-
-def _unversioned(binary: Binary, platform: Platform) -> set[str]:
-    """The file's unversioned imports, less those that Python or the C library provides."""
-    names = {s.name for s in binary.required if not s.version and not s.name.startswith(_PYTHON)}
-    floor = (99,) if platform.musl else platform.version or (99,)
-    return {name for name in names if glibc_symbols().get(name, (100,))[:2] > floor}
 
 
 def _scope(load: Load, subject: Subject) -> list[Binary]:
@@ -170,7 +156,7 @@ def _scope(load: Load, subject: Subject) -> list[Binary]:
 
 def _may_provide(libraries: set[str], name: str, platform: Platform) -> bool:
     if name in glibc_symbols():
-        return False
+        return platform.musl or glibc_symbols()[name] <= (platform.version or (99,))
     return any(
         not platform.has_library(library)  # its symbols are unknown, and `needed` reports it
         or (
@@ -228,4 +214,7 @@ def lowest_glibc(subject: Subject) -> Version | None:
         for binary in subject.binaries
         for _, version in subject.system_versions(binary)
     ]
+    if not subject.platform.musl:
+        unbound = set().union(*subject.unversioned.values()) - subject.offered
+        releases += [glibc_symbols().get(name) for name in unbound]
     return max(filter(None, releases), default=None)

@@ -9,6 +9,8 @@ from ferrule_tools.audit.binary import Binary
 from ferrule_tools.audit.policy import Platform
 from ferrule_tools.audit.scan import Contents
 
+_PYTHON = ("Py", "_Py", "PY_", "GraalPy")
+
 
 class Subject:
     def __init__(
@@ -33,6 +35,26 @@ class Subject:
         """The libraries that the machine has to supply."""
         unfound = {name for load in self.loads for _, name in load.outside}
         return {n for n in unfound if n not in self.bundled or self.platform.has_library(n)}
+
+    @cached_property
+    def unversioned(self) -> dict[Binary, set[str]]:
+        """Each file's strong imports that name no library, less those that Python provides."""
+        return {
+            binary: {
+                s.name for s in binary.required if not (s.version or s.name.startswith(_PYTHON))
+            }
+            for binary in self.binaries
+        }
+
+    @cached_property
+    def offers(self) -> dict[Binary, set[str]]:
+        """Which of those each file defines. All of its exports might not fit in memory."""
+        wanted = set().union(*self.unversioned.values())
+        return {b: wanted.intersection(b.exports()) if wanted else set() for b in self.binaries}
+
+    @cached_property
+    def offered(self) -> set[str]:
+        return set().union(*self.offers.values())
 
     def system_versions(self, binary: Binary) -> list[tuple[str, str]]:
         return [

@@ -1,0 +1,122 @@
+"""Turns a plan into renames: whole folders where it can, so a package appears in one step."""
+
+import configparser
+import json
+import os
+import warnings
+import zipfile
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from ferrule_tools.errors import ToolError
+from ferrule_tools.inject.package import INSTALLER, RECEIPT, Receipt, Wheel
+from ferrule_tools.inject.resolve import Plan
+from ferrule_tools.inject.target import Target
+
+
+@dataclass(frozen=True)
+class Changes:
+    remove: list[Path]
+    add: list[tuple[Path, Path]]  # where each is staged, and where it goes
+
+
+def prepare(plan: Plan, target: Target, stage: Path) -> Changes:
+    """Unpacks the wheels under `stage`, which mirrors the root. Nothing else is written."""
+    empty_before = sorted(plan.empty_before | set(_empty_folders(plan, target)))
+    for wheel in plan.install:
+        receipt = Receipt(wheel.digest, empty_before)
+        _unpack(wheel, target, stage, receipt, requested=wheel.name in plan.requested)
+    spared = {Path(os.path.normpath(target.site / folder)) for folder in empty_before}
+    spared |= {target.site, *target.site.parents, target.scheme["platlib"]}
+    old = [path for package in plan.remove for path in package.files if target.holds(path)]
+    remove = _gathered({*old, *_bytecode(old)}, spared, [p.info for p in plan.remove], target)
+    add = list(_placements(stage, Path("/"), remove, target)) if plan.install else []
+    # Metadata leaves first and arrives last, so pip never lists a package that is half there.
+    return Changes(
+        remove=sorted(remove, key=lambda path: (path.suffix != ".dist-info", path)),
+        add=sorted(add, key=lambda move: (move[1].suffix == ".dist-info", move[1])),
+    )
+
+
+def _unpack(wheel: Wheel, target: Target, stage: Path, receipt: Receipt, requested: bool) -> None:
+    # Slow to import, and of no use to a run that changes nothing.
+    import installer
+    from installer.destinations import SchemeDictionaryDestination
+    from installer.exceptions import InstallerError
+    from installer.sources import WheelFile
+
+    scheme = {key: str(path) for key, path in target.scheme.items()}
+    scheme["headers"] += f"/{wheel.name}"
+    destination = SchemeDictionaryDestination(scheme, target.shebang, "posix", destdir=str(stage))
+    metadata = {"INSTALLER": f"{INSTALLER}\n".encode(), RECEIPT: json.dumps(vars(receipt)).encode()}
+    if requested:
+        metadata["REQUESTED"] = b""
+    try:
+        with WheelFile.open(wheel.path) as source, warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # about bytecode in the wheel, which is left out
+            installer.install(source, destination, metadata)
+    except (FileExistsError, NotADirectoryError) as error:
+        raise ToolError(
+            f"{wheel.path.name} has a file twice, or one that another of the wheels has: "
+            f"{str(error).replace(str(stage), '')}.",
+            "Two packages cannot own one file. Leave one of them out.",
+        ) from None
+    except (InstallerError, ValueError, AssertionError, configparser.Error, zipfile.error) as error:
+        why = str(error.args[-1]) if error.args else "its entry points are malformed"
+        raise ToolError(
+            f"{wheel.path.name} cannot be installed: {why}", "Build the wheel again."
+        ) from None
+
+
+def _empty_folders(plan: Plan, target: Target) -> Iterator[str]:
+    """The empty folders that the wheels are about to write into."""
+    folders = set(target.scheme.values())
+    for wheel in plan.install:
+        for name in wheel.record:
+            top, key, rest = [*name.split("/", 2), "", ""][:3]
+            in_data = top.endswith(".data") and key in target.scheme
+            folders.add((target.scheme[key] / rest if in_data else target.site / name).parent)
+    for folder in folders.union(*(path.parents for path in folders)):
+        if folder.is_dir() and target.holds(folder) and not any(folder.iterdir()):
+            yield os.path.relpath(folder, target.site)
+
+
+def _bytecode(files: Iterable[Path]) -> Iterator[Path]:
+    sources = {path for path in files if path.suffix == ".py"}
+    for folder in {path.parent for path in sources}:
+        for cached in folder.glob("__pycache__/*"):
+            if folder / f"{cached.name.partition('.')[0]}.py" in sources:
+                yield cached
+
+
+def _gathered(files: set[Path], spared: set[Path], whole: list[Path], target: Target) -> set[Path]:
+    """`files` and `whole`, with each folder that they would leave empty in their place."""
+    going = {path for path in files if path.is_symlink() or path.is_file()} | set(whole)
+    folders = {above for path in files for above in path.parents if target.holds(above)} - spared
+    folders |= {folder / "__pycache__" for folder in folders}
+    for folder in sorted(folders, key=lambda path: -len(path.parts)):
+        if folder.is_dir() and not folder.is_symlink() and set(folder.iterdir()) <= going:
+            going.add(folder)
+    return {path for path in going if going.isdisjoint(path.parents)}
+
+
+def _placements(
+    staged: Path, place: Path, leaving: set[Path], target: Target
+) -> Iterator[tuple[Path, Path]]:
+    for source in staged.iterdir():
+        path = place / source.name
+        if path in leaving or not os.path.lexists(path):
+            if not (target.holds(path) or target.site.is_relative_to(path)):
+                raise ToolError(
+                    f"{path} is outside {target.name}'s folders, through a symbolic link.",
+                    "Remove the link, or use --target DIR.",
+                )
+            yield source, path
+        elif source.is_dir() and path.is_dir():
+            yield from _placements(source, path, leaving, target)
+        else:
+            raise ToolError(
+                f"Conflict: {path} already exists, and no earlier injection of this wheel made it.",
+                "Nothing was changed. Remove what owns that file, or use --target DIR.",
+            )

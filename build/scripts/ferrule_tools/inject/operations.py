@@ -1,0 +1,144 @@
+"""Injecting and removing, from the checks to the commit."""
+
+import errno
+import tempfile
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from packaging.specifiers import SpecifierSet
+
+from ferrule_tools.errors import ToolError
+from ferrule_tools.inject import index
+from ferrule_tools.inject.changes import prepare
+from ferrule_tools.inject.discovery import find_target
+from ferrule_tools.inject.fit import check_wheel, check_writable, how_to_use
+from ferrule_tools.inject.interpreter import try_import
+from ferrule_tools.inject.journal import Journal, locked
+from ferrule_tools.inject.package import Wheel
+from ferrule_tools.inject.resolve import Plan, Resolver
+from ferrule_tools.inject.target import Target
+
+
+@dataclass
+class Outcome:
+    target: Target
+    dry_run: bool
+    plan: Plan = field(default_factory=Plan)
+    imported: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    def to_json(self) -> dict[str, Any]:
+        plan = self.plan
+        groups = {"installed": plan.install, "removed": plan.remove, "kept": plan.keep}
+        listed: dict[str, Any] = groups
+        return {
+            "ok": True,
+            "python": str(self.target),
+            "site": str(self.target.site),
+            "dry_run": self.dry_run,
+            "changed": bool(plan.install or plan.remove),
+            **{k: [{"name": p.name, "version": p.version} for p in v] for k, v in listed.items()},
+            "imported": self.imported,
+            "notes": self.notes,
+        }
+
+
+def inject(
+    paths: Sequence[Path],
+    python: str | None,
+    *,
+    folder: Path | None = None,
+    dry_run: bool = False,
+    use_index: bool = True,
+) -> Outcome:
+    """Installs the wheels and what they lack, or raises `ToolError` and changes nothing."""
+    wheels = [Wheel(path) for path in paths]
+    target = find_target(python, folder)
+    doubts = [doubt for wheel in wheels for doubt in check_wheel(wheel, target)]
+
+    def fetch(name: str, versions: SpecifierSet) -> Wheel:
+        if not use_index:
+            raise ToolError(
+                f"{name}{versions} is needed, and is neither installed nor among the wheels.",
+                "Give its wheel too, or drop --no-index.",
+            )
+        return index.fetch(name, versions, target)
+
+    def decide() -> Plan:
+        plan = Resolver(target).injection(wheels, fetch)
+        for wheel in plan.install:
+            if wheel.from_index:
+                doubts.extend(check_wheel(wheel, target))
+        return plan
+
+    outcome = _carry_out(target, decide, dry_run)
+    if outcome.plan.install and target.executable is None:
+        outcome.notes.append("The import was not tried: this Python cannot run here.")
+        if target.libc is None and not target.musl:
+            outcome.notes.append("Its glibc is unknown, so that was not checked either.")
+    elif outcome.imported and target.frozen:
+        outcome.notes.append(f"The import was tried in {target.name}, not in the frozen app.")
+    if outcome.plan.install:
+        outcome.notes += [f"The audit warns that {doubt}." for doubt in doubts]
+    if target.redirected and not target.frozen:
+        outcome.notes.append(how_to_use(target))
+    return outcome
+
+
+def remove(
+    name: str, python: str | None, *, folder: Path | None = None, dry_run: bool = False
+) -> Outcome:
+    """Takes out an injected package, and the dependencies that came with it alone."""
+    target = find_target(python, folder)
+    return _carry_out(target, lambda: Resolver(target).removal(name), dry_run)
+
+
+def _carry_out(target: Target, decide: Callable[[], Plan], dry_run: bool) -> Outcome:
+    check_writable(target)
+    outcome, journal = Outcome(target, dry_run), Journal(target)
+    if dry_run:
+        if journal.pending:
+            raise ToolError(
+                f"An injection into {target.site} is running, or was cut short.",
+                "Run without --dry-run: that waits for it or undoes it, and then goes on.",
+            )
+        outcome.plan = decide()
+        with tempfile.TemporaryDirectory(prefix="ferrule-inject-") as stage:
+            prepare(outcome.plan, target, Path(stage))
+        return outcome
+    with locked(target.site) as made:
+        if journal.pending:
+            outcome.notes.append("An earlier run was cut short. Its changes were undone first.")
+        journal.recover()
+        outcome.plan = plan = decide()
+        if not made and not any(target.site.iterdir()):
+            plan.empty_before.add(".")
+        if plan.install or plan.remove:
+            outcome.imported = _apply(plan, target, journal)
+        if plan.remove and "." not in plan.empty_before:
+            with suppress(OSError):  # it goes only if an injection made it, and it is empty
+                target.site.rmdir()
+    return outcome
+
+
+def _apply(plan: Plan, target: Target, journal: Journal) -> list[str]:
+    """Returns the modules that were imported as proof."""
+    # A dependency is proved through what needs it: it may not be importable by itself.
+    wheels = [wheel for wheel in plan.install if wheel.name in plan.requested] or plan.install
+    modules = [module for wheel in wheels for module in wheel.modules if target.executable]
+    try:
+        with journal.applied(prepare(plan, target, journal.stage)):
+            if modules and target.executable:
+                try_import(target, target.executable, modules)
+    except OSError as error:
+        full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+        raise ToolError(
+            f"Cannot change {target.site}: {error}. It was left as it was.",
+            f"{'Free some space there' if full else 'Check that path'}, or use --target DIR.",
+        ) from None
+    finally:
+        journal.recover()
+    return modules

@@ -1,0 +1,181 @@
+"""Distributions: one in a wheel, and those that the target already has."""
+
+import csv
+import hashlib
+import json
+import os
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import takewhile
+from pathlib import Path
+
+from packaging.requirements import InvalidRequirement, Requirement
+from packaging.utils import canonicalize_name
+
+from ferrule_tools.audit import record
+from ferrule_tools.audit.archive import CHUNK, Archive
+from ferrule_tools.audit.binary import SITE, installed_at
+from ferrule_tools.errors import ToolError
+from ferrule_tools.inject.target import Target
+
+INSTALLER = "ferrule-tools"
+RECEIPT = "ferrule-inject.json"
+_MODULE = re.compile(r"(?!__main__)\w+\.(py|[\w-]+\.so)|(?!lib)\w+\.so")
+_NOT_THE_PRODUCT = frozenset({"benchmarks", "doc", "docs", "examples", "setup", "test", "tests"})
+
+
+class Wheel:
+    def __init__(self, path: Path, *, from_index: bool = False) -> None:
+        self.path, self.from_index = path, from_index
+        with Archive(path) as archive:
+            self.name, self.version = str(archive.project), str(archive.version)
+            self.tags, self.record = archive.tags, archive.record or {}
+            name = f"{''.join(archive.dist_infos)}/METADATA"
+            # A wheel without one fails the `record` check, which says more.
+            lines = archive.text(name).splitlines() if name in archive.by_name else []
+        self.requires_python = ",".join(_fields(lines, "requires-python"))
+        try:
+            self.requirements = [Requirement(text) for text in _fields(lines, "requires-dist")]
+        except InvalidRequirement as error:
+            raise ToolError(
+                f"{path.name} has a malformed requirement: {error}", "Mend its metadata."
+            ) from None
+
+    def __str__(self) -> str:
+        return f"{self.name} {self.version}"
+
+    @cached_property
+    def digest(self) -> str:
+        return file_hash(self.path, "sha256")
+
+    @property
+    def modules(self) -> list[str]:
+        """What a user would import: the package named like the project, or else each one."""
+        places = [installed_at(name) for name in self.record]
+        files = {place[len(SITE) + 1 :] for place in places if place.startswith(f"{SITE}/")}
+        names = sorted({name for file in files if (name := _importable(file, files))})
+        own = [name for name in names if canonicalize_name(name) == self.name]
+        return own or [name for name in names if name.partition(".")[0] not in _NOT_THE_PRODUCT]
+
+
+@dataclass(frozen=True)
+class Receipt:
+    """What an injection leaves in the .dist-info folder, for the next one."""
+
+    wheel: str  # the hash of the wheel
+    # Folders, relative to site-packages, that were there and empty. Removal leaves them so.
+    empty_before: list[str]
+
+
+class Installed:
+    def __init__(self, name: str, version: str, info: Path) -> None:
+        self.name, self.version, self.info = name, version, info
+
+    def __str__(self) -> str:
+        return f"{self.name} {self.version}"
+
+    @cached_property
+    def requirements(self) -> list[Requirement]:
+        found = []
+        for text in _fields(_header(self.info), "requires-dist"):
+            with suppress(InvalidRequirement):  # somebody else's package: not ours to judge
+                found.append(Requirement(text))
+        return found
+
+    @cached_property
+    def receipt(self) -> Receipt | None:
+        try:
+            return Receipt(**json.loads((self.info / RECEIPT).read_bytes()))
+        except (OSError, ValueError, TypeError):
+            return None
+
+    @property
+    def requested(self) -> bool:
+        return (self.info / "REQUESTED").exists()
+
+    @property
+    def installer(self) -> str:
+        with suppress(OSError):
+            return (self.info / "INSTALLER").read_text(errors="replace").strip() or "another tool"
+        return "another tool"
+
+    @cached_property
+    def files(self) -> dict[Path, str]:
+        """Each file in its RECORD, with its hash."""
+        try:
+            with (self.info / "RECORD").open(encoding="utf-8", newline="") as stream:
+                rows = [row for row in csv.reader(stream) if len(row) == 3]
+        except (OSError, ValueError, csv.Error) as error:
+            raise ToolError(
+                f"Cannot tell which files are {self}'s: {error}.",
+                f"Delete its files and {self.info} by hand.",
+            ) from None
+        return {Path(os.path.normpath(self.info.parent / row[0])): row[1] for row in rows}
+
+    def is_same(self, wheel: Wheel) -> bool:
+        """Whether this is that wheel, with every file intact."""
+        if self.receipt:
+            intact = (self.info / "RECORD").exists() and _intact(self.files.items())
+            return self.receipt.wheel == wheel.digest and intact
+        return self.version == wheel.version and _intact(
+            (self.info.parent / name, digest)
+            for name, (digest, _) in wheel.record.items()
+            if not name.partition("/")[0].endswith(".data")
+        )
+
+
+def installed(target: Target) -> dict[str, Installed]:
+    """By name. Where there are two, the one that an import would find."""
+    found: dict[str, Installed] = {}
+    for folder in target.search:
+        with suppress(OSError):
+            for entry in sorted(os.listdir(folder)):
+                if entry.endswith((".dist-info", ".egg-info")):
+                    stem, _, rest = entry.rpartition(".")[0].partition("-")
+                    version = rest if entry.endswith(".dist-info") else ""
+                    version = version or "".join(_fields(_header(folder / entry), "version"))
+                    name = canonicalize_name(stem)
+                    found.setdefault(name, Installed(name, version, folder / entry))
+    return found
+
+
+def file_hash(path: Path, algorithm: str) -> str:
+    digest = hashlib.new(algorithm)
+    with path.open("rb") as stream:
+        while chunk := stream.read(CHUNK):
+            digest.update(chunk)
+    return record.spelled(digest)
+
+
+def _importable(file: str, files: set[str]) -> str | None:
+    """The outermost package that holds `file`, below any namespace; else the module itself."""
+    *folders, last = file.split("/")
+    packages = (folders[:depth] for depth in range(1, len(folders) + 1))
+    parts = next((path for path in packages if "/".join([*path, "__init__.py"]) in files), None)
+    if parts is None and _MODULE.fullmatch(last):
+        parts = [*folders, last.partition(".")[0]]
+    return ".".join(parts) if parts and all(part.isidentifier() for part in parts) else None
+
+
+def _intact(files: Iterable[tuple[Path, str]]) -> bool:
+    try:
+        return all(file_hash(path, h.partition("=")[0]) == h for path, h in files if h)
+    except (OSError, ValueError):
+        return False
+
+
+def _header(info: Path) -> list[str]:
+    for file in (info / "METADATA", info / "PKG-INFO", info):
+        with suppress(OSError), file.open(encoding="utf-8", errors="replace") as stream:
+            return list(takewhile(lambda line: line != "\n", stream))
+    return []
+
+
+def _fields(lines: Iterable[str], key: str) -> Iterator[str]:
+    for line in takewhile(bool, lines):
+        name, _, value = line.partition(":")
+        if name.lower() == key:
+            yield value.strip()
