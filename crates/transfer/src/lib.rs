@@ -22,7 +22,7 @@ pub use item::{Item, Key, Owner, Remote};
 pub use layout::Layout;
 pub use memory::{Device, Memory, is_writable};
 pub use operation::Operation;
-pub use process::{PerProcess, host_id, process_id};
+pub use process::{PerProcess, host_id, lock, process_id, random};
 pub use registry::{Region, Service, register_service};
 pub use scheduler::Context;
 pub use transport::{Attempt, Transport, drop_buffer, submit};

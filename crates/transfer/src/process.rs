@@ -36,11 +36,11 @@ impl<T> PerProcess<T> {
 }
 
 /// Locks state that stays consistent even if a holder panicked.
-pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-pub(crate) fn random<const N: usize>() -> [u8; N] {
+pub fn random<const N: usize>() -> [u8; N] {
     let mut bytes = [0; N];
     // SAFETY: the kernel writes at most N bytes. glibc 2.17 has no wrapper for this call.
     if unsafe { libc::syscall(libc::SYS_getrandom, bytes.as_mut_ptr(), N, 0) } != N as libc::c_long

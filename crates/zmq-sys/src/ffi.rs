@@ -23,6 +23,7 @@ type Free = unsafe extern "C" fn(data: *mut c_void, hint: *mut c_void);
 
 unsafe extern "C" {
     pub safe fn guarded_exception_text() -> *const c_char;
+    pub safe fn guarded_libcxx_version() -> u32;
     pub safe fn guarded_zmq_ctx_new() -> *mut c_void;
     pub fn guarded_zmq_ctx_set(context: *mut c_void, option: c_int, value: c_int) -> c_int;
     pub fn guarded_zmq_socket(context: *mut c_void, kind: c_int) -> *mut c_void;

@@ -49,3 +49,5 @@ GUARDED(int, -1, zmq_msg_recv, (zmq_msg_t *message, void *socket, int flags),
         (message, socket, flags))
 
 extern "C" const char *guarded_exception_text() { return thrown_text; }
+
+extern "C" unsigned guarded_libcxx_version() { return _LIBCPP_VERSION; }

@@ -74,3 +74,9 @@ pub fn zmq_version() -> String {
 pub fn sodium_version() -> String {
     text(ffi::sodium_version_string())
 }
+
+/// The version of the linked libc++, whose macro spells 21.1.0 as 210100.
+pub fn libcxx_version() -> String {
+    let code = ffi::guarded_libcxx_version();
+    format!("{}.{}.{}", code / 10000, code / 100 % 100, code % 100)
+}

@@ -1,7 +1,0 @@
-//! `ferrule._native.devices`.
-
-use pyo3::prelude::*;
-
-pub fn register(_module: &Bound<'_, PyModule>) -> PyResult<()> {
-    Ok(())
-}
