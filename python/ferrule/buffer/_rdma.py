@@ -1,12 +1,36 @@
-"""The rdma backend's two ends."""
+"""The rdma backend's two ends. Each raises `UnavailableError` if no port can be used."""
+
+from __future__ import annotations
+
+import os
 
 from ferrule._errors import UnavailableError
-from ferrule._native.transfer import Transport
+from ferrule._native import devices
+from ferrule.buffer._rdma_settings import overrides
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from ferrule._native.transfer import Transport
 
-def serve() -> None:
-    raise UnavailableError("this build has no verbs transport")
+# What looking for ports gave, by the settings. Looking opens every device, so it is done once.
+_found: dict[object, Transport | str] = {}
+os.register_at_fork(after_in_child=_found.clear)
 
 
 def transport() -> Transport:
-    raise UnavailableError("this build has no verbs transport")
+    settings = overrides()
+    found = _found.get(settings)
+    if found is None:
+        try:
+            found = devices.rdma_transport(settings)
+        except UnavailableError as error:
+            found = str(error)
+        _found[settings] = found
+    if isinstance(found, str):
+        raise UnavailableError(found)
+    return found
+
+
+def serve() -> None:
+    transport()
+    devices.rdma_serve(overrides())

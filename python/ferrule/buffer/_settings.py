@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from ferrule._settings import Setting, count, flag, seconds
+from ferrule.buffer import _rdma_settings as _rdma_settings
 
 ADDRESS = Setting(
     "buffer_address",

@@ -1,0 +1,103 @@
+//! The CUDA driver, and GPU memory in transfers.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use ferrule_cuda_dl::{Result, driver};
+use pyo3::prelude::*;
+
+use super::nvidia;
+use crate::transfer::{PyDevice, PyTransport};
+
+#[derive(IntoPyObject)]
+struct Device {
+    name: String,
+    pci_address: String,
+    dmabuf: bool,
+}
+
+#[derive(IntoPyObject)]
+struct Report {
+    library: String,
+    version: String,
+    devices: Vec<Device>,
+}
+
+#[pyfunction]
+fn cuda_report(py: Python<'_>) -> PyResult<Report> {
+    nvidia(py, || {
+        let driver = driver()?;
+        let device = |ordinal| {
+            Ok(Device {
+                name: driver.name(ordinal)?,
+                pci_address: driver.pci_address(ordinal)?,
+                dmabuf: driver.has_dmabuf(ordinal)?,
+            })
+        };
+        Ok(Report {
+            library: driver.path(),
+            version: driver.version()?,
+            devices: (0..driver.count()).map(device).collect::<Result<_>>()?,
+        })
+    })
+}
+
+/// Waits for `stream`, and gives what moves that GPU's memory.
+#[pyfunction]
+fn cuda_after(py: Python<'_>, ordinal: u32, stream: usize) -> PyResult<PyDevice> {
+    nvidia(py, || {
+        let gpu = driver()?.gpu(ordinal)?;
+        // SAFETY: the one caller passes torch's current stream, and torch never destroys those.
+        unsafe { gpu.synchronize(stream) }?;
+        Ok(PyDevice(Arc::new(ferrule_gpu::Staging(gpu))))
+    })
+}
+
+#[pyfunction]
+fn cuda_count(py: Python<'_>) -> PyResult<u32> {
+    nvidia(py, || Ok(driver()?.count()))
+}
+
+#[pyfunction]
+fn cuda_serve() {
+    ferrule_gpu::serve();
+}
+
+#[pyfunction]
+fn cuda_transport() -> PyTransport {
+    PyTransport(Arc::new(ferrule_gpu::Ipc))
+}
+
+#[derive(IntoPyObject)]
+struct Declared {
+    functions: Vec<(&'static str, &'static str, Vec<&'static str>)>,
+    values: Vec<(&'static str, i64)>,
+}
+
+/// All that this build assumes of each of NVIDIA's headers.
+#[pyfunction]
+fn nvidia_declarations() -> HashMap<&'static str, Declared> {
+    let convert = |(header, all): (_, ferrule_cuda_dl::Declarations)| {
+        let functions = all
+            .functions
+            .iter()
+            .map(|&(name, result, args)| (name, result, args.into()));
+        (
+            header,
+            Declared {
+                functions: functions.collect(),
+                values: all.values,
+            },
+        )
+    };
+    ferrule_cuda_dl::declarations().map(convert).into()
+}
+
+pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    module.add_function(wrap_pyfunction!(cuda_after, module)?)?;
+    module.add_function(wrap_pyfunction!(cuda_count, module)?)?;
+    module.add_function(wrap_pyfunction!(cuda_report, module)?)?;
+    module.add_function(wrap_pyfunction!(cuda_serve, module)?)?;
+    module.add_function(wrap_pyfunction!(cuda_transport, module)?)?;
+    module.add_function(wrap_pyfunction!(nvidia_declarations, module)?)
+}

@@ -1,0 +1,307 @@
+//! The reader's half: it keeps grants and connections, and runs transfers over them.
+
+use std::collections::{HashMap, HashSet};
+use std::io;
+use std::sync::{Arc, Mutex, Weak};
+
+use ferrule_transfer::{
+    Context, Error, Item, Key, Kind, Owner, Remote, Result, Transport, lock, random,
+};
+
+use crate::nic::{Nic, Queue};
+use crate::pipeline::{Limits, Pipeline, Stop};
+use crate::wire::{Ask, Endpoint, Grant};
+use crate::{Fabric, SERVICE, unavailable};
+
+/// Requests in flight on one connection. The rows of a strided block are one each.
+const DEPTH: u32 = 128;
+
+/// The indices of this process's port and of the owner's.
+type Route = (usize, usize);
+
+struct Connection {
+    id: u64,
+    route: Route,
+    queue: Queue,
+    limits: Limits,
+}
+
+#[derive(Default)]
+struct Peer {
+    /// When no handle of the owner is left, its connections may go.
+    owner: Weak<Owner>,
+    idle: Vec<Connection>,
+    /// Connections that this end gave up, and whose other end the owner still has.
+    retired: Vec<u64>,
+}
+
+#[derive(Default)]
+struct Grants {
+    by_key: HashMap<Key, (Weak<Remote>, Grant)>,
+    prune_at: usize,
+}
+
+pub struct Reader {
+    fabric: &'static Fabric,
+    grants: Mutex<Grants>,
+    peers: Mutex<HashMap<u128, Peer>>,
+}
+
+struct Step<'a> {
+    item: &'a Item,
+    grant: Grant,
+    route: Route,
+}
+
+impl Transport for Reader {
+    fn run(&self, items: &[Item], context: &Context) -> Result<()> {
+        let mut steps = Vec::with_capacity(items.len());
+        // Buffers whose grant was had before this transfer, and may since have been dropped.
+        let mut doubtful = Vec::new();
+        let mut seen = HashSet::new();
+        for item in items {
+            let (grant, fresh) = self.grant(&item.remote, context)?;
+            if seen.insert(item.remote.key) && !fresh {
+                doubtful.push(steps.len());
+            }
+            steps.push(Step {
+                item,
+                grant,
+                route: self.route(item, &grant)?,
+            });
+        }
+        // A dropped buffer must be found before the others change anything.
+        if seen.len() > 1 || items[0].is_empty() {
+            self.confirm(doubtful.into_iter().map(|index| &steps[index]), context)?;
+        }
+        for leg in steps.chunk_by(|a, b| a.route == b.route) {
+            let leg: Vec<_> = leg.iter().collect();
+            self.on_connection(&leg, context, |pipeline| move_bytes(pipeline, &leg))?;
+        }
+        Ok(())
+    }
+}
+
+fn move_bytes<'a>(
+    pipeline: &mut Pipeline<'_, 'a>,
+    steps: &[&Step<'a>],
+) -> std::result::Result<(), Stop> {
+    for way in steps.chunk_by(|a, b| a.item.write == b.item.write) {
+        for buffer in way.chunk_by(|a, b| a.grant == b.grant) {
+            for step in buffer {
+                pipeline.add(step.item, &step.grant)?;
+            }
+            // A write completes when the peer's NIC has it, which is before its memory does
+            // (invariant 2).
+            if let Some(step) = buffer.iter().rfind(|s| s.item.write && !s.item.is_empty()) {
+                pipeline.touch(&step.grant, step.item.there.offset())?;
+            }
+        }
+        // A later write could overtake these reads.
+        pipeline.drain()?;
+    }
+    Ok(())
+}
+
+impl Reader {
+    pub fn new(fabric: &'static Fabric) -> Self {
+        Self {
+            fabric,
+            grants: Mutex::default(),
+            peers: Mutex::default(),
+        }
+    }
+
+    /// The buffer's grant, and whether the owner gave it just now.
+    fn grant(&self, remote: &Arc<Remote>, context: &Context) -> Result<(Grant, bool)> {
+        if let Some((handle, grant)) = lock(&self.grants).by_key.get_mut(&remote.key) {
+            *handle = Arc::downgrade(remote);
+            return Ok((*grant, false));
+        }
+        let grant = Grant::decode(&context.call(remote, SERVICE, &Ask::Register.encode())?)?;
+        let mut grants = lock(&self.grants);
+        if grants.by_key.len() >= grants.prune_at {
+            grants
+                .by_key
+                .retain(|_, (handle, _)| handle.strong_count() > 0);
+            grants.prune_at = 2 * grants.by_key.len() + 256;
+        }
+        grants
+            .by_key
+            .insert(remote.key, (Arc::downgrade(remote), grant));
+        Ok((grant, true))
+    }
+
+    fn route(&self, item: &Item, grant: &Grant) -> Result<Route> {
+        let own = self.fabric.nearest(&item.local, Some(grant.ethernet)).ok_or_else(|| {
+            let layer = if grant.ethernet { "RoCE" } else { "InfiniBand" };
+            unavailable(format!(
+                "the owner uses {layer}, and this host has no such port; choose the owner's port \
+                 with FERRULE_RDMA_DEVICES"
+            ))
+        })?;
+        Ok((own, grant.nic))
+    }
+
+    /// Fails if the buffer of any step is gone.
+    fn confirm<'a>(
+        &self,
+        steps: impl Iterator<Item = &'a Step<'a>>,
+        context: &Context,
+    ) -> Result<()> {
+        let (empty, steps): (Vec<_>, Vec<_>) = steps.partition(|step| step.item.remote.len == 0);
+        empty
+            .iter()
+            .try_for_each(|step| context.probe(&step.item.remote))?;
+        steps
+            .chunk_by(|a, b| a.route == b.route)
+            .try_for_each(|leg| {
+                self.on_connection(leg, context, |pipeline| {
+                    leg.iter()
+                        .try_for_each(|step| pipeline.touch(&step.grant, 0))
+                })
+            })
+    }
+
+    /// Runs `work` over the route of `steps`, and waits for what it has added.
+    fn on_connection<'a>(
+        &self,
+        steps: &[&Step<'a>],
+        context: &Context,
+        work: impl Fn(&mut Pipeline<'_, 'a>) -> std::result::Result<(), Stop>,
+    ) -> Result<()> {
+        let (remote, route) = (&steps[0].item.remote, steps[0].route);
+        let nic = &self.fabric.nics[route.0];
+        // An idle connection can have died unseen, so a failure on one earns a second try.
+        let mut idle = self.take_idle(&remote.owner, route);
+        loop {
+            let last_try = idle.is_none();
+            let mut connection = idle
+                .take()
+                .map_or_else(|| self.connect(remote, route, context), Ok)?;
+            let outcome = connection.run(nic, context, &work);
+            self.put_back(&remote.owner, connection, outcome.is_ok());
+            let error = match outcome {
+                Ok(()) => return Ok(()),
+                Err(Stop::Other(error)) => return Err(error),
+                Err(Stop::Broken(error)) => error,
+            };
+            self.find_cause(steps, context)?;
+            // Reads and writes may be repeated, unless one could now see what a later one did.
+            let one_way = steps
+                .iter()
+                .all(|step| step.item.write == steps[0].item.write);
+            if last_try || !one_way {
+                return Err(failed(nic, &error));
+            }
+        }
+    }
+
+    /// The NIC says only that a request failed. The owner can tell a drop or its own death.
+    fn find_cause(&self, steps: &[&Step<'_>], context: &Context) -> Result<()> {
+        let mut seen = HashSet::new();
+        let remotes = steps.iter().map(|step| &step.item.remote);
+        remotes
+            .filter(|remote| seen.insert(remote.key))
+            .try_for_each(|remote| {
+                // Without a grant, the next transfer asks the owner first, and spares a connection.
+                lock(&self.grants).by_key.remove(&remote.key);
+                context.probe(remote)
+            })
+    }
+
+    fn take_idle(&self, owner: &Owner, route: Route) -> Option<Connection> {
+        let mut peers = lock(&self.peers);
+        // Packets of an abandoned write may still be on their way. Connecting anew closes the
+        // owner's end to them, before they could land on top of a later write.
+        let peer = peers
+            .get_mut(&owner.id)
+            .filter(|peer| peer.retired.is_empty())?;
+        let index = peer
+            .idle
+            .iter()
+            .rposition(|connection| connection.route == route)?;
+        Some(peer.idle.swap_remove(index))
+    }
+
+    fn put_back(&self, owner: &Arc<Owner>, connection: Connection, sound: bool) {
+        let mut peers = lock(&self.peers);
+        let peer = peers.entry(owner.id).or_default();
+        peer.owner = Arc::downgrade(owner);
+        match sound {
+            true => peer.idle.push(connection),
+            false => peer.retired.push(connection.id),
+        }
+    }
+
+    fn connect(&self, remote: &Remote, route: Route, context: &Context) -> Result<Connection> {
+        let (nic, owner) = (&self.fabric.nics[route.0], &remote.owner);
+        let retired = {
+            let mut peers = lock(&self.peers);
+            // Connections pile up only here. Some are kept for owners whose handles come and go.
+            if peers.len() > 64 {
+                peers.retain(|id, peer| *id == owner.id || peer.owner.strong_count() > 0);
+            }
+            peers
+                .get(&owner.id)
+                .map(|peer| peer.retired.clone())
+                .unwrap_or_default()
+        };
+        let depth = DEPTH.min(nic.limits.queue_depth);
+        let mut queue = nic.new_queue(depth, true)?;
+        let id = u64::from_le_bytes(random());
+        let ask = Ask::Connect {
+            nic: route.1,
+            id,
+            endpoint: queue.endpoint,
+            retired: retired.clone(),
+        };
+        let peer = Endpoint::decode(&context.call(remote, SERVICE, &ask.encode())?)?;
+        if let Some(peer) = lock(&self.peers).get_mut(&owner.id) {
+            peer.retired.retain(|id| !retired.contains(id));
+        }
+        nic.connect(&mut queue, &peer)?;
+        let largest = nic.port.max_message.min(peer.max_message).max(1);
+        let mut connection = Connection {
+            id,
+            route,
+            queue,
+            limits: Limits { depth, largest },
+        };
+        // Two working ports may be on different networks, and only a packet shows it.
+        match connection.run(nic, context, |pipeline| pipeline.ping()) {
+            Ok(()) => Ok(connection),
+            Err(stop) => {
+                self.put_back(owner, connection, false);
+                match stop {
+                    Stop::Other(error) => Err(error),
+                    Stop::Broken(error) => context
+                        .probe(remote)
+                        .and(Err(nic.unreachable(&peer, &error))),
+                }
+            }
+        }
+    }
+}
+
+impl Connection {
+    fn run<'a>(
+        &mut self,
+        nic: &Nic,
+        context: &Context,
+        work: impl Fn(&mut Pipeline<'_, 'a>) -> std::result::Result<(), Stop>,
+    ) -> std::result::Result<(), Stop> {
+        let mut pipeline = Pipeline::new(nic, &mut self.queue.pair, &self.limits, context)?;
+        work(&mut pipeline)?;
+        pipeline.finish()
+    }
+}
+
+fn failed(nic: &Nic, error: &io::Error) -> Error {
+    let message = format!(
+        "The transfer failed on {} port {}: {error}. The owner is alive and has the buffer, so \
+         check the fabric, or set FERRULE_BUFFER_BACKEND=tcp.",
+        nic.name, nic.number
+    );
+    Error::new(Kind::Failed, message)
+}

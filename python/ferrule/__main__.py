@@ -1,0 +1,39 @@
+"""The `ferrule` command."""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import sys
+
+from ferrule import FerruleError, __version__
+
+# Each module has `add_arguments(parser)` and `run(args) -> int`, and is imported only if chosen.
+COMMANDS = {
+    "info": ("ferrule._info", "report what is linked in, and what this machine offers"),
+}
+
+
+def main(argv: list[str] | None = None) -> int:
+    argv = sys.argv[1:] if argv is None else argv
+    parser = argparse.ArgumentParser(prog="ferrule")
+    parser.add_argument("--version", action="version", version=f"ferrule {__version__}")
+    commands = parser.add_subparsers(metavar="COMMAND", required=True)
+    for name, (module_name, summary) in COMMANDS.items():
+        command = commands.add_parser(name, help=summary, description=summary)
+        if argv[:1] == [name]:
+            module = importlib.import_module(module_name)
+            module.add_arguments(command)
+            command.set_defaults(run=module.run)
+    args = parser.parse_args(argv)
+    try:
+        return int(args.run(args))
+    except FerruleError as error:
+        print(f"ferrule: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+
+
+if __name__ == "__main__":
+    sys.exit(main())
