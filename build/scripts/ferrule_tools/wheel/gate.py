@@ -13,6 +13,7 @@ from packaging.utils import parse_wheel_filename
 from ferrule_tools.audit import Report, audit_wheel, render
 from ferrule_tools.cache import cache_root
 from ferrule_tools.config import Config
+from ferrule_tools.elf import open_elf
 from ferrule_tools.errors import ToolError
 from ferrule_tools.progress import Step, say, step
 from ferrule_tools.toolchain.python import install_python
@@ -96,6 +97,12 @@ def check_ldd(current: Step, wheel: Path, scratch: Path) -> None:
     extract(wheel, tree)
     own = {binary.name for binary in binaries(tree)}
     for binary in binaries(tree):
+        with open_elf(binary) as elf:
+            if (elf.rpath or elf.runpath) and not own.intersection(elf.needed):
+                raise ToolError(
+                    f"{binary.name} has a search path, but needs no library of the wheel.",
+                    "Link it without -rpath.",
+                )
         listing = current.run(["ldd", binary], env={"PATH": os.environ.get("PATH", os.defpath)})
         say(f"ldd {binary.relative_to(tree)}\n{listing.rstrip()}")
         names = (Path(line.split()[0]).name for line in listing.splitlines() if ".so" in line)

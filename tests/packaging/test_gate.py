@@ -1,0 +1,92 @@
+"""Each check of the gate, on a wheel made to break it."""
+
+import sys
+from pathlib import Path
+
+import pytest
+from fixture_wheels import CPU, EXTENSION, compile_c, extension, library, native_wheel
+from test_audit_rules import CALLS_MEMFD, FAULTS
+
+from ferrule_tools.config import Config
+from ferrule_tools.errors import ToolError
+from ferrule_tools.progress import step
+from ferrule_tools.toolchain.target import Target
+from ferrule_tools.wheel import gate
+
+STRICT = Config(strict=True, abi3="cp310")
+
+
+def check(wheel, config=STRICT):
+    return gate.check(wheel, Target(), "3.12", config, wheel.parent)
+
+
+def linked_to(soname):
+    return compile_c(extension("helper()", "int helper(void);"), link=[library(soname)])
+
+
+def test_a_sound_wheel_passes_and_its_ldd_is_printed(tmp_path, capsys):
+    assert check(native_wheel(tmp_path, compile_c(extension("puts(0)", "int puts(const char *);")))).ok
+    assert "libc.so.6 => " in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "tag",
+    [
+        f"cp311-abi3-manylinux_2_17_{CPU}",
+        f"cp310-cp310-manylinux_2_17_{CPU}",
+        f"cp310-abi3-manylinux_2_28_{CPU}",
+    ],
+)
+def test_another_tag(tmp_path, tag):
+    with pytest.raises(ToolError, match="is not tagged cp310-abi3-manylinux_2_17"):
+        check(native_wheel(tmp_path, tag=tag))
+
+
+@pytest.mark.parametrize("rule", ["needed", "glibc", "undefined", "rpath", "execstack", "abi3"])
+def test_a_fault_that_the_audit_finds(tmp_path, rule):
+    _, said, fault = FAULTS[rule]
+    with pytest.raises(ToolError, match="fails the audit") as caught:
+        check(native_wheel(tmp_path, **fault()))
+    assert said in " ".join(caught.value.detail.split())
+
+
+def test_an_export_other_than_pyinit(tmp_path):
+    with pytest.raises(ToolError, match="leaked"):
+        check(native_wheel(tmp_path, compile_c(extension(top="void leaked(void) {}"))))
+
+
+def test_libpython(tmp_path):
+    with pytest.raises(ToolError, match="libpython3"):
+        check(native_wheel(tmp_path, linked_to("libpython3.12.so.1.0")))
+
+
+def test_a_search_path_that_nothing_needs(tmp_path):
+    with pytest.raises(ToolError, match="has a search path"):
+        check(native_wheel(tmp_path, compile_c(EXTENSION, "-Wl,-rpath,$ORIGIN")))
+
+
+def test_a_library_that_manylinux_allows_but_ldd_must_not_show(tmp_path):
+    wheel = native_wheel(tmp_path, linked_to("libz.so.1"))
+    with pytest.raises(ToolError, match=r"needs libz\.so\.1, beyond glibc"), step("ldd") as current:
+        gate.check_ldd(current, wheel, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("module", "said"),
+    [
+        (lambda: linked_to("libibverbs.so.1"), "would copy libibverbs.so.1"),
+        (lambda: compile_c(CALLS_MEMFD, glibc="2.28"), "to be manylinux_2_27"),
+    ],
+)
+def test_auditwheel_disagrees(tmp_path, module, said):
+    wheel = native_wheel(tmp_path, module())
+    with pytest.raises(ToolError, match=said), step("auditwheel") as current:
+        gate.check_auditwheel(current, wheel, Target(), tmp_path)
+
+
+def test_a_buffer_that_moves_no_bytes_fails_the_smoke_test(tmp_path, checkout):
+    idle = "class TCPBuffer:\n    def __init__(self, *_): pass\n"
+    idle += "    read_into = write_from = drop = get = lambda self, *_: self\n"
+    wheel = native_wheel(tmp_path, files={"ferrule/__init__.py": "", "ferrule/buffer.py": idle})
+    with pytest.raises(ToolError, match="did not write back the bytes"):
+        gate.check_smoke_test(wheel, Path(sys.executable), checkout / "ci/smoke_test.py", tmp_path)
