@@ -25,7 +25,9 @@ def linked_to(soname):
 
 
 def test_a_sound_wheel_passes_and_its_ldd_is_printed(tmp_path, capsys):
-    assert check(native_wheel(tmp_path, compile_c(extension("puts(0)", "int puts(const char *);")))).ok
+    assert check(
+        native_wheel(tmp_path, compile_c(extension("puts(0)", "int puts(const char *);")))
+    ).ok
     assert "libc.so.6 => " in capsys.readouterr().err
 
 

@@ -35,7 +35,9 @@ def test_it_is_small_and_abi3audit_is_content(runtime_wheel):
 
 def test_it_moves_bytes_on_real_glibc_2_17(runtime_wheel, checkout, tmp_path):
     site = install_for_old_glibc(tmp_path, runtime_wheel)
-    code = f"import runpy; runpy.run_path({str(checkout / 'ci/smoke_test.py')!r}, run_name='__main__')"
+    code = (
+        f"import runpy; runpy.run_path({str(checkout / 'ci/smoke_test.py')!r}, run_name='__main__')"
+    )
     assert "another process read and wrote" in run_on_old_glibc(site, code)
 
 
@@ -70,7 +72,18 @@ def clone(checkout, tmp_path_factory):
 
 
 def pip_wheel(what, out, **options):
-    run(sys.executable, "-m", "pip", "wheel", "--no-deps", "--no-cache-dir", "-w", out, what, **options)
+    run(
+        sys.executable,
+        "-m",
+        "pip",
+        "wheel",
+        "--no-deps",
+        "--no-cache-dir",
+        "-w",
+        out,
+        what,
+        **options,
+    )
     (wheel,) = out.glob("*.whl")
     return wheel
 
@@ -94,7 +107,11 @@ def test_the_sdist_stands_alone_and_gives_the_same_wheel(clone, runtime_wheel, t
     with tarfile.open(sdist) as tar:
         names = {name.partition("/")[2] for name in tar.getnames()}
     sources = [pins.source(name).file_name for name in ("rdma-core", "libzmq", "libsodium")]
-    assert {"PKG-INFO", "build/libzmq/CMakeLists.txt", *(f"third-party/{s}" for s in sources)} <= names
+    assert {
+        "PKG-INFO",
+        "build/libzmq/CMakeLists.txt",
+        *(f"third-party/{s}" for s in sources),
+    } <= names
     assert file_digest(pip_wheel(sdist, tmp_path / "out")) == file_digest(runtime_wheel)
 
 

@@ -36,7 +36,8 @@ PyMODINIT_FUNC PyInit_{name}(void) {{
 def setup_py(sources="['demo.c']", options="", more=""):
     return (
         "from setuptools import Extension, setup\n"
-        f"setup(name='demo', version='1', ext_modules=[Extension('demo', {sources}, {options})], {more})"
+        f"setup(name='demo', version='1',"
+        f" ext_modules=[Extension('demo', {sources}, {options})], {more})"
     )
 
 
@@ -113,7 +114,9 @@ def test_cxx_is_linked_statically_hidden_and_stripped(build, tmp_path):
 
 
 def test_two_builds_give_the_same_bytes_whatever_the_shell_has_set(tools, tmp_path):
-    source = module("sizeof(__FILE__ __DATE__ __TIME__) + VALUE", "#ifndef VALUE\n#define VALUE 0\n#endif")
+    source = module(
+        "sizeof(__FILE__ __DATE__ __TIME__) + VALUE", "#ifndef VALUE\n#define VALUE 0\n#endif"
+    )
     files = {"setup.py": setup_py(), "demo.c": source}
     hashes = []
     for name, flags in (("one", ""), ("two two", "-DVALUE=7")):
@@ -129,11 +132,16 @@ def test_two_builds_give_the_same_bytes_whatever_the_shell_has_set(tools, tmp_pa
 
 
 def test_the_hosts_headers_stay_out_even_when_named(build):
-    headers = [path for path in Path("/usr/include").glob("*.h") if path.name in ("zlib.h", "bzlib.h")]
+    headers = [
+        path for path in Path("/usr/include").glob("*.h") if path.name in ("zlib.h", "bzlib.h")
+    ]
     if not headers:
         pytest.skip("needs a library's header in /usr/include")
     options = "include_dirs=['/usr/include'], library_dirs=['/usr/lib']"
-    source = module("FOUND", f"#if __has_include(<{headers[0].name}>)\n#define FOUND 1\n#else\n#define FOUND 0\n#endif")
+    source = module(
+        "FOUND",
+        f"#if __has_include(<{headers[0].name}>)\n#define FOUND 1\n#else\n#define FOUND 0\n#endif",
+    )
     assert answer(build({"setup.py": setup_py(options=options), "demo.c": source})) == 0
 
 
@@ -191,7 +199,10 @@ def test_a_wheels_own_libraries_see_each_other_and_catch_each_others_exceptions(
     void fail();
     int from_module() { return 42; }
     int unused() { return 0; }
-    static int ask() { try { fail(); } catch (const std::exception &e) { return atoi(e.what()); } return 0; }"""
+    static int ask() {
+        try { fail(); } catch (const std::exception &e) { return atoi(e.what()); }
+        return 0;
+    }"""
     site = build(cmake_project(cmake, **{"core.cc": core, "demo.cc": module("ask()", top)}))
     assert answer(site) == 42
     assert exports(site / "libcore.so") == {"_Z4failv"}
@@ -201,7 +212,9 @@ def test_a_wheels_own_libraries_see_each_other_and_catch_each_others_exceptions(
 def test_functions_that_the_wheel_calls_through_ctypes_stay_visible(build):
     files = {
         "setup.py": setup_py(more="py_modules=['user']"),
-        "demo.c": module(top="".join(f"int {n}(void) {{ return 42; }}\n" for n in ("used", "listed", "inner"))),
+        "demo.c": module(
+            top="".join(f"int {n}(void) {{ return 42; }}\n" for n in ("used", "listed", "inner"))
+        ),
         "user.py": "import ctypes, demo\nanswer = ctypes.CDLL(demo.__file__).used()",
         "pyproject.toml": "[tool.ferrule]\nexport = ['list*']",
     }
@@ -213,7 +226,9 @@ def test_functions_that_the_wheel_calls_through_ctypes_stay_visible(build):
 def test_setuptools_rust(build):
     table = "[[tool.setuptools-rust.ext-modules]]\ntarget = 'demo'\nbinding = 'NoBinding'\n"
     files = {
-        "pyproject.toml": pyproject(["setuptools", "setuptools-rust"], "setuptools.build_meta", table),
+        "pyproject.toml": pyproject(
+            ["setuptools", "setuptools-rust"], "setuptools.build_meta", table
+        ),
         "Cargo.toml": "[package]\nname = 'demo'\nversion = '1.0.0'\nedition = '2021'\n"
         "[lib]\ncrate-type = ['cdylib']\npath = 'lib.rs'",
         "lib.rs": '#[no_mangle] pub extern "C" fn caught() -> i32 '
@@ -225,8 +240,13 @@ def test_setuptools_rust(build):
 
 
 def test_a_version_from_git_survives_the_copy(tools, tmp_path):
-    table = pyproject(["setuptools", "setuptools-scm"], "setuptools.build_meta", "[tool.setuptools_scm]")
-    files = {"pyproject.toml": table.replace("version = '1'", "dynamic = ['version']"), "demo.py": ""}
+    table = pyproject(
+        ["setuptools", "setuptools-scm"], "setuptools.build_meta", "[tool.setuptools_scm]"
+    )
+    files = {
+        "pyproject.toml": table.replace("version = '1'", "dynamic = ['version']"),
+        "demo.py": "",
+    }
     project = write(tmp_path / "demo", files)
     git = ["git", "-C", project, "-c", "user.name=t", "-c", "user.email=t@localhost"]
     for command in (["init"], ["add", "."], ["commit", "-m", "t"], ["tag", "v4.5"]):

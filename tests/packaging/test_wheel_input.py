@@ -98,5 +98,8 @@ def test_a_copy_keeps_the_times_of_unchanged_files_only(tmp_path):
     (source / "edited").write_text("new")
     os.utime(source / "edited", (1, 1))
     take_snapshot(source).copy_to(copy)
-    assert {p.name: p.stat().st_mtime == 1 for p in copy.iterdir()} == {"same": True, "edited": False}
+    assert {p.name: p.stat().st_mtime == 1 for p in copy.iterdir()} == {
+        "same": True,
+        "edited": False,
+    }
     assert (copy / "edited").read_text() == "new"

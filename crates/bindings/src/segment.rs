@@ -108,8 +108,15 @@ fn add(batch: &mut Batch, block: &Block<'_>, to_segment: bool) -> Option<()> {
         return None;
     }
     let strides: Vec<isize> = strides.iter().map(|step| step.cast_signed()).collect();
-    let (here, there) = ((here, &tensor.strides), (segment.address + offset, &strides));
-    let (dst, src) = if to_segment { (there, here) } else { (here, there) };
+    let (here, there) = (
+        (here, &tensor.strides),
+        (segment.address + offset, &strides),
+    );
+    let (dst, src) = if to_segment {
+        (there, here)
+    } else {
+        (here, there)
+    };
     batch.push_strided(dst.0, dst.1, src.0, src.1, shape, tensor.itemsize);
     Some(())
 }
@@ -125,7 +132,10 @@ fn copy(py: Python<'_>, blocks: Vec<Block<'_>>, to_segment: bool, fresh: bool) -
     for block in &blocks {
         block.0.get().check(py)?;
         add(&mut batch, block, to_segment).ok_or_else(|| {
-            value_error(py, "A block is not plain host memory within the bounds of both sides.")
+            value_error(
+                py,
+                "A block is not plain host memory within the bounds of both sides.",
+            )
         })?;
     }
     // SAFETY: `add` checked each block against two views, which `blocks` keeps pinned. The store

@@ -65,7 +65,12 @@ fn allocate(fd: BorrowedFd<'_>, mode: c_int, offset: u64, len: u64) -> Result<()
 ///
 /// # Safety
 /// The range must be one whole mapping that the caller owns, and whose contents it gives up.
-pub unsafe fn map_over(address: usize, len: usize, fd: BorrowedFd<'_>, private: bool) -> Result<()> {
+pub unsafe fn map_over(
+    address: usize,
+    len: usize,
+    fd: BorrowedFd<'_>,
+    private: bool,
+) -> Result<()> {
     if File::from(fd.try_clone_to_owned()?).metadata()?.len() < len as u64 {
         let message = "the segment is shorter than the mapping";
         return Err(Error::new(ErrorKind::InvalidInput, message));
@@ -76,7 +81,16 @@ pub unsafe fn map_over(address: usize, len: usize, fd: BorrowedFd<'_>, private: 
     };
     let access = libc::PROT_READ | libc::PROT_WRITE;
     // SAFETY: the caller owns the range that this replaces.
-    match unsafe { libc::mmap(address as *mut c_void, len, access, flags, fd.as_raw_fd(), 0) } {
+    match unsafe {
+        libc::mmap(
+            address as *mut c_void,
+            len,
+            access,
+            flags,
+            fd.as_raw_fd(),
+            0,
+        )
+    } {
         libc::MAP_FAILED => Err(Error::last_os_error()),
         _ => Ok(()),
     }

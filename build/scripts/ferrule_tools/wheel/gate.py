@@ -76,7 +76,7 @@ def check_auditwheel(current: Step, wheel: Path, target: Target, scratch: Path) 
     """A second opinion, from the tool that PyPI's users go by."""
     command: list[str | Path] = [sys.executable, "-m", "auditwheel", "show", "--json", wheel]
     output = current.run(command, env={**os.environ, "TMPDIR": str(scratch)})
-    verdict = json.loads(next(line for line in output.splitlines() if line.startswith("{")))
+    verdict = json.loads(output[output.index("{\n") :])
     if grafted := list(verdict["external_libs"]):
         raise ToolError(
             f"auditwheel would copy {', '.join(grafted)} into {wheel.name}.",
