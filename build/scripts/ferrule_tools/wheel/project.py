@@ -57,7 +57,7 @@ def load_project(path: Path) -> Project:
     config = load_config(pyproject) if pyproject.exists() else Config()
     system = _build_system(table, config, pyproject)
     requires = tuple(parse_requirement(text, pyproject) for text in system["requires"])
-    root = _source_root(folder)
+    root = folder if config.sources else _source_root(folder)
     revision = None
     reads_git = any(_READS_GIT.search(requirement.name) for requirement in requires)
     if reads_git and git(root, "rev-parse", "--show-toplevel") == str(root):
