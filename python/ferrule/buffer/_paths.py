@@ -74,10 +74,9 @@ class Rdma(Path):
         _rdma.serve()
 
     def connect(self, route: Route) -> None:
-        try:
-            self.transport(route)
-        except UnavailableError as error:
-            raise AbsentError(str(error)) from None
+        from ferrule.buffer import _rdma
+
+        _rdma.connect()
 
     def transport(self, route: Route) -> transfer.Transport:
         from ferrule.buffer import _rdma

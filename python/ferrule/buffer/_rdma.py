@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import os
 
-from ferrule._errors import UnavailableError
 from ferrule._native import devices
+from ferrule.buffer._errors import AbsentError, UnavailableError
 from ferrule.buffer._rdma_settings import overrides
 
 TYPE_CHECKING = False
@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 # What looking for ports gave, by the settings. Looking opens every device, so it is done once.
 _found: dict[object, Transport | str] = {}
 os.register_at_fork(after_in_child=_found.clear)
+_reported: set[str] = set()
 
 
 def transport() -> Transport:
@@ -34,3 +35,15 @@ def transport() -> Transport:
 def serve() -> None:
     transport()
     devices.rdma_serve(overrides())
+
+
+def connect() -> None:
+    """Having no device deserves no warning. Having one that is of no use deserves one."""
+    try:
+        transport()
+    except UnavailableError as error:
+        why, known = str(error), str(error) in _reported
+        _reported.add(why)
+        if known or not devices.rdma_survey(overrides())[0]:
+            raise AbsentError(why) from None
+        raise
