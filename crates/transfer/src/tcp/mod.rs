@@ -43,7 +43,13 @@ pub fn default_streams() -> usize {
 
 fn context() -> Result<&'static zmq::Context> {
     static CONTEXT: PerProcess<Result<zmq::Context>> = PerProcess::new();
-    let make = || Ok(zmq::Context::new(default_streams() as i32, 32_000)?);
+    let make = || {
+        // libzmq allocates each frame that it receives. glibc would hand the freed ones back to
+        // the kernel and fault them in again, which doubles a transfer's time, until it has seen
+        // a block of this size freed: that raises its thresholds. The block is never touched.
+        drop(std::hint::black_box(Vec::<u8>::with_capacity(16 << 20)));
+        Ok(zmq::Context::new(default_streams() as i32, 32_000)?)
+    };
     CONTEXT.get(make).as_ref().map_err(Clone::clone)
 }
 

@@ -1,0 +1,72 @@
+"""The process whose memory is read: it serves buffers, and a raw TCP stream of the same bytes."""
+
+import ctypes
+import mmap
+import os
+import pickle
+import re
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import ferrule
+from ferrule.buffer import RDMABuffer, TCPBuffer
+
+
+def _address(memory: memoryview) -> int:
+    return ctypes.addressof(ctypes.c_char.from_buffer(memory))
+
+
+def touched(size: int, byte: int) -> memoryview:
+    memory = memoryview(mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE))
+    ctypes.memset(_address(memory), byte, size)
+    return memory
+
+
+def peak_mib(pid: int) -> float:
+    status = Path(f"/proc/{pid}/status").read_text()
+    return int(re.findall(r"VmHWM:\s*(\d+)", status)[0]) / 1024
+
+
+def reset_peak(pid: int) -> float:
+    Path(f"/proc/{pid}/clear_refs").write_text("5")
+    return peak_mib(pid)
+
+
+class Owner:
+    buffers: dict[str, RDMABuffer]
+    address: int
+
+    def __init__(self, size: int) -> None:
+        with socket.create_server(("127.0.0.1", 0)) as listener:
+            listener.settimeout(60)
+            command = [sys.executable, __file__, str(size), str(listener.getsockname()[1])]
+            self._process = subprocess.Popen(command, stdout=subprocess.PIPE)
+            self.stream = listener.accept()[0]
+        assert self._process.stdout is not None
+        self.buffers, self.address = pickle.load(self._process.stdout)
+        self.pid = self._process.pid
+
+    def __enter__(self) -> "Owner":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.stream.close()
+        self._process.communicate()
+
+
+def _serve(size: int, port: int) -> None:
+    stream = socket.create_connection(("127.0.0.1", port))
+    stream.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    memory = touched(size, 1)
+    buffers = {"local": RDMABuffer(memory, "local"), "tcp": TCPBuffer(memory)}
+    ferrule.configure(tcp_encrypt=True)
+    buffers["curve"] = TCPBuffer(memory)
+    os.write(sys.stdout.fileno(), pickle.dumps((buffers, _address(memory))))
+    while request := stream.recv(8, socket.MSG_WAITALL):
+        stream.sendall(memory[: int.from_bytes(request, "little")])
+
+
+if __name__ == "__main__":
+    _serve(int(sys.argv[1]), int(sys.argv[2]))

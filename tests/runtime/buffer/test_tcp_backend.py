@@ -1,0 +1,299 @@
+"""Addresses, encryption, streams, and what the owner does with requests that are not its own."""
+
+import contextlib
+import os
+import random
+import select
+import signal
+import socket
+import struct
+import threading
+import zlib
+
+import pytest
+from buffer_peers import LARGE, PATIENCE, endless, is_pinned, pattern, wait_until
+
+from ferrule import FerruleError
+from ferrule._native import transfer
+from ferrule.buffer import (
+    BufferDroppedError,
+    OwnerLostError,
+    TCPBuffer,
+    TransferError,
+    TransferTimeoutError,
+    UnavailableError,
+)
+
+
+def _endpoint(handle):
+    host, _, port = handle._route.owner.address.rpartition(":")
+    return host.strip("[]"), int(port)
+
+
+def _altered(handle, *, address=None, server_key=None, key=None):
+    (owner, refusals), grant, *rest = handle.__getstate__()
+    owner = (
+        *owner[:4],
+        address or owner[4],
+        owner[5] if server_key is None else server_key or None,
+    )
+    altered = TCPBuffer.__new__(TCPBuffer)
+    altered.__setstate__(((owner, refusals), (key or grant[0], *grant[1:]), *rest))
+    return altered
+
+
+def _sockets(port, state):
+    """The local IPv4 addresses, in the kernel's hex, of sockets with that port and state."""
+    with open("/proc/net/tcp") as table:
+        rows = [line.split() for line in table]
+    return [row[1][:8] for row in rows if row[1].endswith(f":{port:04X}") and row[3] == state]
+
+
+def test_it_listens_on_loopback_alone_by_default():
+    with TCPBuffer(b"x") as handle:
+        assert _sockets(_endpoint(handle)[1], "0A") == ["0100007F"]
+
+
+@pytest.mark.parametrize(
+    ("address", "carried"),
+    [("127.0.0.2", "127.0.0.2"), ("localhost", "127.0.0.1"), ("[::1]", "::1")],
+)
+def test_the_setting_names_the_address(launch, address, carried):
+    if ":" in carried:
+        try:
+            socket.create_server(("::1", 0), family=socket.AF_INET6).close()
+        except OSError:
+            pytest.skip("this host has no IPv6 loopback")
+    owner = launch("tcp")
+    earlier = owner.offer(10)
+    owner.configure(buffer_address=address)
+    handle, reader = owner.offer(100_000), launch()
+    assert _endpoint(handle)[0] == carried
+    assert (reader.read(handle), reader.read(earlier)) == (pattern(100_000), pattern(10))
+
+
+@pytest.mark.parametrize("address", ["0.0.0.0", "::", "192.0.2.1"])
+def test_an_unusable_address_is_refused_by_name(configure, address):
+    configure(buffer_address=address)
+    with pytest.raises(FerruleError, match="FERRULE_BUFFER_ADDRESS"):
+        TCPBuffer(b"x")
+
+
+def test_a_large_transfer_uses_several_connections(launch, configure):
+    configure(tcp_streams=2)
+    owner = launch("tcp")
+    handle, memory = owner.offer(LARGE), bytearray(LARGE)
+    handle.read_into(bytearray(100)).get()
+    assert len(_sockets(_endpoint(handle)[1], "01")) == 1
+    handle.read_into(memory).get()
+    handle.write_from(pattern(LARGE, 1)).get()
+    assert len(_sockets(_endpoint(handle)[1], "01")) == 2
+    assert (memory == pattern(LARGE), owner.checksum(handle)) == (
+        True,
+        zlib.crc32(pattern(LARGE, 1)),
+    )
+
+
+def test_many_transfers_share_a_few_connections(launch):
+    handle = launch("tcp").offer(100_000)
+    for future in [handle.read_into(bytearray(100_000)) for _ in range(100)]:
+        future.get()
+    assert 1 <= len(_sockets(_endpoint(handle)[1], "01")) <= 5
+
+
+@contextlib.contextmanager
+def _tapped(handle):
+    """The handle by way of a relay for one connection, and all that passes through it."""
+    seen, (stop, stopper) = bytearray(), socket.socketpair()
+
+    def relay():
+        with listener.accept()[0] as near, socket.create_connection(_endpoint(handle)) as far:
+            while (ready := select.select([stop, near, far], [], [])[0][0]) is not stop:
+                seen.extend(data := ready.recv(1 << 16))
+                (far if ready is near else near).sendall(data)
+
+    with stop, stopper, socket.create_server(("127.0.0.1", 0)) as listener:
+        thread = threading.Thread(target=relay, daemon=True)
+        thread.start()
+        yield _altered(handle, address=f"127.0.0.1:{listener.getsockname()[1]}"), seen
+        stopper.send(b"x")
+        thread.join()
+
+
+@pytest.mark.parametrize("encrypt", [False, True])
+def test_curve_hides_the_bytes_and_the_capability(configure, encrypt):
+    configure(tcp_encrypt=encrypt)
+    secret, memory = b"the weights of the model", bytearray(24)
+    with TCPBuffer(secret) as handle, _tapped(handle) as (tapped, seen):
+        tapped.read_into(memory).get()
+    assert memory == secret
+    assert (secret in seen, handle._grant[0].to_bytes(16, "little") in seen) == (not encrypt,) * 2
+
+
+def test_an_encrypting_owner_serves_nobody_in_the_clear_or_under_another_key(launch):
+    handle, other = launch("curve").offer(10), launch("curve").offer(10)
+    memory = bytearray(10)
+    for server_key in ("", other.__getstate__()[0][0][5]):
+        with pytest.raises(OwnerLostError):
+            _altered(handle, server_key=server_key).read_into(memory).get()
+    assert memory == bytes(10)
+
+
+def test_a_reader_that_requires_encryption_refuses_an_owner_without(launch, configure):
+    handle = launch("tcp").offer(10)
+    configure(tcp_encrypt=True)
+    with pytest.raises(UnavailableError, match="in the clear"):
+        handle.write_from(bytes(10)).get()
+
+
+def test_capabilities_are_random_and_every_bit_counts():
+    handles = [TCPBuffer(b"x") for _ in range(64)]
+    keys = [handle._grant[0] for handle in handles]
+    assert all({key >> bit & 1 for key in keys} == {0, 1} for bit in range(1, 128))
+    for bit in range(128):
+        guess = _altered(handles[0], key=keys[0] ^ 1 << bit)
+        with pytest.raises(BufferDroppedError):
+            guess.read_into(bytearray(1)).get()
+        guess.drop().get()
+    handles[0].read_into(bytearray(1)).get()
+    assert f"{keys[0]:x}" not in repr(handles[0]) and str(keys[0]) not in repr(handles[0])
+    for handle in handles:
+        handle.drop().get()
+
+
+class Dealer:
+    """Just enough of ZMTP 3.0 to send the test's own owner any request."""
+
+    def __init__(self, handle):
+        self.key = handle._grant[0].to_bytes(16, "little")
+        self.socket = socket.socket()
+        self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+        self.socket.settimeout(PATIENCE)
+        self.socket.connect(_endpoint(handle))
+        self.input = self.socket.makefile("rb")
+        self.socket.sendall((b"\xff" + bytes(8) + b"\x7f\3\0NULL").ljust(64, b"\0"))
+        self.input.read(64)
+        self._send(4, b"\5READY\x0bSocket-Type\0\0\0\6DEALER")
+        self._receive()
+
+    def _send(self, flags, body):
+        self.socket.sendall(struct.pack(">BQ", flags | 2, len(body)) + body)
+
+    def _receive(self):
+        size = self.input.read(8 if self.input.read(1)[0] & 2 else 1)
+        return self.input.read(int.from_bytes(size, "big"))
+
+    def header(self, write, offset, size, start=0, count=None, version=1):
+        numbers = struct.pack("<4Q", start, size if count is None else count, offset, size)
+        return struct.pack("<BQBBB", version, 7, 0, write, 0) + self.key + numbers
+
+    def send(self, header, payload=b""):
+        self._send(1, header)
+        self._send(0, payload)
+
+    def ask(self, header, payload=b""):
+        self.send(header, payload)
+        return self._receive(), self._receive()
+
+    def close(self):
+        self.input.close()
+        self.socket.close()
+
+
+def test_the_owner_checks_every_request(launch):
+    owner = launch("tcp")
+    handle = owner.offer(100, margin=50)
+    with contextlib.closing(Dealer(handle)) as dealer:
+        assert dealer.ask(dealer.header(False, 10, 5)) == (b"", pattern(100)[10:15])
+        for header, payload, complaint in [
+            (dealer.header(False, 96, 5), b"", b"outside"),
+            (dealer.header(True, 2**64 - 1, 2), b"xx", b"outside"),
+            (dealer.header(True, 0, 100, start=99, count=2), b"xx", b"malformed"),
+            (dealer.header(True, 0, 4), b"x" * 200, b"malformed"),
+            (dealer.header(True, 0, 4) + dealer.header(True, 99, 4)[10:], b"x" * 8, b"outside"),
+            (dealer.header(False, 0, 4, version=9), b"", b"same version"),
+            (b"", b"", b"malformed"),
+        ]:
+            status, reply = dealer.ask(header, payload)
+            assert (complaint in status, reply) == (True, b""), status
+        assert owner.contents(handle) == bytes(50) + pattern(100) + bytes(50)
+        rng = random.Random(0)
+        for _ in range(300):
+            header = bytearray(dealer.header(True, 20, 4))
+            header[rng.randrange(10, len(header))] = rng.randrange(256)
+            assert b"bug" not in dealer.ask(header, b"\xff" * 4)[0]
+    contents = owner.contents(handle)
+    assert contents[:50] == contents[150:] == bytes(50)
+
+
+def test_noise_and_oversized_frames_do_not_stop_the_owner(launch):
+    handle = launch("tcp").offer(100)
+    for seed in range(20):
+        with socket.create_connection(_endpoint(handle)) as noise:
+            noise.sendall(pattern(500, seed))
+    with contextlib.closing(Dealer(handle)) as dealer:
+        dealer.socket.sendall(struct.pack(">BQ", 2, 1 << 40))
+        assert dealer.input.read() == b""
+    memory = bytearray(100)
+    handle.read_into(memory).get()
+    assert memory == pattern(100)
+
+
+def test_a_reader_that_stops_reading_makes_the_drop_time_out():
+    memory = bytearray(1 << 20)
+    handle = TCPBuffer(memory)
+    with contextlib.closing(Dealer(handle)) as dealer:
+        for _ in range(64):
+            dealer.send(dealer.header(False, 0, len(memory)))
+        # Requests are served in order, so once this one has landed the replies are queued.
+        dealer.send(dealer.header(True, 0, 1), b"\1")
+        wait_until(lambda: memory[0] == 1)
+        with pytest.raises(TransferTimeoutError, match="still held"):
+            handle.drop(timeout=0.2).get()
+        assert is_pinned(memory)
+    handle.drop().get()
+    assert not is_pinned(memory)
+
+
+def test_a_broken_connection_to_a_live_owner_is_replaced(launch):
+    owner = launch("tcp")
+    handle = owner.offer(1 << 20)
+    owner.signal(signal.SIGSTOP)
+    with pytest.raises(TransferTimeoutError):
+        handle.read_into(bytearray(10), timeout=0.05).get()
+    owner.signal(signal.SIGCONT)
+    memory = bytearray(10)
+    handle.read_into(memory, 500).get()
+    assert memory == pattern(1 << 20)[500:510]
+
+
+@pytest.mark.slow
+def test_an_owner_that_takes_no_data_for_the_peer_timeout_is_lost(launch, configure):
+    configure(tcp_peer_timeout=1)
+    owner = launch("tcp")
+    handle = owner.offer(1 << 20)
+    handle.read_into(bytearray(1)).get()
+    owner.signal(signal.SIGSTOP)
+    with pytest.raises(OwnerLostError):
+        endless(handle, bytearray(1 << 20), True).submit(PATIENCE).get()
+
+
+def test_no_descriptor_survives_exec():
+    def inheritable():
+        found = set()
+        for name in os.listdir("/proc/self/fd"):
+            with contextlib.suppress(OSError):
+                found |= {name} if os.get_inheritable(int(name)) else set()
+        return found
+
+    with TCPBuffer(b"x") as handle:
+        handle.read_into(bytearray(1)).get()
+        links = [os.readlink(f"/proc/self/fd/{name}") for name in inheritable() if int(name) > 2]
+    assert not [link for link in links if link.startswith(("socket", "anon_inode", "/memfd"))]
+
+
+def test_a_cpp_exception_in_libzmq_becomes_a_python_exception():
+    with pytest.raises(TransferError, match=r"C\+\+ exception in libzmq"):
+        transfer.provoke_cpp_exception()
+    with TCPBuffer(b"x") as handle:
+        handle.read_into(bytearray(1)).get()
