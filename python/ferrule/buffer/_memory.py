@@ -75,9 +75,9 @@ def for_source(src: Any) -> Block:
     if isinstance(src, RawMemory):
         return src._block
     view = tensor.describe(src, lazy=True)
-    if view.conj or view.neg:
-        return for_source(tensor.plain(src))
-    return Block(view, False) if view.device == "cpu" else _on_device(src, "src", False)[0]
+    if view.device != "cpu":
+        return _on_device(src, "src", False)[0]
+    return Block(tensor.describe(tensor.plain(src)) if view.conj or view.neg else view, False)
 
 
 def for_destination(dst: Any) -> tuple[Block, Finish | None]:
@@ -85,14 +85,14 @@ def for_destination(dst: Any) -> tuple[Block, Finish | None]:
     if isinstance(dst, RawMemory):
         return dst._block, None
     view = tensor.describe(dst, writable=True, lazy=True)
-    if view.conj or view.neg:
-        return _stand_in(view)
-    return (Block(view, True), None) if view.device == "cpu" else _on_device(dst, "dst", True)
+    if view.device != "cpu":
+        return _on_device(dst, "dst", True)
+    return _stand_in(view) if view.conj or view.neg else (Block(view, True), None)
 
 
 def _stand_in(view: tensor.View) -> tuple[Block, Finish | None]:
     """A conj or neg view stores other bits than it shows, so torch must do the last copy."""
-    if view.device == "cpu" and not (block := Block(view, True)).writable:
+    if not (block := Block(view, True)).writable:
         return block, None
     staged = tensor.empty(view.shape, view.dtype)
     return Block(tensor.describe(staged), True), lambda: tensor.copy(view.obj, staged)

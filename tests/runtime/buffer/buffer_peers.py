@@ -19,6 +19,7 @@ from pathlib import Path
 
 import ferrule
 from ferrule import buffer
+from ferrule._native import devices
 from ferrule.buffer import RawMemory, RDMAAction, RDMABuffer
 
 SMALL_SCALE = os.environ.get("FERRULE_TEST_SCALE") == "small"
@@ -76,9 +77,10 @@ def is_pinned(memory):
 
 
 def resources():
-    """Descriptors, resident bytes and registered buffers."""
+    """Descriptors, resident bytes and what is registered here and with a NIC."""
     pages = int(Path("/proc/self/statm").read_text().split()[1])
-    return len(os.listdir("/proc/self/fd")), pages * os.sysconf("SC_PAGE_SIZE"), buffer.stats()
+    registered = buffer.stats(), devices.rdma_stats()["registrations"]
+    return len(os.listdir("/proc/self/fd")), pages * os.sysconf("SC_PAGE_SIZE"), registered
 
 
 def refuse_process_vm(calls):

@@ -168,6 +168,7 @@ class Dealer:
         self.key = handle._grant[0].to_bytes(16, "little")
         self.socket = socket.socket()
         self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+        self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self.socket.settimeout(PATIENCE)
         self.socket.connect(_endpoint(handle))
         self.input = self.socket.makefile("rb")
