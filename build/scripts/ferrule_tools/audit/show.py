@@ -9,6 +9,8 @@ from ferrule_tools.text import plain
 
 # How many files of one rule are spelled out before the rest are counted.
 _SHOWN = {"error": 3, "warning": 1}
+# Punctuation that is markup anywhere; a dot or dash only where it starts a list or a bare link.
+_MARKUP = re.compile(r"[\\`*_\[\]<>&|~#$@!:]|^[-+=]|(?<=[wW]{3})\.|(?<=\d)[.)](?=\s|$)")
 
 Line = tuple[int, str, str]  # depth, label, text
 
@@ -31,9 +33,7 @@ def render_markdown(report: Report, *, everything: bool = False) -> str:
 
 def literal(text: str) -> str:
     """Markdown that shows exactly this text: no link, tag, emphasis, mention or table cell."""
-    return re.sub(
-        r"([!-/:-@\[-`{-~])", lambda m: m[1] if m[1] in ",;'" else f"\\{m[1]}", plain(text)
-    )
+    return _MARKUP.sub(r"\\\g<0>", plain(text))
 
 
 def _verdict(report: Report) -> str:

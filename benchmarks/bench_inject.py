@@ -1,0 +1,52 @@
+"""Injecting the runtime.
+
+Whole commands, each into a new environment with no pip, with the wheel of cloudpickle at hand.
+Only `inject` also audits the wheels and imports the result.
+"""
+
+import os
+import subprocess
+import sys
+import tempfile
+import venv
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from uv import find_uv_bin
+
+from benchmarks.harness import Row, interleaved
+
+REPEAT = 7
+INJECT = (sys.executable, "-m", "ferrule_tools", "inject")
+
+
+def _run(*command: str | Path) -> None:
+    subprocess.run(command, check=True, capture_output=True)
+
+
+def run() -> Iterator[Row]:
+    runtime = Path(os.environ["FERRULE_WHEEL"]).absolute()
+    with tempfile.TemporaryDirectory() as scratch:
+        _run(sys.executable, "-m", "pip", "download", "cloudpickle", "-d", scratch)
+        wheels = [runtime, *Path(scratch).glob("*.whl")]
+
+        def into_new(command: Callable[[Path], list[str | Path]]) -> Callable[[], None]:
+            prefixes = [Path(tempfile.mkdtemp(dir=scratch)) for _ in range(REPEAT + 1)]
+            for prefix in prefixes:
+                venv.create(prefix, symlinks=True)
+            return lambda: _run(*command(prefixes.pop() / "bin/python"))
+
+        pip = [sys.executable, "-m", "pip", "--python"]
+        uv = [find_uv_bin(), "pip", "install", "--no-index", "--no-cache", "--python"]
+        times = interleaved(
+            {
+                "given": into_new(lambda python: [*INJECT, *wheels, "--python", python]),
+                "fetched": into_new(lambda python: [*INJECT, runtime, "--python", python]),
+                "pip": into_new(lambda python: [*pip, python, "install", "--no-index", *wheels]),
+                "uv": into_new(lambda python: [*uv, python, *wheels]),
+            },
+            repeat=REPEAT,
+        )
+    given, fetched = times.pop("given"), times.pop("fetched")
+    yield Row("The runtime and cloudpickle", "s", given, times, "1 s", given < 1)
+    yield Row("The same, cloudpickle from the day's download", "s", fetched, {}, "1 s", fetched < 1)

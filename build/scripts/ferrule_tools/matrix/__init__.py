@@ -1,0 +1,1 @@
+"""Runs one wheel's tests on many versions of torch and Python."""

@@ -1,0 +1,115 @@
+"""Makes a cell's environment, and proves that it holds the torch and Python that it names."""
+
+import json
+import os
+import re
+import shutil
+import sys
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from ferrule_tools.cache import cache_root, evict
+from ferrule_tools.conda import conda_environment
+from ferrule_tools.errors import ToolError
+from ferrule_tools.matrix.cells import NEWEST, NONE, Cell
+from ferrule_tools.progress import Step, step
+from ferrule_tools.venvs import make_venv, uv
+
+PLUGIN = "ferrule_matrix_plugin"
+_VERSIONS = """
+import importlib.util, json, platform
+torch = __import__("torch").__version__ if importlib.util.find_spec("torch") else None
+print("versions:", json.dumps([torch, platform.python_version()]))
+"""
+
+
+@dataclass(frozen=True)
+class Environment:
+    executable: Path
+    torch: str | None
+    python: str
+
+    def variables(self) -> dict[str, str]:
+        """Ours, without whatever would let another Python's packages or options in."""
+        foreign = ("PYTHONPATH", "PYTHONHOME", "PYTEST_ADDOPTS", "PYTEST_PLUGINS", "VIRTUAL_ENV")
+        env = {key: value for key, value in os.environ.items() if key not in foreign}
+        path = os.pathsep.join([str(self.executable.parent), env.get("PATH", os.defpath)])
+        return {**env, "PATH": path, "PYTHONNOUSERSITE": "1"}
+
+
+@contextmanager
+def environment(
+    cell: Cell, requirements: Sequence[str | Path], *, discard: bool
+) -> Iterator[Environment]:
+    """A new virtual environment, over a cached conda-forge one unless `discard` is set."""
+    with ExitStack() as cleanup:
+        base = _base(cell, discard)
+        if discard:
+            cleanup.callback(evict, base)
+        # Beside uv's cache, so that gigabytes are linked rather than copied.
+        (parent := cache_root() / "matrix").mkdir(exist_ok=True)
+        folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(dir=parent)))
+        with step(f"install the wheel for {cell}") as install:
+            python = make_venv(install, folder, base / "bin/python", system_site=True)
+            options = [*_torch_options(cell, folder), *(["--no-cache"] * discard)]
+            uv(install, ["pip", "install", "--python", python, *options, *requirements])
+            (site,) = folder.glob("lib/python*/site-packages")
+            script = Path(__file__).parents[1] / "scripts/matrix_plugin.py"
+            shutil.copy(script, site / f"{PLUGIN}.py")
+            made = _verified(cell, python, install)
+        yield made
+
+
+def newest_torch() -> str:
+    """The version that the index gives today."""
+    with step("ask the index for its newest torch") as asking, tempfile.TemporaryDirectory() as tmp:
+        (request := Path(tmp, "request.in")).write_text("torch")
+        options = ["--no-deps", "--no-header", "--python", sys.executable, "--python-version=3.13"]
+        answer = uv(asking, ["pip", "compile", *options, str(request)])
+    if not (match := re.search(r"^torch==(\d+\.\d+\S*)", answer, re.MULTILINE)):
+        raise ToolError("The index did not name a version of torch.", detail=answer)
+    return match[1]
+
+
+def _base(cell: Cell, private: bool) -> Path:
+    name, specs = f"python-{cell.python}", [f"python={cell.python}"]
+    if cell.source.startswith("cpu"):
+        name = f"torch-{cell.torch}-{name}"
+        specs += [f"pytorch={cell.torch}.*={cell.source}*", "numpy" + "<2" * _before_numpy_2(cell)]
+    return conda_environment(f"{name}-once" if private else name, specs)
+
+
+def _before_numpy_2(cell: Cell) -> bool:
+    """These releases were compiled against numpy 1, and their metadata does not say so."""
+    return cell.release < (2, 3)
+
+
+def _torch_options(cell: Cell, folder: Path) -> list[str]:
+    if cell.source == "pypi":
+        torch = f"torch=={newest_torch()}" if cell.torch == NEWEST else f"torch=={cell.torch}.*"
+        return [torch, "numpy" + "<2" * _before_numpy_2(cell)]
+    # uv does not look into the base, and would cover its torch if anything asked for one.
+    (excludes := folder / "excludes.txt").write_text("torch\n" + "numpy\n" * (cell.torch != NONE))
+    return [f"--excludes={excludes.as_uri()}"]
+
+
+def _verified(cell: Cell, python: Path, current: Step) -> Environment:
+    env = Environment(python, None, "").variables()
+    fix = f"The torch of {cell} does not import. If its cache is damaged, delete {cache_root()}."
+    output = current.run([python, "-c", _VERSIONS], env=env, cwd=python.parent, fix=fix)
+    torch, version = json.loads(output.rpartition("versions:")[2].partition("\n")[0])
+    check_versions(cell, torch, version)
+    return Environment(python, torch, version)
+
+
+def check_versions(cell: Cell, torch: str | None, python: str) -> None:
+    release = ".".join(torch.split(".")[:2]) if torch else NONE
+    right_torch = release != NONE if cell.torch == NEWEST else release == cell.torch
+    if not right_torch or not python.startswith(f"{cell.python}."):
+        raise ToolError(
+            f"The cell {cell} runs torch {torch or NONE} on Python {python}.",
+            "Look for a requirement of the wheel or the tests that brings another torch.",
+        )

@@ -1,0 +1,117 @@
+"""The matrix's results as a grid, Markdown, JUnit and JSON."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+from xml.etree import ElementTree
+
+from ferrule_tools.audit.show import literal
+from ferrule_tools.errors import UsageError
+from ferrule_tools.matrix.runner import Matrix
+from ferrule_tools.matrix.suite import Result
+from ferrule_tools.text import plain
+
+START, END = "<!-- matrix -->", "<!-- /matrix -->"
+_HEADINGS = (
+    "Cell", "torch", "Python", "Build", "Passed", "Failed", "Skipped", "Left out", "Time", "Result",
+)  # fmt: skip
+_FAILURES_SHOWN = 10
+
+
+def grid(matrix: Matrix) -> str:
+    rows = [_HEADINGS, *(tuple(map(plain, _row(result))) for result in matrix.results)]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = [plain(f"{label}: {text}") for label, text in _remarks(matrix)]
+    lines += ["", plain(matrix.wheel), f"sha256 {matrix.sha256}", ""]
+    lines += ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    return "\n".join(lines).lstrip()
+
+
+def markdown(matrix: Matrix) -> str:
+    lines = [f"{literal(matrix.wheel)}, sha256 `{matrix.sha256}`", ""]
+    rows = [_HEADINGS, ("---",) * len(_HEADINGS)]
+    rows += [tuple(map(literal, _row(result))) for result in matrix.results]
+    lines += [f"| {' | '.join(row)} |" for row in rows]
+    remarks = [f"- {literal(label)}: {literal(text)}" for label, text in _remarks(matrix)]
+    return "\n".join([*lines, "", *remarks]).rstrip() + "\n"
+
+
+def to_json(matrix: Matrix) -> dict[str, Any]:
+    cells = [
+        {key: value for key, value in vars(result).items() if key not in ("junit", "log")}
+        | {"ok": result.ok, "failed": len(result.failures), "skipped": result.skipped}
+        for result in matrix.results
+    ]
+    return {"ok": matrix.ok, "wheel": matrix.wheel, "sha256": matrix.sha256, "cells": cells}
+
+
+def junit(matrix: Matrix) -> bytes:
+    """One suite for each cell. A cell that failed as a whole gets a test case that says why."""
+    root = ElementTree.Element("testsuites", name=plain(matrix.wheel))
+    for result in matrix.results:
+        suite = ElementTree.Element("testsuite", tests="0", errors="0", failures="0", skipped="0")
+        with suppress(ElementTree.ParseError):
+            suite = next(ElementTree.fromstring(result.junit).iter("testsuite"), suite)
+        suite.set("name", result.cell)
+        for case in suite.iter("testcase"):
+            case.set("classname", f"{result.cell}.{case.get('classname', '')}")
+        if result.problem:
+            case = ElementTree.SubElement(suite, "testcase", classname=result.cell, name="cell")
+            ElementTree.SubElement(case, "error", message=plain(result.problem))
+            for count in ("tests", "errors"):
+                suite.set(count, str(int(suite.get(count, "0")) + 1))
+        root.append(suite)
+    document: bytes = ElementTree.tostring(root, encoding="utf-8", xml_declaration=True)
+    return document
+
+
+def write(matrix: Matrix, folder: Path) -> None:
+    (folder / "junit.xml").write_bytes(junit(matrix))
+    (folder / "matrix.md").write_text(markdown(matrix), encoding="utf-8")
+    for result in matrix.results:
+        log = folder / f"{result.cell.replace('/', '-')}.log"
+        log.write_text(result.log, encoding="utf-8", errors="replace")
+
+
+def split_page(page: Path) -> tuple[str, str]:
+    """The text before and after the place for the table."""
+    before, start, rest = page.read_text(encoding="utf-8").partition(f"\n{START}\n")
+    _, end, after = rest.partition(END)
+    if not (start and end):
+        raise UsageError(f"{page} has no place for the table.", f"Add the lines {START} and {END}.")
+    return before + start, end + after
+
+
+def update_page(matrix: Matrix, page: Path) -> None:
+    before, after = split_page(page)
+    page.write_text(before + markdown(matrix) + after, encoding="utf-8")
+
+
+def _row(result: Result) -> tuple[str, ...]:
+    counts = (result.passed, len(result.failures), result.skipped, sum(result.left_out.values()))
+    return (
+        result.cell,
+        result.torch or ("none" if result.python else "?"),
+        result.python or "?",
+        result.origin,
+        *map(str, counts),
+        f"{result.seconds:.0f} s",
+        "ok" if result.ok else "FAILED",
+    )
+
+
+def _remarks(matrix: Matrix) -> Iterator[tuple[str, str]]:
+    skips: dict[str, list[str]] = {}
+    for result in matrix.results:
+        for reason, count in result.skips.items():
+            skips.setdefault(reason, []).append(f"{count} on {result.cell}")
+    for reason, places in sorted(skips.items()):
+        yield f"skipped ({', '.join(places)})", reason or "no reason given"
+    for result in matrix.results:
+        if result.problem:
+            yield f"failed on {result.cell}", result.problem
+        for test in result.failures[:_FAILURES_SHOWN]:
+            yield f"failed on {result.cell}", test
+        if (rest := len(result.failures) - _FAILURES_SHOWN) > 0:
+            yield f"failed on {result.cell}", f"{rest} more"

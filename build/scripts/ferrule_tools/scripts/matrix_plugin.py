@@ -1,0 +1,63 @@
+"""A pytest plugin for a cell of the matrix: chooses the tests, and tells what became of them."""
+
+import json
+import os
+import sys
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+_ORDERS = json.loads(os.environ["FERRULE_MATRIX_ORDERS"])
+_left_out: Counter[str] = Counter()
+_outcomes: dict[str, str] = {}
+_skips: Counter[str] = Counter()
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    for marker in (*_ORDERS["leave_out"], "mixed"):
+        config.addinivalue_line("markers", f"{marker}: left out of the matrix's cells")
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
+    kept: list[pytest.Item] = []
+    dropped: list[pytest.Item] = []
+    for item in items:
+        if _ORDERS["mixed"]:
+            reason = None if item.get_closest_marker("mixed") else ""
+        else:
+            reason = next(filter(item.get_closest_marker, ("mixed", *_ORDERS["leave_out"])), None)
+        (kept if reason is None else dropped).append(item)
+        _left_out.update([reason] if reason else [])
+    config.hook.pytest_deselected(items=dropped)
+    items[:] = kept
+
+
+def pytest_runtest_logreport(report: pytest.TestReport) -> None:
+    if report.when == "call" or not report.passed:
+        _record(report)
+
+
+def pytest_collectreport(report: pytest.CollectReport) -> None:
+    if not report.passed:
+        _record(report)
+
+
+def _record(report: Any) -> None:
+    if _outcomes.get(report.nodeid) != "failed":
+        _outcomes[report.nodeid] = report.outcome
+    if report.skipped and hasattr(report, "wasxfail"):
+        _skips[f"expected to fail: {report.wasxfail}"] += 1
+    elif report.skipped:
+        reason = report.longrepr[2].removeprefix("Skipped").removeprefix(": ")
+        _skips["" if reason == "unconditional skip" else reason] += 1
+
+
+def pytest_sessionfinish() -> None:
+    files = (getattr(sys.modules.get(name), "__file__", None) for name in _ORDERS["modules"])
+    prefix = Path(sys.prefix).resolve()
+    strays = [file for file in files if file and prefix not in Path(file).resolve().parents]
+    summary = {"outcomes": _outcomes, "skips": _skips, "left_out": _left_out, "strays": strays}
+    Path(_ORDERS["summary"]).write_text(json.dumps(summary))

@@ -1,0 +1,195 @@
+"""`ferrule-tools matrix`, on somebody else's wheel and tests."""
+
+import hashlib
+import json
+import os
+import re
+import shutil
+import sys
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+from fixture_targets import pure_wheel
+from markdown_it import MarkdownIt
+
+from ferrule_tools.cache import cache_root
+from ferrule_tools.cli import main
+from ferrule_tools.errors import ToolError
+from ferrule_tools.matrix import cells, environments
+from ferrule_tools.matrix.runner import run_matrix
+
+PYTHON = "{}.{}".format(*sys.version_info)
+HERE = f"none/{PYTHON}"
+PASSES = "import demo, pytest\ndef test_passes(): assert demo.VERSION == '1.0'\n"
+
+
+@pytest.fixture
+def matrix(tmp_path, capsys):
+    """Runs the command on one file of tests, and returns its JSON."""
+    project = tmp_path / "a project"
+    (project / "tests").mkdir(parents=True)
+
+    def run(source, *arguments, status=0, torch=HERE, requires=()):
+        (project / "tests/test_demo.py").write_text(source)
+        run.wheel = pure_wheel(tmp_path, "demo", requires=requires)
+        words = [run.wheel, "--tests", project / "tests", "--torch", torch, "-o", run.out]
+        ended = main(["matrix", "--json", *map(str, [*words, *arguments])])
+        output = capsys.readouterr()
+        assert ended == status, output.err
+        return {**json.loads(output.out), "said": output.err}
+
+    run.project, run.out = project, tmp_path / "out"
+    return run
+
+
+def named(chosen):
+    return [str(cell) for cell in chosen]
+
+
+def test_the_default_cells():
+    assert " ".join(named(cells.select(None))) == (
+        "none/3.10 none/3.15 2.0/3.10 2.4/3.11 2.7/3.12 2.10/3.14 2.14/3.13 pypi/3.13"
+    )
+
+
+def test_full_has_every_minor_release_even_those_newer_than_the_table():
+    chosen = cells.with_later_releases(cells.select(None, full=True), "2.19.1")
+    assert [cell.torch for cell in chosen[2:]] == [*(f"2.{n}" for n in range(19)), "pypi"]
+
+
+def test_picking_cells():
+    assert named(cells.select("2.4, 2.10,2.4")) == ["2.4/3.11", "2.10/3.14"]
+    assert named(cells.select("none/3.12,oldest,newest-cpu")) == [
+        "none/3.12",
+        "2.0/3.10",
+        "2.14/3.13",
+    ]
+    assert cells.select("2.40")[0].source == "pypi"
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ["--torch", "2.4.1"],
+        ["--torch", ""],
+        ["--full"],
+        ["--tests", "absent"],
+        ["--timeout", "0"],
+        ["--page", __file__],
+        ["--page", "absent.md"],
+        ["--pytest-args", "'"],
+    ],
+)
+def test_bad_usage_is_refused_before_any_work(arguments, matrix):
+    assert "> install" not in matrix(PASSES, *arguments, status=2)["said"]
+
+
+@pytest.mark.parametrize(
+    ("cell", "torch", "python"),
+    [
+        ("2.1/3.11", "2.10.0", "3.11.2"),
+        ("2.4/3.1", "2.4.1", "3.11.2"),
+        ("2.4/3.11", None, "3.11.2"),
+        ("pypi/3.11", None, "3.11.2"),
+        ("none/3.11", "2.4.1", "3.11.2"),
+    ],
+)
+def test_a_cell_must_run_what_it_names(cell, torch, python):
+    with pytest.raises(ToolError, match="runs torch"):
+        environments.check_versions(cells.select(cell)[0], torch, python)
+
+
+@pytest.mark.slow
+def test_counts_and_reports(matrix, tmp_path):
+    source = PASSES + (
+        "@pytest.mark.slow\ndef test_slow(): 1/0\n"
+        "@pytest.mark.gpu\ndef test_gpu(): 1/0\n"
+        "@pytest.mark.lab\ndef test_lab(): 1/0\n"
+        "def test_skips(): pytest.skip('no <b>float8</b> | [x](y) \\x1b[2J')\n"
+        "def test_group(): import six\n"
+    )
+    (matrix.project / "pyproject.toml").write_text('[dependency-groups]\nmatrix = ["six"]\n')
+    # A source tree that pytest would otherwise put first on sys.path.
+    (matrix.project / "tests/__init__.py").touch()
+    (matrix.project / "demo.py").write_text("VERSION = 'source'")
+    (page := tmp_path / "page.md").write_text("top\n<!-- matrix -->\nold\n<!-- /matrix -->\nend\n")
+    result = matrix(source, "--page", page, requires=["torch"])
+
+    (cell,) = result["cells"]
+    assert (cell["passed"], cell["failed"], cell["skipped"], cell["torch"]) == (2, 0, 1, None)
+    assert "left out: 1 gpu, 1 lab, 1 slow" in result["said"]
+    assert hashlib.sha256(matrix.wheel.read_bytes()).hexdigest() in result["said"]
+    (suite,) = ElementTree.parse(matrix.out / "junit.xml").getroot()
+    assert (suite.get("name"), suite.get("tests"), suite.get("skipped")) == (HERE, "3", "1")
+    table = (matrix.out / "matrix.md").read_text()
+    assert page.read_text() == f"top\n<!-- matrix -->\n{table}<!-- /matrix -->\nend\n"
+    html = MarkdownIt().enable("table").render(table)
+    assert f"<td>{HERE}</td>" in html
+    assert not re.search("<b>|<a |\x1b", html)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("source", "arguments", "said"),
+    [
+        ("", [], "No test ran"),
+        ("import pytest\ndef test_a(): pytest.skip('why')", [], "No test ran"),
+        (PASSES + "@pytest.mark.skip\ndef test_a(): pass", [], "no reason"),
+        (PASSES + "def test_a(): import os; os.abort()", [], "killed"),
+        (PASSES + "import atexit, os; atexit.register(os._exit, 3)", [], "status 3"),
+        (PASSES + "def test_a(): import time; time.sleep(99)", ["--timeout=2"], "did not finish"),
+        (PASSES, ["--pytest-args=-o pythonpath=."], "not the wheel"),
+    ],
+)
+def test_a_cell_fails_as_a_whole(source, arguments, said, matrix):
+    (matrix.project / "pytest.ini").touch()
+    (matrix.project / "demo.py").write_text("VERSION = '1.0'")
+    assert said in matrix(source, *arguments, status=1)["cells"][0]["problem"]
+    assert said in ElementTree.parse(matrix.out / "junit.xml").find(".//error").get("message")
+
+
+@pytest.mark.slow
+def test_every_cell_runs_when_one_cannot_be_made(matrix, capsys):
+    result = matrix(PASSES + "def test_fails(): 1/0", torch=f"none/3.99,{HERE}", status=1)
+    unmade, ran = result["cells"]
+    assert "Could not install python-3.99" in unmade["problem"]
+    assert (ran["passed"], ran["failed"]) == (1, 1)
+    assert ran["failures"][0].endswith("test_demo.py::test_fails")
+    assert "ZeroDivisionError" in (matrix.out / f"none-{PYTHON}.log").read_text()
+
+    words = [matrix.wheel, "--tests", matrix.project, "--torch", HERE, "-o", matrix.out]
+    assert main(["matrix", *map(str, words)]) == 1
+    assert re.fullmatch(
+        rf"{HERE} +none +\S+ +1 +1 +0 +0 .*FAILED", capsys.readouterr().out.splitlines()[-1]
+    )
+
+
+@pytest.mark.slow
+def test_discarding_leaves_no_environment(tmp_path):
+    note = f"open('{tmp_path}/used', 'w').write(sys.prefix + '\\n' + sys.base_prefix)"
+    (tmp_path / "test_demo.py").write_text(f"{PASSES}import sys\n{note}")
+    wheel = pure_wheel(tmp_path, "demo")
+    assert run_matrix(wheel, tmp_path, cells.select(HERE), discard=True).ok
+    used = (tmp_path / "used").read_text().splitlines()
+    assert all(Path(p).is_relative_to(cache_root()) and not os.path.exists(p) for p in used)
+
+
+@pytest.mark.slow
+def test_the_mixed_job_pairs_the_oldest_torch_with_the_newest(matrix, tmp_path, monkeypatch):
+    """The torches are stand-ins from a folder: real ones are gigabytes, and CI runs those."""
+    for version in ("2.41.0", "2.42.0", "2.43.0"):
+        files = {"torch.py": f"__version__ = {version!r}"}
+        shutil.move(pure_wheel(tmp_path, "torch", version, files=files), matrix.project)
+    monkeypatch.setenv("UV_FIND_LINKS", matrix.project.as_uri())
+    source = PASSES + (
+        "import os, subprocess, torch\n"
+        "@pytest.mark.mixed\n"
+        "def test_mixed():\n"
+        "    code = 'import demo, torch; print(torch.__version__)'\n"
+        "    other = subprocess.check_output([os.environ['MATRIX_NEWEST_PYTHON'], '-c', code])\n"
+        "    assert (torch.__version__, other) == ('2.41.0', b'2.43.0\\n')\n"
+    )
+    result = matrix(source, torch=f"2.43/{PYTHON},2.41/{PYTHON},2.42/{PYTHON}")
+    assert [cell["passed"] for cell in result["cells"]] == [1, 1, 1, 1]
+    assert result["cells"][-1]["torch"] == "2.41.0 with 2.43.0"
