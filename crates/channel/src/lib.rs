@@ -1,1 +1,44 @@
-//! Framed messages over sockets.
+//! Framed messages between the processes of a job.
+//!
+//! Each process has one [`Node`]. A [`Conn`] joins a caller to one named [`Inbox`] of a node, and
+//! carries requests one way and replies the other. A thread that waits for a frame reads the
+//! socket itself, so a round trip has no thread hop. The node's own thread does the rest: it
+//! admits peers, writes what a full socket refused, reads the replies that nobody is waiting
+//! for, and keeps the heartbeats.
+
+#![forbid(unsafe_code)]
+
+mod calls;
+mod cipher;
+mod conn;
+mod frame;
+mod greeting;
+mod inbox;
+mod node;
+mod opening;
+mod outbox;
+mod reactor;
+mod stream;
+
+pub use calls::{Ticket, Waited};
+pub use cipher::{key_pair, seal_for, unseal};
+pub use conn::Conn;
+pub use frame::{Decoder, Frame, Header, Kind};
+pub use inbox::{Inbox, Received};
+pub use node::Node;
+pub use opening::{Hello, Secret, Target};
+pub use outbox::SMALL;
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+/// A panic in one thread must not take every connection of the process with it.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Makes this process the parent of every descendant whose own parent dies.
+pub fn adopt_orphans() -> std::io::Result<()> {
+    Ok(rustix::process::set_child_subreaper(Some(
+        rustix::process::getpid(),
+    ))?)
+}

@@ -1,7 +1,0 @@
-//! `ferrule._native.channel`.
-
-use pyo3::prelude::*;
-
-pub fn register(_module: &Bound<'_, PyModule>) -> PyResult<()> {
-    Ok(())
-}

@@ -1,0 +1,255 @@
+//! Requests that want a reply, and who reads the replies.
+//!
+//! One thread at a time reads a connection, and delivers every reply that it finds. A waiting
+//! caller takes that role if it is free, and otherwise sleeps until the reader has delivered.
+
+use std::sync::atomic::{AtomicU8, AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard};
+use std::time::{Duration, Instant};
+
+use rustix::event::PollFlags;
+
+use crate::conn::{Conn, State};
+use crate::frame::{Frame, Header, Kind};
+use crate::lock;
+use crate::node::Node;
+
+/// Reads of one connection in a row, before its reader looks at the clock or at others.
+pub(crate) const READS_PER_TURN: usize = 16;
+/// While waiting for one of several calls, how often the others are checked for a failure.
+const GLANCE: Duration = Duration::from_millis(15);
+
+#[derive(Default)]
+pub(crate) struct Slot {
+    /// The reply's kind, or 0 before it arrives.
+    kind: AtomicU8,
+    frame: Mutex<Option<Frame>>,
+    /// What the node announces when the reply arrives, or 0.
+    token: AtomicU64,
+}
+
+impl Slot {
+    /// Called with the connection's state locked. Returns whether the slot was watched.
+    pub fn fill(&self, frame: Frame, node: &Node) -> bool {
+        let kind = frame.header.kind as u8;
+        *lock(&self.frame) = Some(frame);
+        self.kind.store(kind, Ordering::Release);
+        let token = self.token.load(Ordering::Relaxed);
+        if token != 0 {
+            node.announce(token);
+        }
+        token != 0
+    }
+}
+
+/// The claim to one reply. Dropping it discards the reply.
+pub struct Ticket {
+    conn: Arc<Conn>,
+    slot: Arc<Slot>,
+    expects_reply: bool,
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub enum Waited {
+    All,
+    /// The ticket at this index has something other than a result.
+    Failed(usize),
+    NotYet,
+}
+
+impl Conn {
+    /// Sends a request, as [`Conn::send`] does.
+    pub fn call(self: &Arc<Self>, rank: u32, parts: &[&[u8]]) -> Ticket {
+        let (ticket, id) = self.reserve(true);
+        self.send(
+            Header {
+                kind: Kind::Request,
+                rank,
+                id,
+            },
+            parts,
+        );
+        ticket
+    }
+
+    /// A ticket that no reply settles, only the connection's end.
+    pub fn ending(self: &Arc<Self>) -> Ticket {
+        self.reserve(false).0
+    }
+
+    fn reserve(self: &Arc<Self>, expects_reply: bool) -> (Ticket, u64) {
+        let slot = Arc::new(Slot::default());
+        let mut state = lock(&self.state);
+        state.last_id += 1;
+        let id = state.last_id;
+        if let Some(end) = &state.end {
+            slot.fill(end.clone(), &self.node);
+        } else {
+            state.slots.insert(id, slot.clone());
+            state.used |= expects_reply;
+            if expects_reply && !state.hot {
+                state.hot = true;
+                self.update_interest(&mut state);
+                self.node.note_hot(self.clone());
+            }
+        }
+        (
+            Ticket {
+                conn: self.clone(),
+                slot,
+                expects_reply,
+            },
+            id,
+        )
+    }
+
+    /// Reads and delivers what has arrived, unless another thread is doing so.
+    pub(crate) fn poll_replies(&self) {
+        let state = lock(&self.state);
+        if !state.reading {
+            drop(self.read_turn(state, None));
+        }
+    }
+
+    /// The node's regular look at a hot connection. Returns whether it is still hot.
+    pub(crate) fn cool(&self) -> bool {
+        let mut state = lock(&self.state);
+        state.hot = std::mem::take(&mut state.used) && state.end.is_none();
+        let hot = state.hot;
+        self.update_interest(&mut state);
+        drop(state);
+        if hot {
+            self.poll_replies();
+        }
+        hot
+    }
+
+    /// Takes the reader's role for one turn, after waiting up to `patience` for bytes.
+    fn read_turn<'a>(
+        &'a self,
+        mut state: MutexGuard<'a, State>,
+        patience: Option<Duration>,
+    ) -> (MutexGuard<'a, State>, bool) {
+        let Some(stream) = state.stream.clone() else {
+            return (state, false);
+        };
+        state.reading = true;
+        if patience.is_some() {
+            self.update_interest(&mut state);
+        }
+        drop(state);
+        let ready = patience.is_none_or(|timeout| stream.ready(PollFlags::IN, timeout));
+        if ready {
+            let mut reader = lock(&self.reader);
+            for _ in 0..READS_PER_TURN {
+                match reader.read(&stream, &mut |frame| self.deliver(frame)) {
+                    Ok(true) => continue,
+                    Ok(false) => {}
+                    Err(error) => self.abort(&error.to_string()),
+                }
+                break;
+            }
+        }
+        let mut state = lock(&self.state);
+        state.reading = false;
+        self.update_interest(&mut state);
+        self.notify(&state);
+        (state, ready)
+    }
+
+    fn deliver(&self, frame: Frame) {
+        let Header { kind, id, .. } = frame.header;
+        if kind == Kind::Bye {
+            return self.finish(frame);
+        }
+        let mut state = lock(&self.state);
+        if let Some(pulse) = &mut state.pulse {
+            pulse.heard = Instant::now();
+            if kind == Kind::Request {
+                // The node answers these itself, which shows that the route and the key work.
+                drop(state);
+                return self.send(
+                    Header {
+                        kind: Kind::Reply,
+                        rank: 0,
+                        id,
+                    },
+                    &[],
+                );
+            }
+        }
+        if matches!(kind, Kind::Reply | Kind::Raised)
+            && let Some(slot) = state.slots.remove(&id)
+            && slot.fill(frame, &self.node)
+        {
+            state.watched = state.watched.saturating_sub(1);
+        }
+    }
+}
+
+impl Ticket {
+    pub fn is_settled(&self) -> bool {
+        self.slot.kind.load(Ordering::Acquire) != 0
+    }
+
+    fn has_failed(&self) -> bool {
+        ![0, Kind::Reply as u8].contains(&self.slot.kind.load(Ordering::Acquire))
+    }
+
+    /// The reply, for the first to ask.
+    pub fn take(&self) -> Option<Frame> {
+        lock(&self.slot.frame).take()
+    }
+
+    /// Returns whether the reply is there. A signal ends the wait early.
+    pub fn wait(&self, timeout: Duration) -> bool {
+        let conn = &*self.conn;
+        let deadline = Instant::now() + timeout;
+        let (mut left, mut go_on) = (timeout, true);
+        let mut state = lock(&conn.state);
+        while go_on && !self.is_settled() {
+            if state.reading || state.stream.is_none() {
+                state = conn.wait_for_change(state, left);
+            } else {
+                (state, go_on) = conn.read_turn(state, Some(left));
+            }
+            left = deadline.saturating_duration_since(Instant::now());
+            go_on &= !left.is_zero();
+        }
+        self.is_settled()
+    }
+
+    /// Waits until all have results or one has failed, whichever comes first.
+    pub fn wait_all(tickets: &[&Self], timeout: Duration) -> Waited {
+        let deadline = Instant::now() + timeout;
+        for (index, ticket) in tickets.iter().enumerate() {
+            while !ticket.is_settled() {
+                let left = deadline.saturating_duration_since(Instant::now());
+                if ticket.wait(left.min(GLANCE)) {
+                    break;
+                }
+                if let Some(failed) = tickets.iter().position(|other| other.has_failed()) {
+                    return Waited::Failed(failed);
+                }
+                if left <= GLANCE {
+                    return Waited::NotYet;
+                }
+            }
+            if ticket.has_failed() {
+                return Waited::Failed(index);
+            }
+        }
+        Waited::All
+    }
+
+    /// Has the node announce `token`, which is not 0, once the reply is there.
+    pub fn watch(&self, token: u64) {
+        let mut state = lock(&self.conn.state);
+        if self.is_settled() {
+            self.conn.node.announce(token);
+        } else if self.slot.token.swap(token, Ordering::Relaxed) == 0 && self.expects_reply {
+            state.watched += 1;
+            self.conn.update_interest(&mut state);
+        }
+    }
+}

@@ -1,0 +1,170 @@
+//! A named queue of requests. Its one consumer sleeps on the senders' sockets themselves.
+
+use std::collections::{HashMap, VecDeque};
+use std::io;
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use rustix::event::epoll::{self, EventData, EventFlags};
+use rustix::event::{EventfdFlags, eventfd};
+
+use crate::calls::READS_PER_TURN;
+use crate::conn::Conn;
+use crate::frame::{Frame, Header, Kind};
+use crate::lock;
+use crate::stream::{Stream, timespec};
+
+/// No connection has this token.
+const BELL: u64 = 0;
+
+pub struct Inbox {
+    poller: OwnedFd,
+    bell: OwnedFd,
+    senders: Mutex<Senders>,
+    ready: Mutex<VecDeque<(Arc<Conn>, Frame)>>,
+}
+
+#[derive(Default)]
+struct Senders {
+    conns: HashMap<u64, (Arc<Conn>, Arc<Stream>)>,
+    closed: Option<String>,
+}
+
+pub enum Received {
+    Frame(Arc<Conn>, Frame),
+    /// The time ran out, or a signal came.
+    Nothing,
+    Closed,
+}
+
+/// Says goodbye. The node's thread then discards what the peer sends until the peer hangs up:
+/// closing a TCP socket with unread bytes would reset it, and could lose the last replies.
+pub(crate) fn dismiss(conn: &Conn, reason: &str) {
+    conn.send(Header::of(Kind::Bye), &[b"", reason.as_bytes()]);
+    let mut state = lock(&conn.state);
+    state.reading = false;
+    conn.update_interest(&mut state);
+}
+
+impl Inbox {
+    pub(crate) fn new() -> io::Result<Arc<Self>> {
+        let poller = epoll::create(epoll::CreateFlags::CLOEXEC)?;
+        let bell = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
+        epoll::add(&poller, &bell, EventData::new_u64(BELL), EventFlags::IN)?;
+        Ok(Arc::new(Self {
+            poller,
+            bell,
+            senders: Mutex::default(),
+            ready: Mutex::default(),
+        }))
+    }
+
+    /// Readable when [`Inbox::receive`] has more than what [`Inbox::pop`] would give.
+    pub fn fd(&self) -> BorrowedFd<'_> {
+        self.poller.as_fd()
+    }
+
+    /// Takes over the reading of `conn`, which is marked as being read.
+    pub(crate) fn adopt(&self, conn: Arc<Conn>) {
+        let Some(stream) = lock(&conn.state).stream.clone() else {
+            return;
+        };
+        let mut senders = lock(&self.senders);
+        if let Some(reason) = &senders.closed {
+            return dismiss(&conn, reason);
+        }
+        match epoll::add(
+            &self.poller,
+            &stream.fd,
+            EventData::new_u64(conn.id),
+            EventFlags::IN,
+        ) {
+            Ok(()) => drop(senders.conns.insert(conn.id, (conn, stream))),
+            Err(error) => conn.abort(&error.to_string()),
+        }
+    }
+
+    pub(crate) fn post(&self, conn: Arc<Conn>, frame: Frame) {
+        lock(&self.ready).push_back((conn, frame));
+        self.ring();
+    }
+
+    fn ring(&self) {
+        let _ = rustix::io::write(&self.bell, &1u64.to_ne_bytes());
+    }
+
+    /// A frame that has already been read, without a system call.
+    pub fn pop(&self) -> Option<(Arc<Conn>, Frame)> {
+        lock(&self.ready).pop_front()
+    }
+
+    pub fn receive(&self, timeout: Option<Duration>) -> Received {
+        let deadline = timeout.map(|timeout| Instant::now() + timeout);
+        let mut events = [MaybeUninit::uninit(); 32];
+        let mut expired = false;
+        loop {
+            if let Some((conn, frame)) = self.pop() {
+                return Received::Frame(conn, frame);
+            }
+            if lock(&self.senders).closed.is_some() {
+                return Received::Closed;
+            }
+            if expired {
+                return Received::Nothing;
+            }
+            let left = deadline.map(|at| at.saturating_duration_since(Instant::now()));
+            match epoll::wait(&self.poller, &mut events, left.map(timespec).as_ref()) {
+                Ok((events, _)) => {
+                    expired = events.is_empty() || left.is_some_and(|left| left.is_zero());
+                    events.iter().for_each(|event| self.read(event.data.u64()));
+                }
+                Err(_) => expired = true,
+            }
+        }
+    }
+
+    fn read(&self, token: u64) {
+        if token == BELL {
+            let _ = rustix::io::read(&self.bell, &mut [0; 8]);
+            return;
+        }
+        let Some((conn, stream)) = lock(&self.senders).conns.get(&token).cloned() else {
+            return;
+        };
+        let mut reader = lock(&conn.reader);
+        // Stop at the first whole frame: what stays in the socket is what slows the sender.
+        for _ in 0..READS_PER_TURN {
+            let mut found = false;
+            let read = reader.read(&stream, &mut |frame| {
+                found = true;
+                lock(&self.ready).push_back((conn.clone(), frame));
+            });
+            match read {
+                Ok(true) if !found => continue,
+                Ok(_) => {}
+                Err(error) => {
+                    let _ = epoll::delete(&self.poller, &stream.fd);
+                    lock(&self.senders).conns.remove(&token);
+                    conn.abort(&error.to_string());
+                }
+            }
+            break;
+        }
+    }
+
+    /// Fails every request that has no reply yet, and all later ones, with `reason`.
+    pub(crate) fn close(&self, reason: &str) {
+        let mut senders = lock(&self.senders);
+        senders.closed.get_or_insert_with(|| reason.to_owned());
+        let conns = std::mem::take(&mut senders.conns);
+        drop(senders);
+        for (conn, stream) in conns.into_values() {
+            let _ = epoll::delete(&self.poller, &stream.fd);
+            dismiss(&conn, reason);
+        }
+        lock(&self.ready).clear();
+        self.ring();
+    }
+}
