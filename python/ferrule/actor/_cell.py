@@ -1,0 +1,295 @@
+"""One running actor: a thread that sleeps on the actor's sockets and runs its endpoints."""
+
+from __future__ import annotations
+
+import sys
+from _pickle import loads
+from _thread import allocate_lock, get_ident
+from time import monotonic
+from types import CoroutineType
+
+from ferrule._future import Future
+from ferrule.actor._actor import endpoints_of, is_async
+from ferrule.actor._context import handling
+from ferrule.actor._errors import SerializationError
+from ferrule.actor._job import job, start_thread
+from ferrule.actor._link import link_to
+from ferrule.actor._pickling import pack
+from ferrule.actor._ports import ResponsePort
+from ferrule.actor._raised import capture
+from ferrule.actor._stopping import CHORES, PING, STOP
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import Any
+
+    from ferrule._native.channel import Conn
+    from ferrule.actor._actor_mesh import ActorMesh
+    from ferrule.actor._control import Proc
+    from ferrule.actor._job import Address
+    from ferrule.actor._ports import Port
+    from ferrule.actor._proc_mesh import ProcMesh
+    from ferrule.actor._raised import Raised
+    from ferrule.actor._shape import Extent, Point
+    from ferrule.actor._supervision import MeshFailure
+
+_MAX_PLANS = 4096
+_MAX_FAULTS = 100
+
+
+class Plan:
+    """A message's head, unpickled and looked up once."""
+
+    __slots__ = ("concurrent", "explicit_port", "extent", "method", "name", "sender", "what")
+
+    def __init__(self, cell: Cell, head: bytes) -> None:
+        self.name: str
+        self.sender: Address | None
+        self.name, extent, self.sender = loads(head)
+        self.extent: Extent = cell.point.extent if extent is None else extent
+        self.what = f"the result of {cell.name}.{self.name}"
+        declared = cell.endpoints.get(self.name)
+        #: `None` for the runtime's own messages, and for all if the actor failed to start.
+        self.method = getattr(cell.instance, self.name) if declared else None
+        self.explicit_port = bool(declared and declared.explicit_port)
+        self.concurrent = bool(declared and declared.concurrent)
+
+
+class Cell:
+    def __init__(self, proc: Proc, inbox_name: str, name: str, point: Point) -> None:
+        self.proc, self.inbox_name, self.name, self.point = proc, inbox_name, name, point
+        self.inbox = job().node.open_inbox(inbox_name)
+        self.instance: Any = None
+        self.endpoints: dict[str, Any] = {}
+        self.endpoint_names: tuple[str, ...] = ()
+        #: The runtime's own actors are free of the user's limit on the size of messages.
+        self.limited = True
+        self.plans: dict[bytes, Plan] = {}
+        self.start_failure: Raised | None = None
+        #: What is running and since when, for `status()`.
+        self.doing: str | None = "__init__"
+        self.since = monotonic()
+        self.thread = 0
+        self.tasks: dict[Any, tuple[str, float]] = {}
+        self.children: list[ProcMesh] = []
+        self.failures: list[MeshFailure] = []
+        self.wake: Callable[[], object] = self._wake_by_message
+        self.stop_requests: list[tuple[Conn, int]] = []
+        self.finished: Future[None] = Future()
+        self._faults: list[Any] = []
+        self._fault_port: Port[list[Any] | None] | None = None
+        self._fault_lock = allocate_lock()
+
+    def start(self, make: Callable[[], tuple[Any, Any, Any]]) -> None:
+        """`make` gives the class, or a function, and its arguments. It runs on the actor's thread."""
+        start_thread(self.name, lambda: self._run(make))
+
+    def _run(self, make: Callable[[], tuple[Any, Any, Any]]) -> None:
+        self.thread = get_ident()
+        self.enter()
+        try:
+            cls, args, kwargs = make()
+        except BaseException as error:
+            self.fail_to_start(error)
+        else:
+            declared = endpoints_of(cls) if isinstance(cls, type) else {}
+            self.endpoint_names = tuple(declared)
+            hooks = [getattr(cls, hook, None) for hook in ("__supervise__", "__cleanup__")]
+            if any(map(is_async, [*hooks, *(e.function for e in declared.values())])):
+                from ferrule.actor._async_cell import serve
+
+                # The list is emptied there, so that nothing here keeps the arguments alive.
+                recipe = [cls, args, kwargs]
+                del args, kwargs
+                serve(self, recipe)
+                return
+            self.construct(cls, args, kwargs)
+            del args, kwargs
+        self._serve()
+
+    def construct(self, cls: Any, args: Any, kwargs: Any) -> None:
+        try:
+            self.instance = cls(*args, **kwargs)
+            self.endpoints = endpoints_of(type(self.instance))
+        except BaseException as error:
+            self.fail_to_start(error)
+
+    def enter(self) -> None:
+        """Marks what runs next as this actor's own work, outside any message."""
+        handling.set((self, self.point.extent, self.point.rank, None))
+
+    def fail_to_start(self, error: BaseException) -> None:
+        self.start_failure = capture(error, self.proc.last_output())
+        self.add_fault(("__init__", self.start_failure))
+
+    def _serve(self) -> None:
+        receive, handle = self.inbox.receive, self.handle
+        self.doing = None
+        try:
+            while not self.stop_requests:
+                handle(receive(None))
+        except EOFError:
+            pass
+        error = None
+        try:
+            self.begin_cleanup()
+        except BaseException as problem:
+            error = problem
+        self.finish(error)
+
+    def handle(self, message: Any) -> Any:
+        """Runs one message. If its endpoint is async, returns the rest of the work to await."""
+        if message is None:
+            return None
+        conn, id, rank, head, payload, buffers, _ = message
+        plan = self.plans.get(head) or self._plan(head)
+        method = plan.method
+        if method is None:
+            return self._handle_own(conn, id, plan.name)
+        handling.set((self, plan.extent, rank, plan.sender))
+        self.doing, self.since = plan.name, monotonic()
+        port: ResponsePort[Any] | None = None
+        try:
+            try:
+                args, kwargs = loads(payload, buffers=buffers)
+            except Exception as error:
+                raise SerializationError(f"Cannot unpickle the arguments: {error!r}") from error
+            if plan.explicit_port:
+                port = ResponsePort(self, conn, id, plan.name)
+                result = method(port, *args, **kwargs)
+            else:
+                result = method(*args, **kwargs)
+            if type(result) is CoroutineType:
+                return self.resume(result, plan, port or ResponsePort(self, conn, id, plan.name))
+            if id and port is None:
+                payload, buffers = pack(result, plan.what, self.limited)
+                conn.reply(id, False, payload, buffers)
+        except BaseException as error:
+            self.raised(port or ResponsePort(self, conn, id, plan.name), error)
+        finally:
+            self.doing = None
+        return None
+
+    def resume(self, coroutine: Any, plan: Plan, port: ResponsePort[Any]) -> Any:
+        """Replaced in an actor that has an event loop."""
+        coroutine.close()
+        raise TypeError(f"{plan.name} returned a coroutine. Declare it with `async def`.")
+
+    def _plan(self, head: bytes) -> Plan:
+        if len(self.plans) >= _MAX_PLANS:
+            self.plans.clear()
+        plan = self.plans[head] = Plan(self, head)
+        return plan
+
+    def _handle_own(self, conn: Conn, id: int, name: str) -> None:
+        if name == STOP:
+            self.stop_requests.append((conn, id))
+        elif name == CHORES:
+            while self.failures:
+                self._supervise(self.failures.pop(0))
+        elif self.start_failure is not None:
+            if id:
+                conn.reply(id, True, *pack(self.start_failure, "an error", limited=False))
+        elif name == PING:
+            self.answer(conn, id, name, None)
+        else:
+            self.fail(conn, id, name, AttributeError(f"{self.name} has no endpoint {name!r}."))
+
+    def answer(self, conn: Conn, id: int, endpoint: str, value: object) -> None:
+        if id:
+            try:
+                payload, buffers = pack(value, f"the result of {endpoint}", self.limited)
+            except Exception as error:
+                self.fail(conn, id, endpoint, error)
+            else:
+                conn.reply(id, False, payload, buffers)
+
+    def raised(self, port: ResponsePort[Any], error: BaseException) -> None:
+        if isinstance(error, SystemExit):
+            port.answered = True
+            self.proc.exit(error.code)
+        elif port.answered:
+            self.fail(port._conn, 0, port._endpoint, error)
+        else:
+            port.exception(error)
+
+    def fail(self, conn: Conn, id: int, endpoint: str, error: BaseException) -> None:
+        raised = capture(error)
+        if id:
+            conn.reply(id, True, *pack(raised, "an error", limited=False))
+        else:
+            # The owner gets the traceback. This line stays in the logs even if the owner is gone.
+            print(
+                f"{self.name}.{endpoint} failed with nobody waiting: {raised[0]}", file=sys.stderr
+            )
+            self.add_fault((endpoint, raised))
+
+    def add_fault(self, fault: object) -> None:
+        with self._fault_lock:
+            if len(self._faults) < _MAX_FAULTS:
+                self._faults.append(fault)
+        self.offer_faults(None)
+
+    def offer_faults(self, port: Port[list[Any] | None] | None) -> None:
+        """Answers the owner's open call if there is news. `None` says that no more will come."""
+        with self._fault_lock:
+            port = self._fault_port = port or self._fault_port
+            if port is None or not (self._faults or self.finished._done):
+                return
+            faults, self._faults, self._fault_port = self._faults, [], None
+        port.send(faults or None)
+
+    def supervise(self, failure: MeshFailure) -> None:
+        """From any thread: a mesh that this actor owns has failed."""
+        if self.instance is not None and not hasattr(self.instance, "__supervise__"):
+            self.add_fault(failure)
+        else:
+            self.failures.append(failure)
+            self.wake()
+
+    def _wake_by_message(self) -> None:
+        link_to(self.proc.address, self.inbox_name, self.name, self.point.rank).tell(CHORES)
+
+    def begin_supervising(self, failure: MeshFailure) -> Any:
+        self.enter()
+        hook = getattr(self.instance, "__supervise__", None)
+        return hook(failure) if hook else False
+
+    def _supervise(self, failure: MeshFailure) -> None:
+        self.doing, self.since, handled = "__supervise__", monotonic(), False
+        try:
+            handled = self.begin_supervising(failure)
+        except BaseException as error:
+            self.add_fault(("__supervise__", capture(error)))
+        self.doing = None
+        if not handled:
+            self.add_fault(failure)
+
+    def begin_cleanup(self) -> Any:
+        self.enter()
+        self.doing, self.since = "__cleanup__", monotonic()
+        hook = getattr(self.instance, "__cleanup__", None)
+        return hook(None) if hook else None
+
+    def finish(self, cleanup_error: BaseException | None) -> None:
+        for stopping in [child.stop() for child in self.children]:
+            stopping._wait(None)
+        self.instance = None
+        self.plans.clear()
+        self.proc.forget(self)
+        for conn, id in self.stop_requests:
+            if cleanup_error is None:
+                self.answer(conn, id, STOP, None)
+            else:
+                self.fail(conn, id, "__cleanup__", cleanup_error)
+        job().node.close_inbox(self.inbox_name, self.proc.end_reason, True)
+        self.finished._resolve(None)
+        self.offer_faults(None)
+
+    def own_mesh(self) -> ActorMesh:
+        from ferrule.actor._actor_mesh import ActorMesh
+        from ferrule.actor._context import NOWHERE
+
+        mesh_id, member = self.inbox_name.rpartition(".")[0], (self.proc.address, self.point.rank)
+        return ActorMesh(self.name, mesh_id, self.endpoint_names, NOWHERE, [member])

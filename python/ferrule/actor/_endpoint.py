@@ -1,0 +1,202 @@
+"""The five ways to call an endpoint of a mesh."""
+
+from __future__ import annotations
+
+from ferrule._errors import FerruleTypeError, FerruleValueError
+from ferrule._future import Future
+from ferrule._hints import Generic, ParamSpec, TypeVar
+from ferrule._native.channel import send_all
+from ferrule.actor._job import job
+from ferrule.actor._link import make_head, make_room, queue_limit
+from ferrule.actor._pickling import pack, size_of
+from ferrule.actor._replies import MeshReply, Reply, as_mesh
+from ferrule.actor._supervision import report_lost_broadcast
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import AsyncIterator, Callable, Iterator
+    from typing import Any, Literal
+
+    from ferrule._native.channel import Conn, Ticket
+    from ferrule.actor._actor_mesh import ActorMesh
+    from ferrule.actor._link import Link
+    from ferrule.actor._ports import Port
+    from ferrule.actor._shape import ValueMesh
+
+P = ParamSpec("P")
+R = TypeVar("R")
+A = TypeVar("A")
+
+
+class Endpoint(Generic[P, R]):
+    """One endpoint of a mesh of actors. Each way to call it has sent the message on return."""
+
+    def __init__(self, mesh: ActorMesh, name: str) -> None:
+        self._mesh, self._name = mesh, name
+        self._what = f"the arguments of {mesh._name}.{name}"
+        self._connect()
+
+    def _connect(self) -> None:
+        owner = job()
+        self._head = make_head(self._name, self._mesh._extent, owner.address)
+        self._links: list[Link] = self._mesh._links()
+        self._conns: list[Conn] = [link.conn for link in self._links]
+        self._turn = int(owner.address.id[:6], 16)
+        self._job = owner
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Endpoint, (self._mesh, self._name)
+
+    def __repr__(self) -> str:
+        return f"<endpoint {self._name} of {self._mesh!r}>"
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        raise FerruleTypeError(
+            f"{self._name} is an endpoint of a mesh. Use .call(), .call_one(), .choose(), "
+            ".stream() or .broadcast()."
+        )
+
+    def _send_one(self, rank: int, args: Any, kwargs: Any) -> Reply[R]:
+        payload, buffers = pack((args, kwargs), self._what)
+        if self._job.forked:
+            self._connect()
+        link = self._links[rank]
+        # A limit of 0 asks for an empty queue, which spares most calls from finding the limit.
+        ticket = link.conn.call(self._head, rank, payload, buffers, 0)
+        while ticket is None:
+            ticket = link.conn.call(self._head, rank, payload, buffers, queue_limit())
+            if ticket is None:
+                make_room([link], len(self._head) + size_of(payload, buffers))
+        return Reply(ticket, link, self._name)
+
+    def _send_all(self, args: Any, kwargs: Any, replies: bool) -> list[Ticket]:
+        payload, buffers = pack((args, kwargs), self._what)
+        if self._job.forked:
+            self._connect()
+        tickets = send_all(self._conns, self._head, payload, buffers, 0, replies)
+        while tickets is None:
+            tickets = send_all(self._conns, self._head, payload, buffers, queue_limit(), replies)
+            if tickets is None:
+                make_room(self._links, len(self._head) + size_of(payload, buffers))
+        return tickets
+
+    def _each(self, args: Any, kwargs: Any) -> list[Reply[R]]:
+        tickets = self._send_all(args, kwargs, True)
+        return [Reply(t, link, self._name) for t, link in zip(tickets, self._links, strict=True)]
+
+    def call(self, /, *args: P.args, **kwargs: P.kwargs) -> Future[ValueMesh[R]]:
+        """Calls every actor. The future fails as soon as any of them does."""
+        tickets = self._send_all(args, kwargs, True)
+        return MeshReply(tickets, self._links, self._name, as_mesh(self._mesh._extent))
+
+    def call_one(self, /, *args: P.args, **kwargs: P.kwargs) -> Future[R]:
+        """Calls the one actor of a mesh of one."""
+        if len(self._links) != 1:
+            raise FerruleValueError(
+                f"call_one needs a mesh of one actor, and {self._mesh._name} has "
+                f"{self._mesh._extent}. Use call() or choose(), or slice() the mesh first."
+            )
+        return self._send_one(0, args, kwargs)
+
+    def choose(self, /, *args: P.args, **kwargs: P.kwargs) -> Future[R]:
+        """Calls one actor, taking the living ones in turn."""
+        for _ in self._links:
+            rank = self._turn = (self._turn + 1) % len(self._links)
+            if not self._links[rank].ended._done:
+                break
+        return self._send_one(rank, args, kwargs)
+
+    def stream(self, /, *args: P.args, **kwargs: P.kwargs) -> Stream[R]:
+        """Calls every actor, and gives a future for each result in the order of arrival."""
+        return Stream(self._each(args, kwargs))
+
+    def broadcast(self, /, *args: P.args, **kwargs: P.kwargs) -> None:
+        """Calls every actor and wants no result. A failure goes to the mesh's owner."""
+        self._send_all(args, kwargs, False)
+        for link in self._links:
+            if link.ended._done:
+                report_lost_broadcast(link, self._name)
+
+
+class Stream(Generic[R]):
+    """`for` gives futures, the first of which gets the first result; `async for` the results."""
+
+    def __init__(self, replies: list[Reply[R]]) -> None:
+        futures: list[Future[R]] = [Future() for _ in replies]
+        self._futures, unsettled = iter(futures), iter(futures)
+
+        def arrived(reply: Future[R]) -> None:
+            future = next(unsettled)
+            if reply._error is None:
+                future._resolve(reply._value)
+            else:
+                future._fail(reply._error)
+
+        for reply in replies:
+            reply.add_done_callback(arrived)
+
+    def __iter__(self) -> Iterator[Future[R]]:
+        return self
+
+    def __next__(self) -> Future[R]:
+        return next(self._futures)
+
+    async def __aiter__(self) -> AsyncIterator[R]:
+        for future in self._futures:
+            yield await future
+
+
+class Accumulator(Generic[P, R, A]):
+    """Calls every actor and folds the results, in rank order, with `combine`."""
+
+    def __init__(self, endpoint: Endpoint[P, R], identity: A, combine: Callable[[A, R], A]) -> None:
+        self._endpoint, self._identity, self._combine = endpoint, identity, combine
+
+    def accumulate(self, /, *args: P.args, **kwargs: P.kwargs) -> Future[A]:
+        from _thread import allocate_lock
+
+        once = allocate_lock()
+        folded: list[A] = []
+
+        def fold(values: list[R]) -> A:
+            # Two waiters may both get here, and `combine` may change its first argument.
+            with once:
+                if not folded:
+                    total = self._identity
+                    for value in values:
+                        total = self._combine(total, value)
+                    folded.append(total)
+            return folded[0]
+
+        endpoint = self._endpoint
+        tickets = endpoint._send_all(args, kwargs, True)
+        return MeshReply(tickets, endpoint._links, endpoint._name, fold)
+
+
+def send(
+    endpoint: Endpoint[..., R],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    port: Port[R] | None = None,
+    selection: Literal["all", "choose"] = "all",
+) -> None:
+    """Calls all actors or one, and passes each result or error to `port`."""
+    if selection not in ("all", "choose"):
+        raise FerruleValueError(f'selection is "all" or "choose", not {selection!r}.')
+    if port is None and selection == "all":
+        endpoint.broadcast(*args, **kwargs)
+        return
+
+    def forward(rank: int, reply: Future[R]) -> None:
+        if port is None:
+            # As with a broadcast, a failure must show. Raising here prints it.
+            reply.get()
+        elif reply._error is None:
+            port._deliver(False, reply._value, rank)
+        else:
+            port._deliver(True, reply._error, rank)
+
+    one = selection == "choose"
+    replies = [endpoint.choose(*args, **kwargs)] if one else endpoint._each(args, kwargs)
+    for rank, reply in enumerate(replies, endpoint._turn if one else 0):
+        reply.add_done_callback(lambda done, rank=rank: forward(rank, done))  # type: ignore[misc]

@@ -1,0 +1,240 @@
+"""Named dimensions, and what every mesh does with them."""
+
+from __future__ import annotations
+
+from _collections_abc import Mapping
+
+from ferrule._errors import FerruleError, FerruleTypeError, FerruleValueError
+from ferrule._hints import Generic, TypeVar
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    import builtins
+    from collections.abc import Iterable, Iterator, Sequence
+    from typing import Any
+
+    from typing_extensions import Self
+
+R = TypeVar("R")
+
+
+class NoSuchDimensionError(FerruleError, KeyError, ValueError):
+    def __str__(self) -> str:
+        return str(self.args[0])
+
+
+class OutOfRangeError(FerruleError, IndexError, ValueError):
+    pass
+
+
+def _whole(value: Any, what: str) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise FerruleTypeError(f"{what} must be a whole number, not {value!r}.")
+    return int(value.__index__())
+
+
+def _product(sizes: Iterable[int]) -> int:
+    total = 1
+    for size in sizes:
+        total *= size
+    return total
+
+
+class Extent(Mapping[str, int]):
+    """Dimensions in order, each with its size. Ranks count through them, the last fastest."""
+
+    __slots__ = ("labels", "sizes")
+
+    def __init__(self, labels: Iterable[str], sizes: Iterable[int]) -> None:
+        self.labels = tuple(labels)
+        self.sizes = tuple(_whole(size, "The size of a dimension") for size in sizes)
+        for label, size in zip(self.labels, self.sizes, strict=True):
+            if not isinstance(label, str) or not label:
+                raise FerruleTypeError(f"A dimension is named by a string, not by {label!r}.")
+            if size < 1:
+                raise FerruleValueError(f"Dimension {label!r} has size {size}; use 1 or more.")
+            if self.labels.count(label) > 1:
+                raise FerruleValueError(f"Two dimensions would be named {label!r}. Rename one.")
+
+    @property
+    def nelements(self) -> int:
+        return _product(self.sizes)
+
+    def axis(self, label: str) -> int:
+        if label not in self.labels:
+            raise NoSuchDimensionError(f"There is no dimension {label!r} in {self}.")
+        return self.labels.index(label)
+
+    def __getitem__(self, label: str) -> int:
+        return self.sizes[self.axis(label)]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.labels)
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def __hash__(self) -> int:
+        return hash(frozenset(self.items()))
+
+    def __repr__(self) -> str:
+        return repr(dict(self))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Extent, (self.labels, self.sizes)
+
+
+class Point(Mapping[str, int]):
+    """A place in an extent: `point.rank`, or `point["gpus"]` along one dimension."""
+
+    __slots__ = ("extent", "rank")
+
+    def __init__(self, rank: int, extent: Extent) -> None:
+        self.rank, self.extent = rank, extent
+
+    def size(self, label: str) -> int:
+        return self.extent[label]
+
+    def __getitem__(self, label: str) -> int:
+        axis, sizes = self.extent.axis(label), self.extent.sizes
+        return self.rank // _product(sizes[axis + 1 :]) % sizes[axis]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.extent)
+
+    def __len__(self) -> int:
+        return len(self.extent)
+
+    def __hash__(self) -> int:
+        return hash(frozenset(self.items()))
+
+    def __repr__(self) -> str:
+        return "{" + ", ".join(f"{k!r}: {self[k]}/{n}" for k, n in self.extent.items()) + "}"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Point, (self.rank, self.extent)
+
+
+def _choose(label: str, size: int, choice: Any) -> int | range:
+    if isinstance(choice, range):
+        chosen = choice
+        if chosen and not (0 <= chosen[0] < size and 0 <= chosen[-1] < size):
+            raise OutOfRangeError(f"{label}={choice} leaves a dimension of size {size}.")
+    elif isinstance(choice, slice):
+        try:
+            chosen = range(size)[choice]
+        except (TypeError, ValueError) as error:
+            raise FerruleValueError(f"{label}={choice} is no valid slice: {error}.") from None
+    else:
+        index = _whole(choice, f"{label}=, unless a slice or a range,")
+        if not -size <= index < size:
+            raise OutOfRangeError(f"{label}={index} is outside a dimension of size {size}.")
+        return index % size
+    if not chosen:
+        raise OutOfRangeError(f"{label}={choice} selects nothing of a dimension of size {size}.")
+    return chosen
+
+
+class Mesh:
+    """Members laid out in an extent. Reshaping gives a new view of the same members."""
+
+    _extent: Extent
+    _members: Sequence[Any]
+
+    def _view(self, extent: Extent, members: Sequence[Any]) -> Self:
+        raise NotImplementedError
+
+    @property
+    def extent(self) -> Extent:
+        return self._extent
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        return dict(self._extent)
+
+    def size(self, dim: str | Sequence[str] | None = None) -> int:
+        """The number of members, or the size along one dimension or several."""
+        if dim is None:
+            return len(self._members)
+        return _product(self._extent[label] for label in ([dim] if isinstance(dim, str) else dim))
+
+    def __len__(self) -> int:
+        return len(self._members)
+
+    def slice(self, **dims: int | builtins.slice | range) -> Self:
+        """A part of the mesh. An index removes its dimension; a slice or a range keeps it."""
+        for label in dims:
+            self._extent.axis(label)
+        ranks, kept = [0], {}
+        for label, size in zip(self._extent.labels, self._extent.sizes, strict=True):
+            chosen = _choose(label, size, dims[label]) if label in dims else range(size)
+            if isinstance(chosen, int):
+                chosen = range(chosen, chosen + 1)
+            else:
+                kept[label] = len(chosen)
+            ranks = [rank * size + index for rank in ranks for index in chosen]
+        return self._view(Extent(kept, kept.values()), [self._members[rank] for rank in ranks])
+
+    def split(self, **dims: Sequence[str] | int) -> Self:
+        """`split(gpus=("dp", "tp"), tp=2)` makes two dimensions of one. One size may be left out."""
+        splits = {k: tuple(v) for k, v in dims.items() if isinstance(v, (tuple, list))}
+        given = {k: _whole(v, f"The size {k}=") for k, v in dims.items() if k not in splits}
+        for label in splits:
+            self._extent.axis(label)
+        if unused := set(given).difference(*splits.values()):
+            raise FerruleValueError(f"No split makes a dimension {min(unused)!r} to give a size.")
+        labels: list[str] = []
+        sizes: list[int] = []
+        for label, size in self._extent.items():
+            names = splits.get(label, (label,))
+            stated = {name: given[name] for name in names if name in given and label in splits}
+            known, open_names = _product(stated.values()), len(names) - len(stated)
+            if open_names > 1:
+                raise FerruleValueError(f"To split {label!r}, give all sizes of {names} but one.")
+            if known < 1 or size % known or (not open_names and known != size):
+                raise FerruleValueError(f"{label!r} has size {size}, which {stated} cannot make.")
+            labels += names
+            sizes += [stated.get(name, size // known) for name in names]
+        return self._view(Extent(labels, sizes), self._members)
+
+    def flatten(self, name: str) -> Self:
+        """The same members along one dimension."""
+        return self._view(Extent([name], [len(self._members)]), self._members)
+
+    def rename(self, **names: str) -> Self:
+        """`rename(gpus="tp")`."""
+        for label in names:
+            self._extent.axis(label)
+        labels = [names.get(label, label) for label in self._extent.labels]
+        return self._view(Extent(labels, self._extent.sizes), self._members)
+
+
+class ValueMesh(Mesh, Generic[R]):
+    """One value for each member of a mesh. Iterating gives `(point, value)` pairs."""
+
+    _members: Sequence[R]
+
+    def __init__(self, extent: Extent, values: Sequence[R]) -> None:
+        self._extent, self._members = extent, values
+
+    def _view(self, extent: Extent, members: Sequence[R]) -> Self:
+        return type(self)(extent, members)
+
+    def item(self, **coords: int) -> R:
+        """The value at a point. Dimensions of size 1 need no coordinate."""
+        part = self.slice(**coords)
+        if len(part) != 1:
+            raise NoSuchDimensionError(f"item() needs a coordinate for each of {part.extent}.")
+        return part._members[0]
+
+    def items(self) -> list[tuple[Point, R]]:
+        return [(Point(rank, self._extent), value) for rank, value in enumerate(self._members)]
+
+    def values(self) -> list[R]:
+        return list(self._members)
+
+    def __iter__(self) -> Iterator[tuple[Point, R]]:
+        return iter(self.items())
+
+    def __repr__(self) -> str:
+        return f"ValueMesh({self._extent}, {self.values()!r})"

@@ -1,0 +1,103 @@
+"""Failures go to whoever spawned the mesh, and from there upward until someone deals with them."""
+
+from __future__ import annotations
+
+import sys
+
+from ferrule.actor._context import current_cell
+from ferrule.actor._errors import ActorError, SupervisionError
+from ferrule.actor._raised import to_error
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import Any
+
+    from ferrule._future import Future
+    from ferrule.actor._cell import Cell
+    from ferrule.actor._link import Link
+
+
+class MeshFailure:
+    """A proc died, an actor failed to start, or a call that nobody waits for raised."""
+
+    def __init__(self, mesh_name: str, rank: int, error: ActorError | SupervisionError) -> None:
+        self.mesh_name, self.rank, self.error = mesh_name, rank, error
+
+    def report(self) -> str:
+        return str(self.error)
+
+    __str__ = report
+
+    def __repr__(self) -> str:
+        return f"MeshFailure({self.mesh_name!r}, rank={self.rank}, {type(self.error).__name__})"
+
+
+def unhandled_fault_hook(failure: MeshFailure) -> None:
+    """Gets the failures that reach the client. Assign `ferrule.actor.unhandled_fault_hook` to
+    replace it; it runs on the callback thread. This one prints, and the job goes on."""
+    from ferrule.alloc._lines import printable
+
+    lines = failure.report().split("\n")
+    print("ferrule:", "\n".join(map(printable, lines)), file=sys.stderr, flush=True)
+
+
+def report(owner: Cell | None, failure: MeshFailure) -> None:
+    if owner is None:
+        sys.modules["ferrule.actor"].unhandled_fault_hook(failure)
+    else:
+        owner.supervise(failure)
+
+
+def supervise_actor(owner: Cell | None, control: Link, inbox: str, name: str, rank: int) -> None:
+    """Keeps one call open to the actor's proc. It returns faults, and fails if the proc dies."""
+
+    def answered(reply: Future[list[Any] | None]) -> None:
+        error = reply._error
+        if isinstance(error, SupervisionError) and not error.stopped:
+            report(owner, MeshFailure(name, rank, control.error(control.fate()._value, name, rank)))
+        elif error is None and reply._value is not None:
+            supervise_actor(owner, control, inbox, name, rank)
+            for fault in reply._value:
+                if isinstance(fault, MeshFailure):
+                    report(owner, fault)
+                else:
+                    report(owner, MeshFailure(name, rank, to_error(fault[1], name, rank, fault[0])))
+
+    control.supervised.add(inbox)
+    control.ask("faults", inbox).add_done_callback(answered)
+
+
+def when_failed(link: Link, callback: Callable[[SupervisionError], object]) -> None:
+    """Calls back if the link ends for any reason but a stop."""
+
+    def explained(fate: Future[dict[str, Any]]) -> None:
+        if not fate._value.get("stopped"):
+            callback(link.error(fate._value))
+
+    link.ended.add_done_callback(lambda _: link.fate().add_done_callback(explained))
+
+
+def supervise_proc(owner: Cell | None, control: Link) -> None:
+    """A proc's death is reported for each actor in it, or else for the proc itself."""
+
+    def failed(error: SupervisionError) -> None:
+        if not control.supervised:
+            report(owner, MeshFailure(control.name, control.rank, error))
+
+    when_failed(control, failed)
+
+
+def report_lost_broadcast(link: Link, endpoint: str) -> None:
+    """A broadcast went to an actor that is gone. The sender hears of it once for each actor."""
+    if link.lost_broadcast:
+        return
+    link.lost_broadcast = True
+    sender = current_cell()
+
+    def explained(fate: Future[dict[str, Any]]) -> None:
+        error = link.error(fate._value)
+        error.args = (f"A broadcast of {endpoint} was not delivered. {error}",)
+        report(sender, MeshFailure(link.name, link.rank, error))
+
+    link.fate().add_done_callback(explained)

@@ -1,0 +1,53 @@
+"""A proc's bytes as lines of text that are safe to show."""
+
+from __future__ import annotations
+
+from codecs import getincrementaldecoder
+
+#: A longer line is cut into several, so that output without newlines takes bounded memory.
+MAX_LINE = 16 << 10
+
+_CONTROLS = {code: f"\\x{code:02x}" for code in (*range(32), *range(127, 160)) if code != 9}
+
+
+def printable(line: str) -> str:
+    """Keeps colours, drops cursor movements, and spells out every other control character."""
+    if line.isprintable():
+        return line
+    if "\x1b[" not in line:
+        return line.translate(_CONTROLS)
+    import re
+
+    pieces = re.split(r"(\x1b\[[0-9;?]*[A-Za-z])", line)
+    pieces[0::2] = [text.translate(_CONTROLS) for text in pieces[0::2]]
+    pieces[1::2] = [code if code.endswith("m") else "" for code in pieces[1::2]]
+    return "".join(pieces)
+
+
+def _as_left_on_screen(line: str) -> str:
+    """A progress bar redraws itself after a carriage return. Only its last state counts."""
+    return printable(line.rstrip("\r").rpartition("\r")[2])
+
+
+class Lines:
+    """One stream of one proc."""
+
+    def __init__(self) -> None:
+        self._decode = getincrementaldecoder("utf-8")("backslashreplace").decode
+        self._rest = ""
+
+    @property
+    def unfinished(self) -> str:
+        return _as_left_on_screen(self._rest)
+
+    def feed(self, data: bytes, final: bool = False) -> list[str]:
+        *lines, rest = (self._rest + self._decode(data, final)).split("\n")
+        rest = rest[rest.rstrip("\r").rfind("\r") + 1 :]
+        if rest and (final or len(rest) > MAX_LINE):
+            lines.append(rest)
+            rest = ""
+        self._rest = rest
+        whole = map(_as_left_on_screen, lines)
+        return [
+            line[at : at + MAX_LINE] for line in whole for at in range(0, len(line) or 1, MAX_LINE)
+        ]

@@ -1,0 +1,132 @@
+"""This host's addresses. They come from its interfaces, since a host's name often resolves to
+loopback, and the peer finds out which of them works."""
+
+from __future__ import annotations
+
+import _socket
+import os
+from fcntl import ioctl
+
+from ferrule._settings import configure
+from ferrule.actor._job import Job, job
+from ferrule.alloc._errors import AllocationError
+from ferrule.alloc._settings import ADDRESS, PORT
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from ferrule.actor._job import Route
+
+_GET_FLAGS, _GET_ADDRESS, _UP = 0x8913, 0x8915, 0x1
+
+
+def _family(ip: str) -> int:
+    return _socket.AF_INET6 if ":" in ip else _socket.AF_INET
+
+
+def is_loopback(ip: str) -> bool:
+    return ip.startswith("127.") or ip == "::1"
+
+
+def interfaces() -> list[tuple[str, str]]:
+    """The name and address of each interface that is up, IPv4 first."""
+    found = []
+    probe = _socket.socket(_socket.AF_INET, _socket.SOCK_DGRAM)
+    for _, name in _socket.if_nameindex():
+        request = os.fsencode(name).ljust(40, b"\0")
+        try:
+            if int.from_bytes(ioctl(probe, _GET_FLAGS, request)[16:18], "little") & _UP:
+                found.append((name, _socket.inet_ntoa(ioctl(probe, _GET_ADDRESS, request)[20:24])))
+        except OSError:
+            continue
+    probe.close()
+    if os.path.exists("/proc/net/if_inet6"):
+        with open("/proc/net/if_inet6") as table:
+            for digits, _, _, scope, _, name in map(str.split, table):
+                if scope == "00":
+                    found.append((name, _socket.inet_ntop(_socket.AF_INET6, bytes.fromhex(digits))))
+    return found
+
+
+def interface_of(ip: str) -> str | None:
+    return next((name for name, address in interfaces() if address == ip), None)
+
+
+def resolve(host: str) -> list[str]:
+    try:
+        found = _socket.getaddrinfo(host, None, 0, _socket.SOCK_STREAM)
+    except (OSError, UnicodeError) as error:
+        raise AllocationError(f"Cannot find the address of {host!r}: {error}.") from None
+    return list(dict.fromkeys(str(entry[4][0]) for entry in found))
+
+
+def chosen_address() -> str | None:
+    """What the setting `address` names, by interface, host name or number."""
+    chosen = ADDRESS.get()
+    if not chosen:
+        return None
+    return next((ip for name, ip in interfaces() if name == chosen), None) or resolve(chosen)[0]
+
+
+def own_addresses() -> list[str]:
+    addresses = [ip for _, ip in interfaces()]
+    return [ip for ip in addresses if not is_loopback(ip)] or ["127.0.0.1"]
+
+
+def address_toward(ip: str) -> str:
+    """The address that this host's packets to `ip` come from. Nothing is sent."""
+    probe = _socket.socket(_family(ip), _socket.SOCK_DGRAM)
+    try:
+        probe.connect((ip, 9))
+        return str(probe.getsockname()[0])
+    finally:
+        probe.close()
+
+
+def _bound(ip: str, port: int) -> _socket.socket:
+    listener = _socket.socket(_family(ip), _socket.SOCK_STREAM)
+    try:
+        listener.setsockopt(_socket.SOL_SOCKET, _socket.SO_REUSEADDR, 1)
+        if ip == "::":
+            listener.setsockopt(_socket.IPPROTO_IPV6, _socket.IPV6_V6ONLY, 0)
+        listener.bind((ip, port))
+        listener.listen(4096)
+    except OSError:
+        listener.close()
+        raise
+    return listener
+
+
+def listen(ip: str | None, port: int) -> int:
+    """Has this process's node accept other hosts, on `ip` or on all addresses. Gives the port."""
+    try:
+        try:
+            listener = _bound(ip or "::", port)
+        except OSError:
+            if ip:
+                raise
+            listener = _bound("0.0.0.0", port)
+    except OSError as error:
+        raise AllocationError(f"Cannot listen on {ip or '*'} port {port}: {error}.") from None
+    port = listener.getsockname()[1]
+    job().node.listen(listener.detach())
+    return port
+
+
+def listen_for_job() -> Route:
+    """On a host that others must find: listens, and returns every address worth trying."""
+    chosen = chosen_address()
+    port = listen(chosen, PORT.get())
+    return tuple((ip, port) for ip in ([chosen] if chosen else own_addresses()))
+
+
+def open_toward(peer: str) -> None:
+    """Makes this process, and the procs on its host, reachable from the network of `peer`."""
+    here, ip = job(), chosen_address() or address_toward(peer)
+    with Job.lock:
+        route = here.routes.get(here.address.site, ())
+        if all(ip != known for known, _ in route):
+            here.routes[here.address.site] = (*route, (ip, listen(ip, 0)))
+        if is_loopback(here.advertised):
+            here.advertised = ip
+            if not is_loopback(ip) and "FERRULE_BUFFER_ADDRESS" not in os.environ:
+                configure(buffer_address=ip)
