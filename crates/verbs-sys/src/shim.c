@@ -183,11 +183,12 @@ int fv_connect(struct fv_queue *queue, const struct fv_path *path) {
                               IBV_QP_RQ_PSN | IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER);
     if (error) return error;
 
-    /* A try lasts 4.096 us << timeout, 0.27 s, so a silent peer is given up after 2 s. */
+    /* A try lasts 4.096 us << timeout, 0.27 s, so a silent peer is given up after 2 s.
+     * Soft-RoCE takes a count of 7 to mean for ever. */
     attr = (struct ibv_qp_attr){
         .qp_state = IBV_QPS_RTS,
         .timeout = 16,
-        .retry_cnt = 7,
+        .retry_cnt = 6,
         .rnr_retry = 6,
         .sq_psn = path->sequence,
         .max_rd_atomic = path->reads_issued,
