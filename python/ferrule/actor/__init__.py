@@ -21,7 +21,7 @@ from ferrule.actor._errors import (
     SerializationError,
     SupervisionError,
 )
-from ferrule.actor._host_mesh import HostMesh, attach_to_workers, this_host
+from ferrule.actor._host_mesh import HostMesh, this_host
 from ferrule.actor._ports import Channel, Port, PortReceiver
 from ferrule.actor._proc_mesh import ProcMesh, this_proc
 from ferrule.actor._shape import Extent, Point, ValueMesh
@@ -52,7 +52,6 @@ __all__ = [
     "SerializationError",
     "SupervisionError",
     "ValueMesh",
-    "attach_to_workers",
     "concurrent_endpoint",
     "context",
     "current_actor_name",

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from ferrule._errors import FerruleTypeError
-from ferrule._hints import Generic, ParamSpec, TypeVar, overload
+from ferrule._hints import Generic, ParamSpec, TypeVar
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable, Coroutine
     from logging import Logger
-    from typing import Any, Concatenate, Literal, Protocol
+    from typing import Any, Concatenate, Literal, Protocol, overload
 
     from ferrule.actor._actor_mesh import ActorMesh as _SeenAsMesh
     from ferrule.actor._endpoint import Endpoint

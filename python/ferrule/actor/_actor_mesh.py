@@ -91,5 +91,5 @@ class _Shadowed(ActorMesh):
     def __getattribute__(self, name: str) -> Any:
         state = object.__getattribute__(self, "__dict__")
         if name in state["_endpoints"]:
-            return state[name] if name in state else self.__getattr__(name)
+            return state.get(name) or state.setdefault(name, Endpoint(self, name))
         return object.__getattribute__(self, name)

@@ -82,7 +82,7 @@ class Cell:
         self._fault_lock = allocate_lock()
 
     def start(self, make: Callable[[], tuple[Any, Any, Any]]) -> None:
-        """`make` gives the class, or a function, and its arguments. It runs on the actor's thread."""
+        """`make` runs on the actor's thread, and gives a class or function, and arguments."""
         start_thread(self.name, lambda: self._run(make))
 
     def _run(self, make: Callable[[], tuple[Any, Any, Any]]) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from ferrule._hints import TypeVar
+from ferrule.actor._actor import Actor
 from ferrule.actor._job import job
 from ferrule.actor._link import link_to
 from ferrule.actor._proc_mesh import pack_recipe
@@ -13,7 +14,7 @@ if TYPE_CHECKING:
 
     from ferrule._future import Future
 
-A = TypeVar("A", bound="Actor")
+A = TypeVar("A", bound=Actor)
 
 
 def _ask(*args: object) -> Future[Any]:

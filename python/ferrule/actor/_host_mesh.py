@@ -186,12 +186,3 @@ def this_host() -> HostMesh:
         if hosts is None or hosts._allocation is None or hosts._allocation.is_lost():
             hosts = job().host = ProcessAllocator().allocate()
         return hosts
-
-
-def attach_to_workers(
-    workers: Sequence[str], *, key: str | os.PathLike[str] | bytes | None = None
-) -> HostMesh:
-    """Hosts that run `ferrule worker`: short for `RemoteAllocator(Static(workers, key))`."""
-    from ferrule.alloc import RemoteAllocator, Static
-
-    return RemoteAllocator(Static(workers, key)).allocate()

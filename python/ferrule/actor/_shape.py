@@ -176,7 +176,7 @@ class Mesh:
         return self._view(Extent(kept, kept.values()), [self._members[rank] for rank in ranks])
 
     def split(self, **dims: Sequence[str] | int) -> Self:
-        """`split(gpus=("dp", "tp"), tp=2)` makes two dimensions of one. One size may be left out."""
+        """`split(gpus=("dp", "tp"), tp=2)` makes two dimensions of one; one size is implied."""
         splits = {k: tuple(v) for k, v in dims.items() if isinstance(v, (tuple, list))}
         given = {k: _whole(v, f"The size {k}=") for k, v in dims.items() if k not in splits}
         for label in splits:

@@ -107,7 +107,7 @@ def listen(ip: str | None, port: int) -> int:
             listener = _bound("0.0.0.0", port)
     except OSError as error:
         raise AllocationError(f"Cannot listen on {ip or '*'} port {port}: {error}.") from None
-    port = listener.getsockname()[1]
+    port = int(listener.getsockname()[1])
     job().node.listen(listener.detach())
     return port
 

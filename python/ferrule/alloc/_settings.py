@@ -1,5 +1,12 @@
 from ferrule._settings import Setting
 
+
+def port(text: str) -> int:
+    if not text.isdecimal() or int(text) > 65535:
+        raise ValueError("use a port from 0 to 65535")
+    return int(text)
+
+
 PYTHON = Setting(
     "python", "", str, "The interpreter for procs on this host, where it is not sys.executable."
 )

@@ -7,7 +7,7 @@ stop reading their procs' pipes, and the procs wait in `write`.
 
 from __future__ import annotations
 
-from _collections import deque
+from collections import deque
 from time import monotonic
 
 from ferrule.actor._actor import Actor, endpoint
