@@ -10,16 +10,19 @@ it runs in a network namespace of its own, and the better of its default and
 import ctypes
 import json
 import os
+import signal
 import socket
+import statistics
 import subprocess
 import sys
+import time
 from collections.abc import Callable, Iterable, Iterator
 from importlib.util import find_spec
 from pathlib import Path
 
 from benchmarks.bench_buffers.owner import Owner, peak_mib, reset_peak, touched
 from benchmarks.harness import Row, interleaved, median_seconds
-from ferrule.buffer import RDMAAction
+from ferrule.buffer import OwnerLostError, RDMAAction
 
 LARGE = 256 << 20
 SMALL = 4 << 10
@@ -33,6 +36,7 @@ def run() -> Iterable[Row]:
         yield from _large(owner, monarch.get(str(LARGE)))
         yield from _small(owner, monarch.get(str(SMALL)))
         yield from _strided(owner)
+    yield from _dead_owner()
     yield from _memory()
 
 
@@ -150,6 +154,25 @@ def _strided(owner: Owner) -> Iterator[Row]:
 
 def _submit(action: RDMAAction) -> Callable[[], None]:
     return lambda: action.submit().get()
+
+
+def _dead_owner() -> Iterator[Row]:
+    memory = touched(SMALL, 0)
+    for backend in ("local", "tcp"):
+        times = []
+        for _ in range(5):
+            with Owner(SMALL) as owner:
+                owner.buffers[backend].read_into(memory).get()
+                start = time.perf_counter()
+                os.kill(owner.pid, signal.SIGKILL)
+                try:
+                    while True:
+                        owner.buffers[backend].read_into(memory).get()
+                except OwnerLostError:
+                    times.append(time.perf_counter() - start)
+        yield Row(
+            f"{backend}, from killing the owner to the error", "ms", statistics.median(times) * 1e3
+        )
 
 
 def _memory() -> Iterator[Row]:

@@ -47,6 +47,8 @@ class Native(Future[None]):
         return self._done or super()._wait(None)
 
     def _watch(self) -> None:
+        if self._process is not _process.current:
+            raise ForkError
         if _take(self._unwatched):
             self._operation.watch(self._process.token_for(self._settle))
 
@@ -108,6 +110,10 @@ class Joined(Future[None]):
             if not all(part._done or part._wait(time_left(deadline)) for part in seen):
                 return self._done
         return self._done or super()._wait(time_left(deadline))
+
+    def _watch(self) -> None:
+        if self._process is not _process.current:
+            raise ForkError
 
 
 def _take(ticket: list[bool]) -> bool:

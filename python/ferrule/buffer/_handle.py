@@ -9,7 +9,7 @@ from ferrule.buffer import _memory, _owner, _paths, _process, _settings
 from ferrule.buffer._errors import BufferDroppedError, ForkError
 from ferrule.buffer._futures import Joined, Native
 from ferrule.buffer._route import route_to
-from ferrule.buffer._start import check_timeout, make_step, start
+from ferrule.buffer._start import check_timeout, make_step, start, start_one
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -80,15 +80,16 @@ class RDMABuffer:
         self._check()
         check_timeout(timeout)
         block, finish = _memory.for_destination(dst)
-        return start(
-            [make_step(self, block, False, offset)], timeout, False, [finish] if finish else ()
-        )
+        step = make_step(self, block, False, offset)
+        if finish is None:
+            return start_one(step, timeout, False)
+        return start([step], timeout, False, [finish])
 
     def write_from(self, src: object, offset: int = 0, timeout: float | None = 60) -> Future[None]:
         """Writes all of `src` at byte `offset`. Leave `src` unchanged until the future is done."""
         self._check()
         check_timeout(timeout)
-        return start([make_step(self, _memory.for_source(src), True, offset)], timeout, True)
+        return start_one(make_step(self, _memory.for_source(src), True, offset), timeout, True)
 
     def drop(self, timeout: float | None = 60) -> Future[None]:
         """Ends all access, waits for transfers under way, and lets go of the memory.
@@ -105,6 +106,7 @@ class RDMABuffer:
         return self._drop(timeout)
 
     def _drop(self, timeout: float | None) -> Future[None]:
+        transfer.set_peer_timeout(_settings.PEER_TIMEOUT.get())
         try:
             operation = self._remote.drop(timeout)
         except FerruleError as error:

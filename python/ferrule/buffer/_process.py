@@ -6,6 +6,7 @@ import atexit
 import os
 import sys
 from _thread import allocate_lock, start_new_thread
+from itertools import count
 
 from ferrule._native import transfer
 
@@ -27,7 +28,7 @@ class Process:
         self.routes: dict[tuple[Contact, bool], Route] = {}
         self.writes: set[Future[None]] = set()
         self._callbacks: dict[int, Callable[[], object]] = {}
-        self._tokens = iter(range(1, sys.maxsize))
+        self._tokens = count(1)
         self._listening = allocate_lock()
 
     def token_for(self, callback: Callable[[], object]) -> int:

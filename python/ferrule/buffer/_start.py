@@ -46,6 +46,25 @@ def make_step(
         raise FerruleTypeError(f"Offsets, shapes and strides are whole numbers: {error}") from None
 
 
+def start_one(step: Step, timeout: float | None, write: bool) -> Future[None]:
+    """`start` without the grouping, which is a good part of a small transfer's time."""
+    handle = step[0]
+    try:
+        path = handle._route.choose(handle._forced, handle._tickets)
+    except FerruleError as error:
+        return failed(error.with_traceback(None))
+    future = _attempt(handle._route, path, [step], timeout, None)
+    if write and not future._done:
+        _finish_before_exit(future)
+    return future
+
+
+def _finish_before_exit(write: Future[None]) -> None:
+    pending = _process.current.writes
+    pending.add(write)
+    write.add_done_callback(pending.discard)
+
+
 def start(
     steps: Sequence[Step],
     timeout: float | None,
@@ -65,9 +84,7 @@ def start(
 
         future = Joined([future], finish)
     if writes and not future._done:
-        pending = _process.current.writes
-        pending.add(future)
-        future.add_done_callback(pending.discard)
+        _finish_before_exit(future)
     return future
 
 

@@ -76,6 +76,18 @@ def is_pinned(memory):
     return False
 
 
+def container(*flags):
+    """A command that runs another in new namespaces."""
+    import pytest
+
+    command = ["unshare", *([] if os.geteuid() == 0 else ["-r"]), *flags]
+    try:
+        subprocess.run([*command, "true"], check=True, capture_output=True)
+    except (OSError, subprocess.CalledProcessError):
+        pytest.skip("namespaces cannot be made here")
+    return command
+
+
 def resources():
     """Descriptors, resident bytes and what is registered here and with a NIC."""
     pages = int(Path("/proc/self/statm").read_text().split()[1])
@@ -89,7 +101,19 @@ def refuse_process_vm(calls):
     program = [(0x20, 0, 0, 0)]
     for call in calls:
         program += [(0x15, 0, 1, first + ["readv", "writev"].index(call)), (6, 0, 0, 0x50001)]
-    program.append((6, 0, 0, 0x7FFF0000))
+    _install_filter(program)
+
+
+def die_on_inviting_tracers():
+    """Installs a seccomp filter that kills on PR_SET_PTRACER and PR_SET_DUMPABLE."""
+    prctl, kill = {"x86_64": 157, "aarch64": 167}[os.uname().machine], (6, 0, 0, 0x80000000)
+    is_prctl = [(0x20, 0, 0, 0), (0x15, 0, 4, prctl)]
+    _install_filter([*is_prctl, (0x20, 0, 0, 16), (0x15, 1, 0, 0x59616D61), (0x15, 0, 1, 4), kill])
+
+
+def _install_filter(program):
+    """Takes classic BPF instructions, and allows each call that runs off their end."""
+    program = [*program, (6, 0, 0, 0x7FFF0000)]
     words = [code | yes << 16 | no << 24 | value << 32 for code, yes, no, value in program]
     filters = (ctypes.c_uint64 * len(words))(*words)
     header = (ctypes.c_uint64 * 2)(len(words), ctypes.addressof(filters))
@@ -150,6 +174,12 @@ class Agent:
     def write_endlessly(self, handle):
         self.future = endless(handle, bytearray(b"\xff") * handle.size(), True).submit(None)
 
+    def begin_read(self, handle):
+        self.future = handle.read_into(bytearray(handle.size()), timeout=PATIENCE)
+
+    def end_read(self):
+        self.future.get()
+
     def write_until_refused(self, handle):
         data = b"\xff" * handle.size()
         while True:
@@ -185,6 +215,20 @@ class Agent:
     def refuse_process_vm(self, *calls):
         refuse_process_vm(calls)
 
+    def die_on_inviting_tracers(self):
+        die_on_inviting_tracers()
+
+    def invite_tracers(self):
+        ctypes.CDLL(None).prctl(0x59616D61, ctypes.c_long(0))
+
+    def set_loopback(self, up, tests_network):
+        """For an agent in a network namespace of its own."""
+        import fcntl
+
+        assert os.readlink("/proc/self/ns/net") != tests_network
+        with socket.socket() as control:
+            fcntl.ioctl(control, 0x8914, b"lo".ljust(16, b"\0") + bytes([up]).ljust(24, b"\0"))
+
     def read_with_warnings(self, handle, times):
         import warnings
 
@@ -198,6 +242,12 @@ class Agent:
 
     def resources(self):
         return resources()
+
+    def inheritable(self):
+        """The descriptors that a program started from here would get."""
+        paths = [path for path in Path("/proc/self/fd").iterdir() if path.is_symlink()]
+        ours = [path for path in paths if int(path.name) not in (0, 1, 2, self.connection.fileno())]
+        return [os.readlink(path) for path in ours if os.get_inheritable(int(path.name))]
 
     def identity(self):
         return socket.gethostname(), buffer.host_id()

@@ -120,6 +120,22 @@ def test_an_inherited_handle_is_refused_and_changes_no_byte(peer, register):
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_an_inherited_future_is_refused(new_peer):
+    owner = new_peer()
+    future = endless(owner.offer(SIZE), bytearray(SIZE), False).submit(PATIENCE)
+
+    def child():
+        for wait in (future.get, lambda: future.add_done_callback(print)):
+            with pytest.raises(ForkError):
+                wait()
+
+    _in_a_fork(child)
+    owner.signal(signal.SIGKILL)
+    with pytest.raises(OwnerLostError):
+        future.get()
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 def test_a_forked_child_can_use_pickled_handles_and_make_its_own(register, backend):
     memory = bytearray(SIZE)
     handle = register(memory)

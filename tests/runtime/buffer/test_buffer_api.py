@@ -1,10 +1,12 @@
 """Arguments, imports, signals, sizes over 4 GiB and the example."""
 
 import mmap
+import os
 import signal
 import subprocess
 import sys
 import textwrap
+import threading
 from pathlib import Path
 
 import pytest
@@ -103,13 +105,13 @@ def test_giving_up_on_a_wait_leaves_the_transfer_running(launch):
 def test_a_signal_interrupts_a_wait(launch, tracing, backend):
     owner = launch(backend)
     future = endless(owner.offer(1 << 20), bytearray(1 << 20), False).submit(PATIENCE)
-    previous = signal.signal(signal.SIGVTALRM, signal.default_int_handler)
+    previous = signal.signal(signal.SIGUSR1, signal.default_int_handler)
     try:
         with pytest.raises(KeyboardInterrupt):
-            signal.setitimer(signal.ITIMER_VIRTUAL, 0.02)
+            threading.Timer(0.05, os.kill, (os.getpid(), signal.SIGUSR1)).start()
             future.get()
     finally:
-        signal.signal(signal.SIGVTALRM, previous)
+        signal.signal(signal.SIGUSR1, previous)
     owner.signal(signal.SIGKILL)
     with pytest.raises(OwnerLostError):
         future.get()

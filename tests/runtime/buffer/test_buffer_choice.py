@@ -1,11 +1,10 @@
 """Which backend is taken, and what is said about the others."""
 
 import os
-import subprocess
 import warnings
 
 import pytest
-from buffer_peers import LARGE, pattern
+from buffer_peers import LARGE, container, pattern
 
 from ferrule import buffer
 from ferrule.buffer import (
@@ -88,17 +87,18 @@ def test_another_users_process_gets_the_buffer_but_no_way_into_the_owner(launch)
     assert "one user" in message
 
 
-def _container(*flags):
-    command = ["unshare", *([] if os.geteuid() == 0 else ["-r"]), *flags]
-    try:
-        subprocess.run([*command, "true"], check=True, capture_output=True)
-    except (OSError, subprocess.CalledProcessError):
-        pytest.skip("namespaces cannot be made here")
-    return command
+def test_an_owner_never_invites_tracers(launch):
+    owner, reader = launch(), launch()
+    owner.die_on_inviting_tracers()
+    reader.refuse_process_vm("readv", "writev")
+    handle = owner.offer(100)
+    assert reader.read_with_warnings(handle, 1)[0] == [owner.contents(handle)]
+    with pytest.raises(EOFError):
+        owner.invite_tracers()
 
 
 def test_two_containers_with_one_hostname_are_not_one_host(launch):
-    inside = launch(wrapper=_container("--pid", "--fork", "--kill-child", "--mount-proc"))
+    inside = launch(wrapper=container("--pid", "--fork", "--kill-child", "--mount-proc"))
     name, host = inside.identity()
     assert (name, host != buffer.host_id()) == (os.uname().nodename, True)
     handle, memory = inside.offer(100), bytearray(100)
@@ -113,7 +113,7 @@ def test_a_loopback_handle_from_another_network_names_the_setting(launch):
         RDMABuffer(b"x") as handle,
         pytest.raises(UnavailableError, match="FERRULE_BUFFER_ADDRESS"),
     ):
-        launch(wrapper=_container("--net")).read(handle)
+        launch(wrapper=container("--net")).read(handle)
 
 
 @pytest.mark.skipif(NEXT == "rdma", reason="this host has an RDMA device")

@@ -11,7 +11,7 @@ import threading
 import zlib
 
 import pytest
-from buffer_peers import LARGE, PATIENCE, endless, is_pinned, pattern, wait_until
+from buffer_peers import LARGE, PATIENCE, container, endless, is_pinned, pattern, wait_until
 
 from ferrule import FerruleError
 from ferrule._native import transfer
@@ -279,18 +279,27 @@ def test_an_owner_that_takes_no_data_for_the_peer_timeout_is_lost(launch, config
         endless(handle, bytearray(1 << 20), True).submit(PATIENCE).get()
 
 
-def test_no_descriptor_survives_exec():
-    def inheritable():
-        found = set()
-        for name in os.listdir("/proc/self/fd"):
-            with contextlib.suppress(OSError):
-                found |= {name} if os.get_inheritable(int(name)) else set()
-        return found
+@pytest.mark.slow
+def test_a_host_that_falls_silent_is_lost(launch):
+    owner = launch("tcp", wrapper=container("--net"))
+    as_user = [] if os.geteuid() == 0 else ["--user", "--preserve-credentials"]
+    reader = launch(wrapper=["nsenter", f"--target={owner.pid}", "--net", *as_user])
+    outside = os.readlink("/proc/self/ns/net")
+    owner.set_loopback(True, outside)
+    reader.configure(tcp_peer_timeout=2)
+    handle = owner.offer(100)
+    assert reader.read(handle) == pattern(100)
+    owner.signal(signal.SIGSTOP)
+    reader.begin_read(handle)
+    reader.set_loopback(False, outside)
+    with pytest.raises(OwnerLostError):
+        reader.end_read()
 
-    with TCPBuffer(b"x") as handle:
-        handle.read_into(bytearray(1)).get()
-        links = [os.readlink(f"/proc/self/fd/{name}") for name in inheritable() if int(name) > 2]
-    assert not [link for link in links if link.startswith(("socket", "anon_inode", "/memfd"))]
+
+def test_no_descriptor_survives_exec(launch):
+    owner = launch("tcp")
+    owner.read(owner.offer(1))
+    assert owner.inheritable() == []
 
 
 def test_a_cpp_exception_in_libzmq_becomes_a_python_exception():

@@ -15,6 +15,8 @@ use table::{Grant, Table};
 
 /// The share of a copy that one thread takes at a time.
 const CHUNK: usize = 1 << 20;
+/// The chunks that are planned at a time.
+const WAVE: usize = 1024;
 /// Up to this size a copy takes less time than waking a thread and being woken by it.
 const SMALL: usize = 256 << 10;
 /// Local runs shorter than this are packed first: the kernel is slow to walk many ranges.
@@ -183,16 +185,19 @@ fn transfer(items: &[Item], check: impl Fn() -> Result<()> + Sync) -> Result<()>
     for group in groups() {
         let lease = Lease::covering(group)?;
         let mut chunker = Chunker::default();
-        let chunks: Vec<_> = std::iter::from_fn(|| chunker.next(group, CHUNK)).collect();
-        let failure = OnceLock::new();
-        ferrule_copy::parallel_for(chunks.len(), |chunk| {
-            if failure.get().is_none()
-                && let Err(error) = check().and_then(|()| lease.move_chunk(group, &chunks[chunk]))
-            {
-                failure.get_or_init(|| error);
-            }
-        });
-        failure.into_inner().map_or(Ok(()), Err)?;
+        let mut chunks = std::iter::from_fn(|| chunker.next(group, CHUNK)).peekable();
+        while chunks.peek().is_some() {
+            let wave: Vec<_> = chunks.by_ref().take(WAVE).collect();
+            let failure = OnceLock::new();
+            ferrule_copy::parallel_for(wave.len(), |chunk| {
+                if failure.get().is_none()
+                    && let Err(error) = check().and_then(|()| lease.move_chunk(group, &wave[chunk]))
+                {
+                    failure.get_or_init(|| error);
+                }
+            });
+            failure.into_inner().map_or(Ok(()), Err)?;
+        }
     }
     Ok(())
 }

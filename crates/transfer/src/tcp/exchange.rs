@@ -14,15 +14,11 @@ use super::wire::{self, Range, Request};
 use crate::chunks::{Chunker, Piece};
 use crate::{Context, Item, Result};
 
-fn knob(n: &str, d: usize) -> usize {
-    std::env::var(n)
-        .ok()
-        .and_then(|v| v.parse().ok())
-        .unwrap_or(d)
-}
-pub static CHUNK: std::sync::LazyLock<usize> =
-    std::sync::LazyLock::new(|| knob("CHUNK", 1024) << 10);
-static WINDOW: std::sync::LazyLock<usize> = std::sync::LazyLock::new(|| knob("WINDOW", 8));
+/// With `WINDOW`, this bounds a connection's memory. Over loopback, chunks of 256 KiB or a window
+/// of 2 were 10 to 40% slower than these, which keep pace with a raw stream.
+pub const CHUNK: usize = wire::MAX_PAYLOAD;
+/// The chunks in flight on one connection.
+const WINDOW: usize = 8;
 /// A caller's own thread waits for a reply only from an owner that answers within this time.
 const NEAR: Duration = Duration::from_micros(500);
 
@@ -85,8 +81,8 @@ impl Exchange {
     }
 
     fn fill_window(&mut self, items: &[Item]) -> Result<()> {
-        while self.in_flight.len() < *WINDOW * self.connections.len()
-            && let Some(pieces) = self.chunker.next(items, *CHUNK)
+        while self.in_flight.len() < WINDOW * self.connections.len()
+            && let Some(pieces) = self.chunker.next(items, CHUNK)
         {
             let ranges = pieces
                 .iter()

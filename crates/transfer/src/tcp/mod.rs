@@ -121,7 +121,7 @@ impl Transport for Tcp {
         let owner = &items[0].remote.owner;
         let bytes = items.iter().map(Item::len).fold(0, usize::saturating_add);
         let groups = || items.chunk_by(|a, b| a.remote.key == b.remote.key);
-        if (bytes > *CHUNK || items.len() > MAX_PIECES) && groups().nth(1).is_some() {
+        if (bytes > CHUNK || items.len() > MAX_PIECES) && groups().nth(1).is_some() {
             // The owner checks a chunk at a time. A dropped buffer late in a batch must be found
             // before the others change anything.
             let checks: Vec<_> = groups()
