@@ -381,3 +381,9 @@ def test_record_finds_a_duplicate_member(tmp_path):
     with zipfile.ZipFile(wheel, "a") as archive, pytest.warns(UserWarning, match="Duplicate"):
         archive.writestr("demo.py", "")
     assert "2 times" in audit_wheel(wheel).findings[0].message
+
+
+def test_abi3_only_doubts_a_name_that_another_wheels_library_may_define(tmp_path):
+    source = extension("PyEnumMeta_Check()", "void PyEnumMeta_Check(void);")
+    wheel = native_wheel(tmp_path, linked_to("libshiboken6.so", source=source))
+    assert found(wheel) == [("needed", "error"), ("abi3", "warning")]

@@ -181,8 +181,7 @@ class Elf(Header):
         if _SYMTAB not in self._tags:
             return
         count, versions, string = self._symbol_count(), self._versions, self._string
-        layout = self._by_class("I8xBBH", "IBBH16x")
-        rows = self._table(self._offset(self._tags[_SYMTAB]), count, layout, "the symbol table")
+        rows = self._symbol_rows(count)
         marks: Iterator[tuple[int, ...]] = repeat((0,))
         if _VERSYM in self._tags:
             marks = self._table(self._offset(self._tags[_VERSYM]), count, "H", "the version table")
@@ -199,6 +198,13 @@ class Elf(Header):
         # A version's own name is listed as a symbol too.
         return (s for s in self.symbols() if s.defined and s.name != s.version)
 
+    def defined_names(self) -> Iterator[str]:
+        """Faster than `defined`, for looking names up."""
+        if _SYMTAB in self._tags:
+            for name, info, other, section in self._symbol_rows(self._symbol_count()):
+                if section and info >> 4 and other & 3 not in (1, 2):
+                    yield self._string(name)
+
     def undefined(self) -> Iterator[Symbol]:
         return (symbol for symbol in self.symbols() if not symbol.defined)
 
@@ -213,6 +219,10 @@ class Elf(Header):
             if kind in kinds:
                 static_tls = True
         return Relocations(used, static_tls)
+
+    def _symbol_rows(self, count: int) -> Iterator[tuple[int, ...]]:
+        layout = self._by_class("I8xBBH", "IBBH16x")
+        return self._table(self._offset(self._tags[_SYMTAB]), count, layout, "the symbol table")
 
     def _relocations(self) -> Iterator[tuple[int, int]]:
         tags, word = self._tags, self.bits // 8

@@ -66,9 +66,15 @@ def _symbols(subject: Subject, baseline: Version) -> Iterator[Finding]:
     for binary, suspect in suspects.items():
         if names := tuple(sorted(suspect - own)):
             shown = [f"{n} (since {dotted(added[n])})" if n in added else n for n in names]
+            # A library from another wheel may define names like these, as PySide's do.
+            foreign = [
+                library
+                for library in subject.outside.intersection(binary.needed)
+                if not (subject.platform.has_library(library) or library.startswith("libpython"))
+            ]
             yield Finding(
                 "abi3",
-                "error",
+                "warning" if foreign and added.keys().isdisjoint(names) else "error",
                 binary.name,
                 f"uses {some(shown, 6)}, outside the stable ABI of Python {dotted(baseline)}: "
                 "it can fail to load, or crash, on other Pythons that the tag admits",

@@ -65,7 +65,7 @@ class Binary:
         self.required = [s for s in self.imports if not s.weak and s.number in relocations.symbols]
 
     def exports(self) -> Iterator[str]:
-        return (symbol.name for symbol in Elf(self._stream).defined())
+        return Elf(self._stream).defined_names()
 
     def _sort_symbols(self, elf: Elf) -> None:
         text = 0

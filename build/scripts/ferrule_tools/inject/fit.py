@@ -60,18 +60,18 @@ def _needs_folder(target: Target, why: str) -> ToolError:
 
 
 def _wrong_python(wheel: Wheel, target: Target) -> str | None:
+    offered = {(tag.interpreter, tag.abi) for tag in wheel.tags}
+    tags = ", ".join(sorted("-".join(pair) for pair in offered))
+    native = all(interpreter.startswith("cp") for interpreter, _ in offered)
+    if native and target.implementation != "cpython":
+        return f"it is built for CPython ({tags})"
     try:
         if not SpecifierSet(wheel.requires_python).contains(dotted(target.version)):
             return f"it needs Python {wheel.requires_python}"
     except InvalidSpecifier:
         return f"its Requires-Python, {wheel.requires_python!r}, is malformed"
-    offered = {(tag.interpreter, tag.abi) for tag in wheel.tags}
     if offered & target.pythons:
         return None
-    tags = ", ".join(sorted("-".join(pair) for pair in offered))
-    native = all(interpreter.startswith("cp") for interpreter, _ in offered)
-    if native and target.implementation != "cpython":
-        return f"it is built for CPython ({tags})"
     if native and target.free_threaded and not any(abi.endswith("t") for _, abi in offered):
         return f"it is built for Pythons with the GIL ({tags}); this one needs {target.abi}"
     stable = sorted(int(name[3:]) for name, abi in offered if abi == "abi3" and name[3:].isdigit())
