@@ -287,7 +287,7 @@ def test_the_toolchain_works_installed_alone(route, tools, checkout, tmp_path):
         requirement = tools("wheel", checkout / "build/scripts", "-o", tmp_path).stdout.strip()
     else:
         clone = tmp_path / "clone"
-        take_snapshot(checkout / "build/scripts").copy_to(clone / "build/scripts")
+        take_snapshot(checkout).copy_to(clone)
         git = ["git", "-C", clone, "-c", "user.name=t", "-c", "user.email=t@localhost"]
         for command in (["init"], ["add", "."], ["commit", "-m", "t"]):
             subprocess.run([*git, *command], check=True, capture_output=True)

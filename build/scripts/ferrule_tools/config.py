@@ -31,6 +31,7 @@ class Config:
     strict: bool = False
     smoke_test: str | None = None
     abi3: str | None = None
+    sbom: bool = False
     export: tuple[str, ...] = ()
     sources: tuple[str, ...] = ()
     build_system: dict[str, Any] | None = None
@@ -60,6 +61,7 @@ def load_config(pyproject: Path) -> Config:
         strict=_typed(table, "strict", bool, False, where),
         smoke_test=_typed(table, "smoke-test", str, None, where),
         abi3=_typed(table, "abi3", str, None, where),
+        sbom=_typed(table, "sbom", bool, False, where),
         export=tuple(_list_of(table, "export", str, where)),
         sources=tuple(_list_of(table, "sources", str, where)),
         build_system=build_system,

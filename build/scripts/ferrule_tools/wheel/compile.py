@@ -8,7 +8,7 @@ from ferrule_tools.cache import cached, digest, file_digest
 from ferrule_tools.errors import ToolError
 from ferrule_tools.progress import StepError, say, step
 from ferrule_tools.toolchain.environment import toolchain_digest
-from ferrule_tools.wheel import exports, finish, workspace
+from ferrule_tools.wheel import components, exports, finish, provenance, workspace
 from ferrule_tools.wheel.explain import explain_output
 from ferrule_tools.wheel.workspace import Job, open_workspace
 
@@ -16,7 +16,8 @@ from ferrule_tools.wheel.workspace import Job, open_workspace
 def compile_wheel(job: Job) -> Path:
     """The finished wheel, in the cache. It has not been through the gate."""
     project = job.project
-    code = [Path(__file__), Path(exports.__file__), Path(finish.__file__), Path(workspace.__file__)]
+    modules = (components, exports, finish, provenance, workspace)
+    code = [Path(__file__), *(Path(str(module.__file__)) for module in modules)]
     key = digest(
         [project.snapshot.digest, project.folder.relative_to(project.snapshot.root)],
         [project.revision, project.config.export, [pins.source(name) for name in job.sources]],
@@ -63,5 +64,6 @@ def _attempt(job: Job, keep: set[str], out: Path) -> set[str]:
             finish.extract(space.scratch / name, tree)
             if more := hidden() & exports.wanted_by(pack, space.toolchain.programs, tree):
                 return more
-            finish.finish(pack, space.toolchain, job.target, tree, name, job.static, out)
+            provenance.record(pack, space, tree)
+            finish.finish(pack, space.toolchain, job.target, tree, name, out)
     return set()

@@ -1,13 +1,10 @@
 """Turns a backend's wheel into the final one: stripped, retagged, the same bytes each time."""
 
-import json
 import os
 import platform
-import shutil
 import zipfile
 from pathlib import Path
 
-from ferrule_tools.cache import cache_root
 from ferrule_tools.progress import Step
 from ferrule_tools.toolchain.environment import Toolchain
 from ferrule_tools.toolchain.programs import Programs
@@ -41,7 +38,6 @@ def finish(
     target: Target,
     tree: Path,
     name: str,
-    static: Path,
     out: Path,
 ) -> Path:
     """`name` is the file name that the backend gave the wheel. Returns the new one, in `out`."""
@@ -50,13 +46,6 @@ def finish(
     native = binaries(tree)
     for binary in native:
         _tidy(current, programs, target, binary)
-    if native:
-        shutil.copytree(static / "licenses", info / "licenses", dirs_exist_ok=True)
-        (info / "licenses/libc++").mkdir(exist_ok=True)
-        zig_lib = programs.zig.parent / "lib"
-        shutil.copyfile(zig_lib / "libcxx/LICENSE.TXT", info / "licenses/libc++/LICENSE.TXT")
-    for sbom in info.glob("sboms/*.json"):
-        _steady_sbom(sbom)
     *head, python, abi, platforms = name.removesuffix(".whl").split("-")
     if native or platforms != "any":
         platforms = ".".join(target.platform_tags)
@@ -80,15 +69,6 @@ def _tidy(current: Step, programs: Programs, target: Target, binary: Path) -> No
     # A cross build runs on this machine's Python, which names modules for its own CPU.
     ours, theirs = (f"-{arch}-linux-gnu.so" for arch in (platform.machine(), target.arch))
     binary.rename(binary.with_name(binary.name.replace(ours, theirs)))
-
-
-def _steady_sbom(path: Path) -> None:
-    """maturin's holds the build folder, the time and a random serial number."""
-    document = json.loads(path.read_text().replace(str(cache_root()), "/ferrule"))
-    if isinstance(document, dict) and document.get("bomFormat") == "CycloneDX":
-        document.pop("serialNumber", None)
-        document.get("metadata", {}).pop("timestamp", None)
-        path.write_text(json.dumps(document, indent=1))
 
 
 def _retag(wheel_file: Path, python: str, abi: str, target: Target) -> None:

@@ -17,7 +17,7 @@ from ferrule_tools.wheel.snapshot import Snapshot, git, take_snapshot
 OUR_BACKEND = "ferrule_tools.backend"
 
 _LEGACY = {"requires": ["setuptools>=40.8.0"], "build-backend": "setuptools.build_meta:__legacy__"}
-_BUILD_FILES = ("Cargo.toml", "CMakeLists.txt", "meson.build", "setup.cfg", "setup.py")
+_BUILD_FILES = ("pyproject.toml", "setup.py", "Cargo.toml", "CMakeLists.txt", "meson.build")
 _READS_GIT = re.compile(r"scm|vcs|git|version|dunamai")
 
 

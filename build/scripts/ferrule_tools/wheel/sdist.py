@@ -27,6 +27,12 @@ def build_sdist(path: Path, out: Path) -> Path:
         info = space.hooks(current).prepare_metadata_for_build_wheel(str(space.scratch))
         metadata = space.scratch / info / "METADATA"
         fields = email.parser.BytesHeaderParser().parsebytes(metadata.read_bytes())
+        if project.config.sbom:
+            # The wheel adds the licences of what it links.
+            first, _, rest = metadata.read_text().partition("\n")
+            metadata.write_text(
+                f"{first}\nDynamic: License-Expression\nDynamic: License-File\n{rest}"
+            )
         top = f"{canonicalize_name(fields['Name']).replace('-', '_')}-{fields['Version']}"
         own = (project.snapshot.root / name for name in project.snapshot.files)
         files = {

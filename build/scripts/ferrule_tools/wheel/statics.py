@@ -1,5 +1,7 @@
 """Gathers static libraries, with their headers, pkg-config files and licences, in one prefix."""
 
+import email.parser
+import json
 import platform
 import shutil
 import sys
@@ -12,6 +14,8 @@ from ferrule_tools.errors import ToolError, UsageError
 from ferrule_tools.progress import step
 from ferrule_tools.toolchain.target import Target
 from ferrule_tools.venvs import uv
+
+SBOM = "sboms/ferrule.cdx.json"
 
 
 def unpack_wheel(wheel: Path) -> Path:
@@ -43,16 +47,20 @@ def _uv_platform(target: Target) -> str:
 
 
 def merge(unpacked: Sequence[tuple[str, Path]]) -> Path:
-    """A prefix with `include`, `lib` and `licenses`. Shared libraries are left out of it, so that
-    `-lname` can only mean the archive."""
+    """A prefix with `include`, `lib`, `licenses` and `components.json`. Shared libraries are
+    left out of it, so that `-lname` can only mean the archive."""
 
     def make(prefix: Path) -> None:
         for folder in ("include", "lib/pkgconfig", "licenses"):
             (prefix / folder).mkdir(parents=True)
         for name, root in unpacked:
             _add(name, root, prefix)
+        infos = [info for _, root in unpacked for info in root.glob("*.dist-info")]
+        listed = [component for info in infos for component in _components(info)]
+        (prefix / "components.json").write_text(json.dumps(listed))
 
-    return cached("static", digest([str(root) for _, root in unpacked]), make)
+    code = file_digest(Path(__file__))
+    return cached("static", digest([root.name for _, root in unpacked], code), make)
 
 
 def _add(name: str, root: Path, prefix: Path) -> None:
@@ -77,6 +85,30 @@ def _add(name: str, root: Path, prefix: Path) -> None:
         licenses.mkdir()
         if (info / "licenses").is_dir():
             shutil.copytree(info / "licenses", licenses, dirs_exist_ok=True)
-        for file in info.iterdir():
-            if file.is_file() and file.name.upper().startswith(("LICEN", "COPYING", "NOTICE")):
-                shutil.copyfile(file, licenses / file.name)
+        for file in licence_files(info):
+            shutil.copyfile(file, licenses / file.name)
+
+
+def licence_files(folder: Path) -> list[Path]:
+    prefixes = ("LICEN", "UNLICEN", "COPYING", "COPYRIGHT", "NOTICE")
+    return sorted(
+        p for p in folder.iterdir() if p.is_file() and p.name.upper().startswith(prefixes)
+    )
+
+
+def _components(info: Path) -> list[dict[str, str]]:
+    """What a wheel says that it holds, or else the wheel itself."""
+    if (info / SBOM).exists():
+        return [
+            {
+                **{key: entry.get(key, "") for key in ("name", "version", "purl")},
+                "license": "".join(each["expression"] for each in entry.get("licenses", [])),
+            }
+            for entry in json.loads((info / SBOM).read_text())["components"]
+        ]
+    fields = email.parser.BytesHeaderParser().parsebytes((info / "METADATA").read_bytes())
+    name, version = fields["Name"], fields["Version"]
+    stated = fields["License-Expression"] or f"LicenseRef-{name.replace('_', '-')}"
+    return [
+        {"name": name, "version": version, "license": stated, "purl": f"pkg:pypi/{name}@{version}"}
+    ]

@@ -13,7 +13,7 @@ from packaging.utils import canonicalize_name
 from ferrule_tools import pins
 from ferrule_tools.cache import cache_root, digest, locked, remove_tree
 from ferrule_tools.errors import ToolError
-from ferrule_tools.progress import Step, step
+from ferrule_tools.progress import Command, Step, step
 from ferrule_tools.sources.archive import unpack
 from ferrule_tools.toolchain.environment import Toolchain, assemble
 from ferrule_tools.toolchain.target import Target
@@ -77,6 +77,9 @@ class Workspace:
             if other.name != f"cargo-{stamp}":
                 remove_tree(other)
         return folder / f"cargo-{stamp}"
+
+    def run(self, current: Step, command: Command) -> str:
+        return current.run(command, env=self._variables, cwd=self.project_folder)
 
     def forget_compiled_crates(self) -> None:
         remove_tree(Path(self._variables["CARGO_TARGET_DIR"]))
