@@ -2,9 +2,11 @@
 
 import hashlib
 import json
+import os
+import subprocess
 import sys
 import urllib.request
-from pathlib import Path
+import zipfile
 
 import pytest
 from old_glibc import SERIES, install_for_old_glibc, run_on_old_glibc
@@ -17,10 +19,11 @@ from ferrule_tools.venvs import uv
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]
 
-# Each with what its own tests need, and those of its tests that need no more than that.
+# What each one's own tests need, and which of them to run.
 PROJECTS = {
     "ujson==6.1.0": ([], ["tests/test_ujson.py"]),
-    "Levenshtein==0.28.0": ([], ["tests"]),
+    # The last rapidfuzz and numpy that have wheels for glibc 2.17.
+    "Levenshtein==0.28.0": (["rapidfuzz==3.13.0"], ["tests"]),
     "contourpy==1.3.3": (
         ["numpy==2.2.6", "matplotlib", "wurlitzer"],
         [
@@ -30,7 +33,6 @@ PROJECTS = {
             "--ignore=tests/test_codebase.py",
         ],
     ),
-    "safetensors==0.8.0": (["numpy==2.2.6"], ["bindings/python/tests/test_simple.py"]),
 }
 
 
@@ -49,18 +51,46 @@ def published_sdist(requirement):
     return next(cached("published-sdists", requirement, make).glob("*.tar.gz"))
 
 
-@pytest.mark.parametrize("requirement", PROJECTS)
-def test_it_passes_the_audit_and_its_own_tests_on_glibc_2_17(requirement, tools, tmp_path):
-    sdist = published_sdist(requirement)
-    result = json.loads(tools("wheel", sdist, "-o", tmp_path, "--python", SERIES, "--json").stdout)
-    wheel = Path(result["wheel"])
-    assert "manylinux2014" in wheel.name
-    assert result["audit"]["findings"] == []
-    assert "libstdc++.so.6" not in result["audit"]["needs"]["libraries"]
-    tools("audit", "--strict", wheel)
+@pytest.fixture
+def built(tools, tmp_path):
+    """Builds a requirement, and returns the folders of its unpacked wheel and its source."""
 
+    def build(requirement):
+        sdist = published_sdist(requirement)
+        done = tools("wheel", sdist, "-o", tmp_path, "--python", SERIES, "--json")
+        result = json.loads(done.stdout)
+        assert "manylinux2014" in result["wheel"]
+        assert "libstdc++.so.6" not in result["audit"]["needs"]["libraries"]
+        assert all(file["unloaded"] < 4096 for file in result["audit"]["space"]["largest"])
+        tools("audit", "--strict", result["wheel"])
+        zipfile.ZipFile(result["wheel"]).extractall(tmp_path / "site")
+        unpack(sdist, tmp_path / "source")
+        return tmp_path / "site", tmp_path / "source"
+
+    return build
+
+
+@pytest.mark.parametrize("requirement", PROJECTS)
+def test_it_passes_the_audit_and_its_own_tests_on_glibc_2_17(requirement, built):
+    site, source = built(requirement)
     needs, arguments = PROJECTS[requirement]
-    site = install_for_old_glibc(tmp_path / "site", wheel, "pytest", *needs)
-    unpack(sdist, tmp_path / "source")
+    install_for_old_glibc(site, "pytest", *needs)
     run = f"import sys, pytest; sys.path.remove(''); assert pytest.main({['-q', *arguments]}) == 0"
-    assert " passed" in run_on_old_glibc(site, run, cwd=tmp_path / "source")
+    assert " passed" in run_on_old_glibc(site, run, cwd=source)
+
+
+def test_safetensors_works_on_glibc_2_17_and_passes_its_own_tests(built, tmp_path):
+    site, source = built("safetensors==0.8.0")
+    # Its tests import torch, which needs glibc 2.28.
+    tests = source / "bindings/python/tests/test_simple.py"
+    check = f"import safetensors, pytest; assert {str(site)!r} in safetensors.__file__\n"
+    check += f"raise SystemExit(pytest.main(['-q', {str(tests)!r}]))"
+    (tmp_path / "tests/data").mkdir(parents=True)
+    env = {**os.environ, "PYTHONPATH": str(site)}
+    subprocess.run([sys.executable, "-c", check], env=env, cwd=tmp_path, check=True)
+
+    install_for_old_glibc(site, "numpy==2.2.6")
+    code = (
+        "import numpy, safetensors.numpy as s; print(s.load(s.save({'a': numpy.arange(3)}))['a'])"
+    )
+    assert run_on_old_glibc(site, code) == "[0 1 2]\n"
