@@ -10,7 +10,7 @@ from types import CodeType
 
 import cloudpickle
 
-from ferrule.actor._code import COMMAND, PYTHON, load_code, nested
+from ferrule.actor._code import COMMAND, PYTHON, fill_class, load_code, nested, note_sent
 from ferrule.actor._pickling import reduce_memory
 
 TYPE_CHECKING = False
@@ -51,4 +51,11 @@ class FullPickler(cloudpickle.CloudPickler):  # type: ignore[misc]
         if type(value) is CodeType:
             return load_code, _with_source(value, value.co_filename)
         reduced = reduce_memory(value)
-        return super().reducer_override(value) if reduced is NotImplemented else reduced
+        if reduced is not NotImplemented:
+            return reduced
+        reduced = super().reducer_override(value)
+        if isinstance(value, type) and isinstance(reduced, tuple) and len(reduced) == 6:
+            note_sent(value)
+            make, args, state, _, _, fill = reduced
+            return make, args, (fill, state), None, None, fill_class
+        return reduced

@@ -51,7 +51,7 @@ class Plan:
         self.what = f"the result of {cell.name}.{self.name}"
         declared = cell.endpoints.get(self.name)
         #: `None` for the runtime's own messages, and for all if the actor failed to start.
-        self.method = getattr(cell.instance, self.name) if declared else None
+        self.method = declared.__get__(cell.instance) if declared else None
         self.explicit_port = bool(declared and declared.explicit_port)
         self.concurrent = bool(declared and declared.concurrent)
 
@@ -72,6 +72,8 @@ class Cell:
         self.since = monotonic()
         self.thread = 0
         self.tasks: dict[Any, tuple[str, float]] = {}
+        #: Calls whose response port has not been used yet.
+        self.unanswered: dict[object, str] = {}
         self.children: list[ProcMesh] = []
         self.failures: list[MeshFailure] = []
         self.wake: Callable[[], object] = self._wake_by_message
@@ -157,6 +159,8 @@ class Cell:
                 raise SerializationError(f"Cannot unpickle the arguments: {error!r}") from error
             if plan.explicit_port:
                 port = ResponsePort(self, conn, id, plan.name)
+                if id:
+                    self.unanswered[conn, id] = plan.name
                 result = method(port, *args, **kwargs)
             else:
                 result = method(*args, **kwargs)

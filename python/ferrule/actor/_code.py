@@ -5,6 +5,7 @@ from __future__ import annotations
 import marshal
 import os
 import sys
+from weakref import WeakSet
 
 from ferrule.actor._errors import SerializationError
 
@@ -12,11 +13,15 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Iterator
     from types import CodeType
+    from typing import Any
 
 #: Bytecode is only good within one minor version.
 PYTHON = f"{sys.version_info[0]}.{sys.version_info[1]}"
 #: The file name given to code from `python -c`.
 COMMAND = "<python -c>"
+
+_defined_here: WeakSet[type] = WeakSet()
+_received: WeakSet[type] = WeakSet()
 
 
 def nested(code: CodeType) -> Iterator[CodeType]:
@@ -56,3 +61,17 @@ def load_code(
     if lines and not os.path.isfile(filename):
         _remember_source(filename, first, lines)
     return code if code.co_filename == filename else _renamed(code, filename)
+
+
+def note_sent(cls: type) -> None:
+    if cls not in _received:
+        _defined_here.add(cls)
+
+
+def fill_class(cls: type, parts: tuple[Any, Any]) -> None:
+    """cloudpickle knows a class that comes home, but would give it the copy's methods, which see
+    the globals as they were when it left."""
+    if cls not in _defined_here:
+        _received.add(cls)
+        fill, state = parts
+        fill(cls, state)

@@ -110,7 +110,6 @@ class _Control(Actor):
 
     @endpoint(explicit_response_port=True)
     def ready(self, port: Port[None]) -> None:
-
         def answer(booted: Future[None]) -> None:
             if booted._error is None:
                 port.send(None)
@@ -125,7 +124,6 @@ class _Control(Actor):
         self._spawn(mesh_id, name, current_rank(), recipe)
 
     def _spawn(self, mesh_id: str, name: str, point: Point, recipe: Packed) -> Cell:
-
         proc, inbox, held = self.proc, inbox_of(mesh_id, point.rank), [recipe]
         cell = proc.cells[inbox] = Cell(proc, inbox, name, point)
 
@@ -164,7 +162,6 @@ class _Control(Actor):
 
     @endpoint
     def activity(self) -> dict[str, Any]:
-
         return describe_proc(self.proc)
 
     @endpoint

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from itertools import count
+
 from ferrule._errors import FerruleTypeError, FerruleValueError
 from ferrule._future import Future
 from ferrule._hints import Generic, ParamSpec, TypeVar
@@ -41,7 +43,6 @@ class Endpoint(Generic[P, R]):
         self._head = make_head(self._name, self._mesh._extent, owner.address)
         self._links: list[Link] = self._mesh._links()
         self._conns: list[Conn] = [link.conn for link in self._links]
-        self._turn = int(owner.address.id[:6], 16)
         self._job = owner
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -100,11 +101,21 @@ class Endpoint(Generic[P, R]):
 
     def choose(self, /, *args: P.args, **kwargs: P.kwargs) -> Future[R]:
         """Calls one actor, taking the living ones in turn."""
-        for _ in self._links:
-            rank = self._turn = (self._turn + 1) % len(self._links)
-            if not self._links[rank].ended._done:
+        return self._send_one(self._next_rank(), args, kwargs)
+
+    def _next_rank(self) -> int:
+        links = self._links
+        # Each process begins at a rank of its own, so that many callers spread out.
+        turns = links[0].turns.get(self._name) or links[0].turns.setdefault(
+            self._name, count(int(self._job.address.id[:6], 16))
+        )
+        first = next(turns)
+        for step in range(len(links)):
+            rank = (first + step) % len(links)
+            if not links[rank].ended._done:
                 break
-        return self._send_one(rank, args, kwargs)
+            next(turns)
+        return rank
 
     def stream(self, /, *args: P.args, **kwargs: P.kwargs) -> Stream[R]:
         """Calls every actor, and gives a future for each result in the order of arrival."""
@@ -123,10 +134,10 @@ class Stream(Generic[R]):
 
     def __init__(self, replies: list[Reply[R]]) -> None:
         futures: list[Future[R]] = [Future() for _ in replies]
-        self._futures, unsettled = iter(futures), iter(futures)
+        self._futures, unsettled = iter(futures), futures[::-1]
 
         def arrived(reply: Future[R]) -> None:
-            future = next(unsettled)
+            future = unsettled.pop()
             if reply._error is None:
                 future._resolve(reply._value)
             else:
@@ -196,7 +207,10 @@ def send(
         else:
             port._deliver(True, reply._error, rank)
 
-    one = selection == "choose"
-    replies = [endpoint.choose(*args, **kwargs)] if one else endpoint._each(args, kwargs)
-    for rank, reply in enumerate(replies, endpoint._turn if one else 0):
+    if selection == "choose":
+        first = endpoint._next_rank()
+        replies = [endpoint._send_one(first, args, kwargs)]
+    else:
+        first, replies = 0, endpoint._each(args, kwargs)
+    for rank, reply in enumerate(replies, first):
         reply.add_done_callback(lambda done, rank=rank: forward(rank, done))  # type: ignore[misc]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+from itertools import count
 
 from ferrule._errors import FerruleTypeError, FerruleValueError
 from ferrule.actor._context import NOWHERE, current_cell
@@ -28,7 +29,7 @@ if TYPE_CHECKING:
     from ferrule.actor._link import Link
     from ferrule.alloc._allocator import Allocation
 
-_unnamed = iter(range(1, sys.maxsize))
+_unnamed = count(1)
 
 
 class Host:

@@ -5,7 +5,9 @@ from __future__ import annotations
 import atexit
 import os
 import sys
+from _contextvars import Context
 from _thread import RLock, get_ident
+from itertools import count
 
 from ferrule._errors import FerruleValueError
 from ferrule._future import Future
@@ -73,7 +75,10 @@ def _arrive(id: str, node: str, site: str, agent: Any, route: Route | None) -> A
 def start_thread(name: str, target: Callable[[], object]) -> None:
     import threading
 
-    threading.Thread(target=target, name=f"ferrule-{name}", daemon=True).start()
+    # Free-threaded Pythons give a thread its starter's context, and with it that one's actor.
+    threading.Thread(
+        target=Context().run, args=[target], name=f"ferrule-{name}", daemon=True
+    ).start()
 
 
 def in_thread(name: str, work: Callable[[], T]) -> Future[T]:
@@ -126,7 +131,8 @@ class Job:
         self.interrupted_at = float("-inf")
         self.callback_thread = 0
         self._watched: dict[int, Callable[[], object]] = {}
-        self._tokens = iter(range(1, sys.maxsize))
+        # Without the GIL two threads may get one item from most iterators, but not from `count`.
+        self._tokens = count(1)
         _allow_many_files()
         Job.current = self
         start_thread("callbacks", self._run_callbacks)

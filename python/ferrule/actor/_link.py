@@ -16,7 +16,7 @@ from ferrule.actor._settings import SEND_QUEUE_LIMIT, SEND_WINDOW
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Iterable
+    from collections.abc import Iterable, Iterator
     from typing import Any
 
 UNLIMITED = (1 << 63) - 1
@@ -45,6 +45,8 @@ class Link:
         self._fate: Future[dict[str, Any]] | None = None
         self._never_started = False
         self.lost_broadcast = False
+        #: On a mesh's first link, since handles come and go: whose turn it is in `choose`.
+        self.turns: dict[str, Iterator[int]] = {}
         #: On a link to a proc's control inbox: the actors there that this process supervises.
         self.supervised: set[str] = set()
 

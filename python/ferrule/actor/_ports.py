@@ -83,14 +83,18 @@ class ResponsePort(Port[R]):
     def _deliver(self, raised: bool, value: Any, rank: int | None) -> None:
         if self.answered:
             raise FerruleValueError(f"This call of {self._endpoint} has been answered already.")
-        self.answered = True
+        self._close()
         if raised:
             self._cell.fail(self._conn, self._id, self._endpoint, value)
         else:
             self._cell.answer(self._conn, self._id, self._endpoint, value)
 
-    def fail_with(self, raised: Raised) -> None:
+    def _close(self) -> None:
         self.answered = True
+        self._cell.unanswered.pop((self._conn, self._id), None)
+
+    def fail_with(self, raised: Raised) -> None:
+        self._close()
         self._conn.reply(self._id, True, *pack(raised, "an error", limited=False))
 
     def __reduce__(self) -> Any:
@@ -107,6 +111,7 @@ class ResponsePort(Port[R]):
 
     def __del__(self, _dumps: Any = dumps) -> None:
         if self._id and not self.answered and not self._cell.stop_requests:
+            self._close()
             text = f"{self._endpoint} dropped its response port without answering."
             # Without `pack`, as this may run while the interpreter is being torn down.
             self._conn.reply(self._id, True, _dumps((text, text, None, None)), None)

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import os
-
 from ferrule._errors import FerruleTypeError, FerruleValueError
 from ferrule._hints import TypeVar
 from ferrule._native.channel import send_all
@@ -206,15 +204,13 @@ class ProcMesh(Mesh):
             return MeshStatus(ProcStatus(rank, pending) for rank in range(len(procs)))
         accounts = [control.ask("activity") for control in self._controls()]
         settle(accounts, _ACTIVITY_TIMEOUT)
-        records: list[dict[str, Any]] = [{"pid": os.getpid(), "host": os.uname().nodename}]
+        records: list[dict[str, Any]] = [{} for _ in procs]
         if procs[0].agent is not None:
-            try:
-                agents = list(self._by_agent("status()"))
-                records = ask_state(agents, "status", [proc.id for proc in procs])
-            except SupervisionError:
-                records = [{} for _ in procs]
-        elif procs[0].node != job().address.node:
-            records = [{}]
+            agents, ids = list(self._by_agent("status()")), [proc.id for proc in procs]
+            # The state actor is held up while the client's own output is. The procs are not.
+            recorded = in_thread("status", lambda: ask_state(agents, "status", ids))
+            if recorded._wait(2 * _ACTIVITY_TIMEOUT) and recorded._error is None:
+                records = recorded._value
         for record, account in zip(records, accounts, strict=True):
             if "state" not in record:
                 record.update(_interpret(account))
@@ -231,8 +227,14 @@ def _interpret(account: Future[dict[str, Any]]) -> dict[str, Any]:
     error = account._error
     if error is None:
         return account._value
-    stopped = isinstance(error, SupervisionError) and error.stopped
-    return {"state": "stopped" if stopped else "failed", "reason": str(error)}
+    if not isinstance(error, SupervisionError):
+        return {"state": "failed", "reason": str(error)}
+    return {
+        "state": "stopped" if error.stopped else "failed",
+        "reason": str(error),
+        "signal": error.signal,
+        "exit_code": error.exit_code,
+    }
 
 
 def mesh_of(address: Address) -> ProcMesh:

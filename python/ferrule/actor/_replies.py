@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from _pickle import loads
+from itertools import count
 from time import monotonic
 
-from ferrule._errors import FerruleTimeoutError
+from ferrule._errors import FerruleTimeoutError, FerruleValueError
 from ferrule._future import Future
 from ferrule._hints import TypeVar
 from ferrule._native.channel import RAISED, REPLY, wait_all
@@ -37,6 +38,13 @@ def _timed_out(links: Sequence[Link], endpoint: str, timeout: float | None) -> E
     )
 
 
+def _inherited() -> Exception:
+    return FerruleValueError(
+        "This call was made before the process forked, so its answer goes to the parent. "
+        "Call again from this process."
+    )
+
+
 class Reply(Future[T]):
     """One actor's answer."""
 
@@ -56,6 +64,8 @@ class Reply(Future[T]):
         return self._value
 
     def _wait(self, timeout: float | None) -> bool:
+        if self._link.job.forked:
+            raise _inherited()
         start = monotonic() if timeout else 0.0
         try:
             outcome = self._ticket.wait(timeout)
@@ -93,6 +103,8 @@ class Reply(Future[T]):
             self._fail(self._link.error(fate._value))
 
     def _watch(self) -> None:
+        if self._link.job.forked:
+            raise _inherited()
         if not self._watched:
             self._watched = True
             self._link.job.watch(self._ticket, self._arrived)
@@ -128,6 +140,8 @@ class MeshReply(Future[T]):
         return super().get()
 
     def _wait(self, timeout: float | None) -> bool:
+        if self._links[0].job.forked:
+            raise _inherited()
         start = monotonic() if timeout else 0.0
         try:
             failed = wait_all(self._tickets, timeout)
@@ -164,10 +178,10 @@ class MeshReply(Future[T]):
         if self._watched:
             return
         self._watched = True
-        countdown = iter(range(len(self._replies) - 1, -1, -1))
+        arrivals = count(1)
 
         def arrived(reply: Future[Any]) -> None:
-            last = next(countdown) == 0
+            last = next(arrivals) == len(self._replies)
             self._conclude(self._replies if last else [reply])
 
         for reply in self._replies:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 from time import monotonic
 
@@ -26,11 +27,14 @@ class ActorStatus:
         self.seconds: float = fields.get("seconds", 0.0)
         self.stack: list[str] = fields.get("stack", [])
         self.reason: str = fields.get("reason", "")
+        #: By endpoint: calls that wait for the actor to use their response port.
+        self.unanswered: dict[str, int] = fields.get("unanswered", {})
 
     def __repr__(self) -> str:
         doing = f" in {self.endpoint} for {self.seconds:.1f} s" if self.endpoint else ""
         first = f"{self.name}: {self.state}{doing}" + (f": {self.reason}" if self.reason else "")
-        return "\n".join([first, *(f"  at {frame}" for frame in self.stack)])
+        owed = (f"  unanswered calls of {name}: {n}" for name, n in self.unanswered.items())
+        return "\n".join([first, *(f"  at {frame}" for frame in self.stack), *owed])
 
 
 class ProcStatus:
@@ -91,6 +95,8 @@ def _task_stack(task: Any) -> list[str]:
 def _describe_actor(cell: Cell) -> dict[str, Any]:
     if cell.start_failure is not None:
         return {"name": cell.name, "state": "failed", "reason": cell.start_failure[0]}
+    waiting = list(cell.unanswered.values())
+    fields = {"name": cell.name, "unanswered": {name: waiting.count(name) for name in set(waiting)}}
     doing, since, tasks = cell.doing, cell.since, list(cell.tasks.items())
     if doing is not None:
         stack = _thread_stack(cell.thread)
@@ -98,9 +104,9 @@ def _describe_actor(cell: Cell) -> dict[str, Any]:
         task, (doing, since) = tasks[0]
         stack = _task_stack(task)
     else:
-        return {"name": cell.name, "state": "idle"}
+        return {**fields, "state": "idle"}
     return {
-        "name": cell.name,
+        **fields,
         "state": "starting" if doing == "__init__" else "busy",
         "endpoint": doing,
         "seconds": monotonic() - since,
@@ -112,6 +118,8 @@ def describe_proc(proc: Proc) -> dict[str, Any]:
     links = list(job().links.values())
     fields: dict[str, Any] = {
         "state": "running",
+        "pid": os.getpid(),
+        "host": os.uname().nodename,
         "actors": [_describe_actor(cell) for cell in list(proc.cells.values())],
         "unsent": {str(link): link.conn.queued for link in links if link.conn.queued},
     }

@@ -54,9 +54,17 @@ def supervise_actor(owner: Cell | None, control: Link, inbox: str, name: str, ra
 
     def answered(reply: Future[list[Any] | None]) -> None:
         error = reply._error
-        if isinstance(error, SupervisionError) and not error.stopped:
-            report(owner, MeshFailure(name, rank, control.error(control.fate()._value, name, rank)))
-        elif error is None and reply._value is not None:
+        if isinstance(error, SupervisionError):
+            if not error.stopped:
+                death = control.error(control.fate()._value, name, rank)
+                report(owner, MeshFailure(name, rank, death))
+        elif error is not None:
+            supervise_actor(owner, control, inbox, name, rank)
+            text = f"{name} (rank {rank}) reported a failure that cannot be read here: {error}"
+            report(owner, MeshFailure(name, rank, ActorError(error, text)))
+        elif reply._value is None:
+            control.supervised.discard(inbox)
+        else:
             supervise_actor(owner, control, inbox, name, rank)
             for fault in reply._value:
                 if isinstance(fault, MeshFailure):
