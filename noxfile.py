@@ -87,12 +87,35 @@ def bench(session: nox.Session) -> None:
     session.run(python, "-m", "benchmarks", *session.posargs, env={"FERRULE_WHEEL": str(built)})
 
 
+def maintain(session: nox.Session, module: str, *args: str) -> None:
+    session.run(environment(session, "release"), "-m", module, *args, *session.posargs)
+
+
+@nox.session
+def release(session: nox.Session) -> None:
+    """Make, check and lay out a whole release in dist/. `-- GATE` runs that gate alone."""
+    maintain(session, "ci.release")
+
+
+@nox.session
+def reproduce(session: nox.Session) -> None:
+    """Build twice, in different folders with separate caches, and compare the bytes."""
+    maintain(session, "ci.release", "reproduce")
+
+
+@nox.session
+def pin(session: nox.Session) -> None:
+    """`-- NAME VERSION` moves a pinned source to that version."""
+    maintain(session, "ci.pin")
+
+
 @nox.session
 def lint(session: nox.Session) -> None:
-    """Run ruff, mypy, rustfmt and clippy."""
+    """Run ruff, mypy, rustfmt and clippy, and check the workflows."""
     python = environment(session, "lint")
     session.run(python, "-m", "ruff", "check")
     session.run(python, "-m", "ruff", "format", "--check")
     session.run(python, "-m", "mypy")
+    session.run(python, "-m", "ci.workflows")
     cargo(session, "fmt", "--check")
     cargo(session, "clippy", "--locked", "--workspace", "--all-targets", "--", "-D", "warnings")

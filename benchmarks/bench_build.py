@@ -35,7 +35,8 @@ def run() -> Iterator[Row]:
         yield _at_most("Cold build", "s", _build(checkout, cache), 600)
         yield _at_most("Nothing changed", "s", _build(checkout, cache), 10)
         source = checkout / "crates/bindings/src/lib.rs"
-        source.write_text(source.read_text().replace('"VERSION"', '"VERSION".trim()'))
+        with source.open("a") as file:
+            file.write("pub const CHANGED: u8 = 1;\n")
         yield _at_most("One line of Rust changed", "s", _build(checkout, cache), 90)
         (wheel,) = checkout.glob("dist/*.whl")
         yield _at_most("Size of the wheel", "MB", wheel.stat().st_size / 1e6, 5)

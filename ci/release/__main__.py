@@ -1,0 +1,72 @@
+"""`python -m ci.release [GATE...] [-- PYTEST_ARGS]`
+
+Makes a release in `dist/`. With gates named, it runs only those and leaves `dist/` alone.
+"""
+
+import argparse
+import sys
+import tempfile
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from ci.bootstrap import ROOT
+from ci.release import container, interpreters, preflight
+from ci.release.artefacts import Artefacts
+from ci.release.layout import staged
+from ci.release.metadata import check_metadata
+from ci.release.reproduce import rebuild_and_compare
+from ferrule_tools.errors import ToolError, from_os_error
+from ferrule_tools.progress import say
+from ferrule_tools.text import plain
+from ferrule_tools.toolchain.target import ARCHES
+
+# The quickest come first.
+GATES: dict[str, Callable[[Artefacts, Sequence[str]], None]] = {
+    "metadata": lambda files, _: check_metadata(files.everything()),
+    "x86_64": lambda files, extra: interpreters.run_natively(files.x86_64, extra),
+    "free-threaded": lambda files, extra: interpreters.run_free_threaded(files.free_threaded, extra),
+    "no-avx": lambda files, extra: interpreters.run_without_avx(files.x86_64, extra),
+    "aarch64": lambda files, extra: interpreters.run_on_aarch64(files.aarch64, extra),
+    "reproduce": lambda files, _: rebuild_and_compare(files.checkout, files.x86_64),
+    "cibuildwheel": lambda files, _: container.rebuild_in_container(files.sdist, files.x86_64),
+}
+
+
+def release(checkout: Path) -> None:
+    preflight.check_tree(checkout)
+    preflight.check_tag(checkout)
+    container.podman()
+    for arch in ARCHES:
+        interpreters.emulator(arch)
+    with staged(checkout / "dist") as stage:
+        files = Artefacts(checkout, stage)
+        for gate in GATES.values():
+            gate(files, ())
+        # An edit during the run would mean that the gates tested something else.
+        preflight.check_tree(checkout)
+    say((checkout / "dist" / preflight.SUMS).read_text())
+
+
+def main(words: list[str]) -> None:
+    cut = words.index("--") if "--" in words else len(words)
+    parser = argparse.ArgumentParser(prog="ci/nox -s release --", description=__doc__)
+    parser.add_argument("gates", nargs="*", metavar="GATE", help=", ".join(GATES))
+    gates, extra = parser.parse_args(words[:cut]).gates, words[cut + 1 :]
+    if unknown := sorted(set(gates) - GATES.keys()):
+        parser.error(f"there is no gate {', '.join(unknown)}; choose from {', '.join(GATES)}")
+    if extra and not gates:
+        parser.error("a whole release runs every test; name a gate to pass arguments to pytest")
+    if not gates:
+        release(ROOT)
+    with tempfile.TemporaryDirectory(prefix="ferrule-release-") as scratch:
+        files = Artefacts(ROOT, Path(scratch))
+        for name in gates:
+            GATES[name](files, extra)
+
+
+if __name__ == "__main__":
+    try:
+        main(sys.argv[1:])
+    except (ToolError, OSError) as error:
+        problem = from_os_error(error) if isinstance(error, OSError) else error
+        sys.exit(f"error: {plain(str(problem), lines=True)}")

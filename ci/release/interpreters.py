@@ -1,0 +1,105 @@
+"""Runs the runtime's tests on each wheel: natively, with the GIL off, and on emulated CPUs."""
+
+import os
+import shlex
+import shutil
+import sys
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from ci.bootstrap import ROOT
+from ci.environments import make_environment, requirements
+from ci.release.artefacts import FREE_THREADED
+from ferrule_tools.conda import SUBDIRS, conda_environment
+from ferrule_tools.errors import ToolError
+from ferrule_tools.progress import say, step
+from ferrule_tools.toolchain.python import install_python
+from ferrule_tools.venvs import make_venv, uv
+
+_EMULATED = "3.12"
+_QUICK = ("-m", "not (gpu or lab or slow or mixed or torch)")
+# Every library that chooses its instructions at run time: the copies, the ciphers and libsodium.
+_CPU_DEPENDENT = ("tests/runtime/test_whole_runtime.py",)
+
+_GIL_IS_OFF = "import ferrule.actor, ferrule.buffer, ferrule.store, sys; assert not sys._is_gil_enabled()"
+_IS_ARM = "import platform; assert platform.machine() == 'aarch64'"
+_HAS_NO_AVX = "from numpy._core._multiarray_umath import __cpu_features__ as has; assert not has['AVX']"
+
+
+def run_natively(wheel: Path, extra: Sequence[str]) -> None:
+    _test("x86_64, with torch", make_environment("tests", wheel), "import torch", extra)
+
+
+def run_free_threaded(wheel: Path, extra: Sequence[str]) -> None:
+    with tempfile.TemporaryDirectory(prefix="ferrule-release-") as folder:
+        base = install_python(FREE_THREADED) / "bin/python"
+        with step(f"install for Python {FREE_THREADED}") as current:
+            python = make_venv(current, Path(folder), base, [wheel, *requirements("matrix")])
+        # Procs inherit it: a module that turned the GIL back on would fail there too.
+        strict = {"PYTHONWARNINGS": "error:The global interpreter lock:RuntimeWarning"}
+        _test(f"Python {FREE_THREADED}", python, _GIL_IS_OFF, [*_QUICK, *extra], **strict)
+
+
+def run_on_aarch64(wheel: Path, extra: Sequence[str]) -> None:
+    prefix = conda_environment("sysroot", [f"sysroot_{SUBDIRS['aarch64']}=2.28"], arch="aarch64")
+    (sysroot,) = prefix.glob("*-conda-linux-gnu/sysroot")
+    with _emulated(wheel, "aarch64", ["-cpu", "cortex-a72", "-L", str(sysroot)]) as python:
+        _test("emulated aarch64", python, _IS_ARM, [*_QUICK, *extra])
+
+
+def run_without_avx(wheel: Path, extra: Sequence[str]) -> None:
+    with _emulated(wheel, "x86_64", ["-cpu", "Nehalem"]) as python:
+        _test("an emulated Nehalem", python, _HAS_NO_AVX, [*_QUICK, *extra], _CPU_DEPENDENT)
+
+
+def emulator(arch: str) -> str:
+    if not (qemu := shutil.which(f"qemu-{arch}") or shutil.which(f"qemu-{arch}-static")):
+        raise ToolError(f"There is no qemu-{arch}.", "Run `ci/install-labs release` as root.")
+    return qemu
+
+
+@contextmanager
+def _emulated(wheel: Path, arch: str, options: Sequence[str]) -> Iterator[Path]:
+    """An environment whose interpreter is a script that starts the emulator. `sys.executable` is
+    that script, so procs are emulated too, and the kernel needs no binfmt entry."""
+    qemu = emulator(arch)
+    base = install_python(_EMULATED, arch if arch != "x86_64" else None)
+    with tempfile.TemporaryDirectory(prefix="ferrule-release-") as name:
+        folder = Path(name)
+        python = folder / f"bin/python{_EMULATED}"
+        python.parent.mkdir()
+        start = [qemu, *options, "-0", str(python), str(base / "bin" / python.name)]
+        python.write_text(f'#!/bin/sh\nexec {shlex.join(start)} "$@"\n')
+        python.chmod(0o755)
+        (folder / "pyvenv.cfg").write_text(f"home = {base / 'bin'}\n")
+        with step(f"install for {arch}") as current:
+            native = install_python(_EMULATED) / "bin/python"
+            site = folder / f"lib/python{_EMULATED}/site-packages"
+            target = [f"--python={native}", f"--python-platform={arch}-manylinux_2_28"]
+            target += ["--only-binary=:all:", "--compile-bytecode", f"--target={site}"]
+            uv(current, ["pip", "install", *target, wheel, *requirements("matrix")])
+            # Bytecode is the same on every CPU, and twenty times quicker to make on this one.
+            library = base / f"lib/python{_EMULATED}"
+            current.run([native, "-m", "compileall", "-q", "-x", "test|lib2to3", library])
+        yield python
+
+
+def _test(
+    place: str,
+    python: Path | str,
+    proof: str,
+    arguments: Sequence[str],
+    tests: Sequence[str] = ("tests/runtime",),
+    **variables: str,
+) -> None:
+    """`proof` is a program that fails unless this is the place that it is said to be."""
+    env = {k: v for k, v in os.environ.items() if k not in ("PYTHONPATH", "PYTHON_GIL")} | variables
+    with step(f"run the tests on {place}") as current:
+        print(f"  the log is {current.log}", file=sys.stderr)
+        current.run([python, "-c", proof], env=env, cwd=Path("/"))
+        command = ["-m", "pytest", "-q", "-p", "no:cacheprovider", *tests, *arguments]
+        output = current.run([python, *command], env=env, cwd=ROOT)
+        lines = output.splitlines()
+        say("\n".join(f"  {line}" for line in lines if line.startswith("SKIP") or line == lines[-1]))
