@@ -15,7 +15,7 @@ from ferrule_tools.progress import step
 from ferrule_tools.venvs import make_venv, uv
 
 # conda-forge's CPU build takes 1 GB, and PyPI's CUDA build 5.6.
-TORCH = ("python=3.11", "pytorch 2.13.0 cpu_generic*", "numpy")
+TORCH = ("python=3.11", "pytorch ==2.13.0 cpu_generic*", "numpy")
 
 
 def requirements(group: str) -> list[str]:

@@ -20,6 +20,8 @@ from ferrule_tools.sources.routes import UnreachableError, routes
 from ferrule_tools.text import plain
 from ferrule_tools.toolchain.programs import install_programs
 
+PINS = "build/scripts/ferrule_tools/pins.toml"
+
 
 def move_pin(checkout: Path, name: str, version: str) -> None:
     old = pins.source(name)
@@ -29,7 +31,7 @@ def move_pin(checkout: Path, name: str, version: str) -> None:
         fields = {"contents": folders_hash(install_programs().zig.parent, old.zig)}
     else:
         fields = _from_archive(old, version)
-    _edit(checkout / pins.PINS_FILE.relative_to(ROOT), ["sources", name], version=version, **fields)
+    _edit(checkout / PINS, ["sources", name], version=version, **fields)
     if (project := checkout / "build" / name / "pyproject.toml").exists():
         _edit(project, ["project"], version=version)
     say(f"{name} {old.version} -> {version}, contents {fields['contents']}")

@@ -11,7 +11,7 @@ concurrency:
 
 jobs:
   checks:
-    uses: ./.github/workflows/change.yml
+    uses: ./.github/workflows/change.yml # zizmor: ignore[self-repository] actionlint rejects `$/`
     permissions:
       contents: read
 

@@ -24,7 +24,9 @@ from ferrule_tools.toolchain.target import ARCHES
 GATES: dict[str, Callable[[Artefacts, Sequence[str]], None]] = {
     "metadata": lambda files, _: check_metadata(files.everything()),
     "x86_64": lambda files, extra: interpreters.run_natively(files.x86_64, extra),
-    "free-threaded": lambda files, extra: interpreters.run_free_threaded(files.free_threaded, extra),
+    "free-threaded": lambda files, extra: interpreters.run_free_threaded(
+        files.free_threaded, extra
+    ),
     "no-avx": lambda files, extra: interpreters.run_without_avx(files.x86_64, extra),
     "aarch64": lambda files, extra: interpreters.run_on_aarch64(files.aarch64, extra),
     "reproduce": lambda files, _: rebuild_and_compare(files.checkout, files.x86_64),

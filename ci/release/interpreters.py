@@ -23,9 +23,13 @@ _QUICK = ("-m", "not (gpu or lab or slow or mixed or torch)")
 # Every library that chooses its instructions at run time: the copies, the ciphers and libsodium.
 _CPU_DEPENDENT = ("tests/runtime/test_whole_runtime.py",)
 
-_GIL_IS_OFF = "import ferrule.actor, ferrule.buffer, ferrule.store, sys; assert not sys._is_gil_enabled()"
+_GIL_IS_OFF = (
+    "import ferrule.actor, ferrule.buffer, ferrule.store, sys; assert not sys._is_gil_enabled()"
+)
 _IS_ARM = "import platform; assert platform.machine() == 'aarch64'"
-_HAS_NO_AVX = "from numpy._core._multiarray_umath import __cpu_features__ as has; assert not has['AVX']"
+_HAS_NO_AVX = (
+    "from numpy._core._multiarray_umath import __cpu_features__ as has; assert not has['AVX']"
+)
 
 
 def run_natively(wheel: Path, extra: Sequence[str]) -> None:
@@ -102,4 +106,6 @@ def _test(
         command = ["-m", "pytest", "-q", "-p", "no:cacheprovider", *tests, *arguments]
         output = current.run([python, *command], env=env, cwd=ROOT)
         lines = output.splitlines()
-        say("\n".join(f"  {line}" for line in lines if line.startswith("SKIP") or line == lines[-1]))
+        say(
+            "\n".join(f"  {line}" for line in lines if line.startswith("SKIP") or line == lines[-1])
+        )
