@@ -68,7 +68,7 @@ def make_wheel(
     """
     info = f"{name}-{version}.dist-info"
     members = {
-        **{k: v.encode() if isinstance(v, str) else v for k, v in files.items()},
+        **(given := {k: v.encode() if isinstance(v, str) else v for k, v in files.items()}),
         f"{info}/METADATA": (
             f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n{metadata}"
             + "".join(f"Requires-Dist: {requirement}\n" for requirement in requires)
@@ -77,7 +77,7 @@ def make_wheel(
             "Wheel-Version: 1.0\nGenerator: tests\n"
             f"Root-Is-Purelib: {str(tag.endswith('-any')).lower()}\nTag: {tag}\n"
         ).encode(),
-    }
+    } | given
     record = io.StringIO()
     rows = [(path, _hash(data), len(data)) for path, data in members.items()]
     csv.writer(record, lineterminator="\n").writerows([*rows, (f"{info}/RECORD", "", "")])

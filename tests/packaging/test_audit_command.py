@@ -11,11 +11,11 @@ from contextlib import suppress
 
 import pytest
 from fixture_wheels import EXTENSION, MODULE, TAG, compile_c, library, make_wheel, native_wheel
-from hypothesis import given, settings
+from fuzzing import EDITS, edited, fuzz
+from hypothesis import given
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 from test_audit_rules import FAULTS, linked_to
-from test_elf import EDITS, edited
 
 from ferrule_tools.audit import archive, audit_wheel, render, render_markdown, scan
 from ferrule_tools.audit.show import literal
@@ -127,6 +127,7 @@ def with_entry_field(data, offset, layout, value):
         (lambda data: with_entry_field(data, 20, "<I", 1 << 30), "overlap"),
         (lambda data: with_entry_field(data, 42, "<I", 5), "not where"),
         (lambda data: with_entry_field(data, 8, "<H", 1), "encrypted"),
+        (lambda data: data.replace(b"demo/__init__.py", b"demo/__evil__.py", 1), "another name"),
         (lambda data: with_entry_field(data, 10, "<H", zipfile.ZIP_BZIP2), "deflate"),
     ],
 )
@@ -221,7 +222,7 @@ def survives(wheel):
         assert (render(report) + render_markdown(report)).replace("\n", "").isprintable()
 
 
-@settings(max_examples=300)
+@fuzz(300)
 @given(EDITS)
 def test_fuzzed_archives(tmp_path, edits):
     wheel = native_wheel(tmp_path)
@@ -229,14 +230,14 @@ def test_fuzzed_archives(tmp_path, edits):
     survives(wheel)
 
 
-@settings(max_examples=300)
+@fuzz(300)
 @given(EDITS)
 def test_fuzzed_libraries(tmp_path, edits):
     module = edited(linked_to("libhelper.so", "-Wl,-rpath,$ORIGIN"), edits)
     survives(native_wheel(tmp_path, module, {"demo/libhelper.so": library("libhelper.so")}))
 
 
-@settings(max_examples=200)
+@fuzz(200)
 @given(st.text(max_size=20), st.binary(max_size=60))
 def test_fuzzed_names_and_records(tmp_path, name, row):
     def spoil(members):

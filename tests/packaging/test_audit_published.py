@@ -77,11 +77,25 @@ def test_ctranslate2():
     assert search_path(independently(wheel, search)) == "ctranslate2.libs"
 
 
-def test_scipy_keeps_one_of_its_builders_paths():
-    wheel = published_wheel("scipy==1.17.1")
+@pytest.mark.parametrize(
+    ("requirement", "path"),
+    [("scipy==1.17.1", "/opt/_internal/cpython"), ("shapely==2.2.0", "/usr/local/lib64")],
+)
+def test_one_module_keeps_its_builders_search_path(requirement, path):
+    wheel = published_wheel(requirement)
     (finding,) = audit_wheel(wheel).errors
     assert finding.rule == "rpath"
-    assert "/opt/_internal/cpython" in search_path(independently(wheel, finding))
+    assert path in search_path(independently(wheel, finding))
+
+
+def test_lightgbm_expects_the_machine_to_have_openmp():
+    wheel = published_wheel("lightgbm==4.7.0")
+    (finding,) = audit_wheel(wheel).errors
+    assert (finding.rule, finding.names) == ("needed", ("libgomp.so.1",))
+    tags = independently(wheel, finding).get_section_by_name(".dynamic").iter_tags("DT_NEEDED")
+    assert "libgomp.so.1" in [tag.needed for tag in tags]
+    with zipfile.ZipFile(wheel) as archive:
+        assert not [name for name in archive.namelist() if "gomp" in name]
 
 
 def search_path(file):

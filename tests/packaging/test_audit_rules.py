@@ -271,6 +271,31 @@ def test_rpath_must_stay_in_site_packages(entry, sound, tmp_path):
     assert found(wheel) == ([] if sound else [("rpath", "error")])
 
 
+def test_a_long_search_path_is_read_to_its_end(tmp_path):
+    path = ":".join(f"$ORIGIN/../_solib/folder{number}" for number in range(400))
+    assert found(native_wheel(tmp_path, compile_c(EXTENSION, f"-Wl,-rpath,{path}"))) == []
+    wheel = native_wheel(tmp_path, compile_c(EXTENSION, f"-Wl,-rpath,{path}:/last"))
+    assert [finding.names for finding in audit_wheel(wheel).findings] == [("/last",)]
+
+
+def test_a_program_must_name_the_systems_loader(tmp_path):
+    program = compile_c("int main(void) { return 0; }", shared=False)
+    assert found(make_wheel(tmp_path, {"demo/tool": program})) == []
+    wheel = make_wheel(tmp_path, {"demo/tool": program.replace(b"/lib", b"/nix", 1)})
+    (finding,) = audit_wheel(wheel).findings
+    assert (finding.rule, finding.names[0][:4]) == ("needed", "/nix")
+
+
+@pytest.mark.parametrize(("bits", "names"), [(1, []), (7, [("x86-64-v3",)])])
+def test_machine_reads_the_declared_x86_64_level(bits, names, tmp_path):
+    """The note is what `-mneeded` makes GCC write. lld keeps it only under another name."""
+    fields = f"4, 32, 5, 0x554e47, 0xc0000002, 4, 3, 0, 0xc0008002, 4, {bits}, 0"
+    note = f'__asm__(".section .note.level, \\"a\\", @note; .p2align 3; .long {fields}; .text");'
+    module = compile_c(extension(top=note), cpu="x86_64")
+    wheel = native_wheel(tmp_path, module, tag="cp310-abi3-manylinux_2_17_x86_64")
+    assert [finding.names for finding in audit_wheel(wheel).findings] == names
+
+
 def test_rpath_is_judged_from_where_a_file_is_installed(tmp_path):
     module = compile_c(EXTENSION, "-Wl,-rpath,$ORIGIN/../..")
     wheel = make_wheel(tmp_path, {f"demo-1.0.data/platlib/{MODULE}": module})
@@ -374,6 +399,29 @@ def test_record_faults(spoil, said, tmp_path):
 def test_record_finds_paths_that_escape(name, tmp_path):
     (finding,) = audit_wheel(make_wheel(tmp_path, {name: ""})).findings
     assert (finding.rule, finding.file) == ("record", name)
+
+
+@pytest.mark.parametrize(
+    ("files", "said"),
+    [
+        ({"demo-1.0.data/nowhere/x": ""}, "none of .data's"),
+        ({"demo-1.0.data/scripts": ""}, "none of .data's"),
+        ({"demo.py": "", "demo-1.0.data/purelib/demo.py": ""}, "same place"),
+        ({"demo/a.py": "", "demo/./a.py": ""}, "same place"),
+        ({"demo-1.0.dist-info/WHEEL": "Wheel-Version: 2.0\n"}, "Wheel-Version '2.0'"),
+        ({"demo-1.0.dist-info/WHEEL": ""}, "Wheel-Version ''"),
+        ({"demo-1.0.dist-info/METADATA": "Name: other\nVersion: 1.0\n"}, "describes 'other'"),
+        ({"demo-1.0.dist-info/METADATA": "Name: demo\nVersion: 2\n"}, "describes 'demo' '2'"),
+    ],
+)
+def test_record_finds_what_installers_refuse(files, said, tmp_path):
+    (finding,) = audit_wheel(make_wheel(tmp_path, files)).errors
+    assert finding.rule == "record" and said in finding.message
+
+
+def test_metadata_may_be_spelled_another_way(tmp_path):
+    files = {"demo-1.0.dist-info/METADATA": "name: Demo\r\nVersion: 1.0.0\r\n\r\nName: text"}
+    assert found(make_wheel(tmp_path, files)) == []
 
 
 def test_record_finds_a_duplicate_member(tmp_path):

@@ -1,6 +1,7 @@
 """The ELF reader, against pyelftools and against damaged files."""
 
 import io
+import os
 import struct
 import sys
 from contextlib import suppress
@@ -8,7 +9,8 @@ from contextlib import suppress
 import pytest
 from elftools.elf.elffile import ELFFile
 from fixture_wheels import compile_c
-from hypothesis import given, settings
+from fuzzing import EDITS, edited, fuzz
+from hypothesis import given
 from hypothesis import strategies as st
 
 from ferrule_tools import elf as reader
@@ -41,6 +43,7 @@ def sample(cpu="x86_64", *flags):
 def read_all(source):
     with open_elf(source) as elf:
         symbols = list(elf.symbols())
+        elf.interpreter(), elf.x86_level()
         return symbols, elf.relocations({symbol.number for symbol in symbols})
 
 
@@ -74,6 +77,7 @@ def test_this_python_reads_as_pyelftools_reads_it():
         assert ours == list(by_pyelftools(stream))
     with open_elf(sys.executable) as elf:
         assert elf.is_program
+        assert os.path.exists(elf.interpreter())
         assert "libc.so.6" in elf.needed
 
 
@@ -98,27 +102,9 @@ def test_every_cut_is_an_error():
             read_all(io.BytesIO(whole[:length]))
 
 
-EDITS = st.lists(
-    st.tuples(
-        st.integers(0, 1 << 16),
-        st.binary(min_size=1, max_size=8) | st.sampled_from([b"\0" * 8, b"\xff" * 8]),
-    ),
-    min_size=1,
-    max_size=8,
-)
-
-
-def edited(data, edits):
-    data = bytearray(data)
-    for offset, new in edits:
-        offset %= len(data)
-        data[offset : offset + len(new)] = new
-    return bytes(data)
-
-
-@settings(max_examples=1000)
+@fuzz(1000)
 @given(st.sampled_from(["x86_64", "i686", "s390x"]), EDITS, st.booleans())
-def test_a_damaged_file_raises_nothing_but_elf_error(cpu, edits, sectionless):
+def test_a_fuzzed_file_raises_nothing_but_elf_error(cpu, edits, sectionless):
     edits = edits + [(40 if cpu != "i686" else 32, bytes(8 if cpu != "i686" else 4))] * sectionless
     with suppress(ElfError):
         symbols, _ = read_all(io.BytesIO(edited(sample(cpu), edits)))

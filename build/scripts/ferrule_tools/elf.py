@@ -14,13 +14,14 @@ from typing import NamedTuple, Protocol
 
 MAGIC = b"\x7fELF"
 ET_EXEC, ET_DYN = 2, 3
-PT_LOAD, PT_DYNAMIC, PT_INTERP, PT_GNU_STACK = 1, 2, 3, 0x6474E551
+PT_LOAD, PT_DYNAMIC, PT_INTERP, PT_NOTE, PT_GNU_STACK = 1, 2, 3, 4, 0x6474E551
 
 _NEEDED, _PLTRELSZ, _HASH, _STRTAB, _SYMTAB, _RELA, _RELASZ, _STRSZ = 1, 2, 4, 5, 6, 7, 8, 10
 _SONAME, _RPATH, _REL, _RELSZ, _PLTREL, _JMPREL, _RUNPATH, _FLAGS = 14, 15, 17, 18, 20, 23, 29, 30
 _GNU_HASH, _VERSYM, _RELACOUNT, _RELCOUNT = 0x6FFFFEF5, 0x6FFFFFF0, 0x6FFFFFF9, 0x6FFFFFFA
 _FLAGS_1, _VERDEF, _VERNEED = 0x6FFFFFFB, 0x6FFFFFFC, 0x6FFFFFFE
 _DF_STATIC_TLS, _DF_1_PIE, _SHT_DYNSYM = 0x10, 0x08000000, 11
+_NT_GNU_PROPERTY, _X86_ISA_NEEDED = 5, 0xC0008002
 
 # (e_machine, bits, byte order): the name that wheel tags use.
 _CPUS = {
@@ -46,6 +47,7 @@ _STATIC_TLS_RELOCATIONS = {
 _BLOCK = 1 << 18
 _STRINGS_IN_MEMORY = 8 << 20
 _LONGEST_NAME = 4096
+_LONGEST_SEARCH_PATH = 1 << 18  # Bazel writes an entry for each library that a file links
 _LONGEST_LIST = 4096
 
 
@@ -220,6 +222,30 @@ class Elf(Header):
                 static_tls = True
         return Relocations(used, static_tls)
 
+    def interpreter(self) -> str | None:
+        """The loader that a program names."""
+        for segment in self.of_type(PT_INTERP)[:1]:
+            path = self._read(segment.offset, min(segment.size, _LONGEST_NAME), "the interpreter")
+            return path.partition(b"\0")[0].decode("utf-8", "backslashreplace") or None
+        return None
+
+    def x86_level(self) -> int:
+        """The x86-64 level, 1 to 4, that the file declares it needs. glibc 2.33 enforces it."""
+        if self.cpu != "x86_64":
+            return 1
+        # Properties are the only notes that are aligned to 8, and the first in their segment.
+        for segment in [note for note in self.of_type(PT_NOTE) if note.align == 8][:1]:
+            note = self._read(segment.offset, min(segment.size, _LONGEST_NAME), "a note")
+            if note[8:16] != struct.pack("<I4s", _NT_GNU_PROPERTY, b"GNU"):
+                break
+            at, end = 16, min(len(note), 16 + int.from_bytes(note[4:8], "little"))
+            while at + 12 <= end:
+                kind, size, value = struct.unpack_from("<III", note, at)
+                if kind == _X86_ISA_NEEDED:
+                    return max(1, int(value & 15).bit_length())
+                at += 8 + (size + 7) // 8 * 8
+        return 1
+
     def _symbol_rows(self, count: int) -> Iterator[tuple[int, ...]]:
         layout = self._by_class("I8xBBH", "IBBH16x")
         return self._table(self._offset(self._tags[_SYMTAB]), count, layout, "the symbol table")
@@ -252,6 +278,8 @@ class Elf(Header):
                 if not tag:
                     return
                 yield tag, value
+            if count == _LONGEST_LIST:
+                raise ElfError("its dynamic section does not end")
 
     def _offset(self, address: int) -> int:
         for segment in self._loads:
@@ -259,19 +287,21 @@ class Elf(Header):
                 return segment.offset + address - segment.address
         raise ElfError(f"its dynamic section points to {address:#x}, which no segment holds")
 
-    def _string(self, start: int) -> str:
+    def _string(self, start: int, limit: int = _LONGEST_NAME) -> str:
         if start >= self._strings_size:
             raise ElfError("a name lies outside its string table")
         if self._strings is not None:
-            end = self._strings.find(0, start, start + _LONGEST_NAME)
-            name = self._strings[start : end if end >= 0 else start + _LONGEST_NAME]
+            end = self._strings.find(0, start, start + limit)
+            name = self._strings[start : end if end >= 0 else start + limit]
         else:
-            size = min(_LONGEST_NAME, self._strings_size - start)
+            size = min(limit, self._strings_size - start)
             name = self._read(self._strings_at + start, size, "a name").partition(b"\0")[0]
         return name.decode("utf-8", "backslashreplace")
 
     def _paths(self, tag: int) -> list[str]:
-        text = self._string(self._tags[tag]) if tag in self._tags else ""
+        text = self._string(self._tags[tag], _LONGEST_SEARCH_PATH) if tag in self._tags else ""
+        if len(text) >= _LONGEST_SEARCH_PATH:
+            raise ElfError("its search path is absurdly long")
         return text.split(":") if text else []
 
     def _chain(self, offset: int, layout: str) -> Iterator[tuple[int, tuple[int, ...]]]:

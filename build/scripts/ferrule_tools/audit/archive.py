@@ -15,10 +15,11 @@ from typing import Any
 from packaging.utils import InvalidWheelFilename, parse_wheel_filename
 from packaging.version import InvalidVersion
 
+from ferrule_tools.audit.headers import Headers, read_headers
 from ferrule_tools.errors import UsageError
 
-# Inflating is most of an audit, and ISA-L does it in half of zlib's time. It is a dependency
-# only on the CPUs that it has wheels for.
+# Inflating is most of an audit, and ISA-L does it in half of zlib's time. It is not built for
+# every CPU.
 _inflater: Any
 try:
     from isal import isal_zlib as _inflater
@@ -116,6 +117,11 @@ class Archive:
             return None
         return rows
 
+    def headers(self, file: str) -> Headers:
+        """The fields of METADATA or WHEEL. Empty if it is missing, which `record` reports."""
+        name = f"{''.join(self.dist_infos)}/{file}"
+        return read_headers(io.StringIO(self.text(name) if name in self.by_name else "", None))
+
     def _list(self) -> list[zipfile.ZipInfo]:
         self._size = os.fstat(self._file.fileno()).st_size
         self._check_directory(*self._stated_directory())
@@ -171,7 +177,12 @@ class Archive:
         header = os.pread(descriptor, 30, at) if 0 <= at < self._size else b""
         if len(header) < 30 or header[:4] != b"PK\3\4":
             raise self.damaged(f"{member.filename} is not where the index says")
-        at += 30 + sum(struct.unpack_from("<HH", header, 26))
+        name_size, extra_size = struct.unpack_from("<HH", header, 26)
+        # Installers that stream a wheel believe this name, and the others believe the index.
+        name = os.pread(descriptor, name_size, at + 30)
+        if name.decode("utf-8" if header[7] & 8 else "cp437", "replace") != member.orig_filename:
+            raise self.damaged(f"{member.filename} has another name outside the index")
+        at += 30 + name_size + extra_size
         end = at + member.compress_size
         for offset in range(at, end, step):
             yield os.pread(descriptor, min(step, end - offset), offset)

@@ -48,7 +48,7 @@ class Binary:
         self.basename = posixpath.basename(name)
         self.place = installed_at(name)
         self._stream = stream
-        self.cpu = elf.cpu
+        self.cpu, self.x86_level = elf.cpu, elf.x86_level()
         self.needed, self.soname = elf.needed, elf.soname
         self.rpath, self.runpath = elf.rpath, elf.runpath
         self.versions_needed = elf.versions_needed
@@ -59,6 +59,7 @@ class Binary:
         self.other_exports, self.runtime_exports = Sample(), Sample()
         self._sort_symbols(elf)
         self.is_program = elf.is_program and not self.is_extension
+        self.interpreter = elf.interpreter() if self.is_program else None
         relocations = elf.relocations({symbol.number for symbol in self.imports})
         self.static_tls = relocations.static_tls
         # The loader looks up only what a relocation names, and a weak symbol may be absent.

@@ -53,6 +53,7 @@ _NAMING = {
 
 def needed(subject: Subject) -> Iterator[Finding]:
     """A library that is neither in the wheel nor on every machine with the tag."""
+    yield from _loaders(subject)
     absent: dict[Binary, dict[str, None]] = defaultdict(dict)
     astray: dict[Binary, dict[str, bool]] = defaultdict(dict)
     reached = {b for load in subject.loads for b in load.binaries[1:]}
@@ -87,6 +88,20 @@ def needed(subject: Subject) -> Iterator[Finding]:
             "Add the library's folder to the file's RUNPATH, starting at $ORIGIN.",
             tuple(fatality),
         )
+
+
+def _loaders(subject: Subject) -> Iterator[Finding]:
+    for binary in subject.binaries:
+        if binary.interpreter and not subject.platform.has_loader(binary.interpreter):
+            yield Finding(
+                "needed",
+                "error",
+                binary.name,
+                f"is started by {some([binary.interpreter])}, which {subject.platform.tag} does "
+                'not provide: running it fails with "No such file or directory"',
+                "Link it statically, or name the system's loader (`patchelf --set-interpreter`).",
+                (binary.interpreter,),
+            )
 
 
 def glibc(subject: Subject) -> Iterator[Finding]:

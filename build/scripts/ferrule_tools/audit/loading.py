@@ -36,6 +36,18 @@ def machine(subject: Subject) -> Iterator[Finding]:
             "Build for the CPU that the tag names, or correct the tag.",
             (binary.cpu,),
         )
+    for binary in subject.binaries:
+        if binary.x86_level > 1:
+            level = f"x86-64-v{binary.x86_level}"
+            yield Finding(
+                "machine",
+                "error",
+                binary.name,
+                f"needs {level}, but {platform.tag} admits any x86-64: "
+                "it fails to load, or crashes, on older CPUs and on some virtual machines",
+                "Compile with -march=x86-64, and choose faster code at run time.",
+                (level,),
+            )
     for name, why in subject.contents.unreadable.items():
         message = f"starts like an ELF file but was not audited: {why}"
         yield Finding("machine", "warning", name, message, "Unless it is data, build it again.")

@@ -40,6 +40,10 @@ class Platform:
             return not self.musl
         return name in self._policy["lib_whitelist"]
 
+    def has_loader(self, path: str) -> bool:
+        folder, _, name = path.rpartition("/")
+        return folder in ("/lib", "/lib64") and self.has_library(name)
+
     def has_version(self, version: str) -> bool:
         if self.musl or self.version is None:
             return True
@@ -74,7 +78,9 @@ def _parse(tag: str) -> Platform | None:
         return None
     family, major, minor, legacy, cpu = match.groups()
     version = (int(major), int(minor)) if family else _LEGACY.get(legacy)
-    return Platform(tag, "armv7l" if cpu == "armv6l" else cpu, family == "musl", version)
+    return Platform(
+        tag, "armv7l" if cpu in ("armv6l", "armv8l") else cpu, family == "musl", version
+    )
 
 
 def glibc_release(version: str) -> Version | None:

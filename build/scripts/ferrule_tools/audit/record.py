@@ -7,15 +7,17 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Protocol
 
-from packaging.utils import canonicalize_name
+from packaging.utils import canonicalize_name, canonicalize_version
 
 from ferrule_tools.audit.archive import Archive, escapes
+from ferrule_tools.audit.binary import installed_at
 from ferrule_tools.audit.report import Finding
 
 # The wheel format forbids md5 and sha1.
 _ALGORITHMS = frozenset(
     {"sha256", "sha384", "sha512", "sha3_256", "sha3_384", "sha3_512", "blake2b", "blake2s"}
 )
+_SCHEMES = ("purelib", "platlib", "scripts", "headers", "data")
 _REPACK = "Build the wheel again; after editing one, repack it with `wheel pack`."
 
 
@@ -36,7 +38,12 @@ def spelled(digest: Digest) -> str:
 
 
 def check(archive: Archive, digests: Mapping[str, str]) -> Iterator[Finding]:
-    for file, message in (*_layout(archive), *_contents(archive, digests)):
+    for file, message in (
+        *_layout(archive),
+        *_places(archive),
+        *_metadata(archive),
+        *_contents(archive, digests),
+    ):
         yield Finding("record", "error", file, message, _REPACK)
 
 
@@ -61,6 +68,38 @@ def _layout(archive: Archive) -> Iterator[tuple[str, str]]:
             yield name, "is missing, so installers refuse the wheel"
     if archive.record is None:
         yield f"{folder}/RECORD", "is missing or malformed, so no file can be verified"
+
+
+def _places(archive: Archive) -> Iterator[tuple[str, str]]:
+    owners: dict[str, str] = {}
+    for name in archive.by_name:
+        if escapes(name):
+            continue
+        top, scheme, rest = [*name.split("/", 2), "", ""][:3]
+        if top.endswith(".data") and scheme and not (scheme in _SCHEMES and rest):
+            yield name, f"is in none of .data's {', '.join(_SCHEMES)}, so installers refuse it"
+        elif (other := owners.setdefault(installed_at(name), name)) != name:
+            yield name, f"is installed in the same place as {other}, so one of them is lost"
+
+
+def _metadata(archive: Archive) -> Iterator[tuple[str, str]]:
+    folder = "".join(archive.dist_infos)
+    if f"{folder}/WHEEL" in archive.by_name:
+        stated = "".join(archive.headers("WHEEL")["wheel-version"][:1])
+        if stated.partition(".")[0] != "1":
+            yield f"{folder}/WHEEL", f"has Wheel-Version {stated[:20]!r}, and installers need 1.x"
+    if f"{folder}/METADATA" in archive.by_name:
+        headers = archive.headers("METADATA")
+        name, version = ("".join(headers[key][:1])[:200] for key in ("name", "version"))
+        # A local version may be added to the file's name alone, and installers allow that.
+        versions = {canonicalize_version(v) for v in (archive.version, archive.version.public)}
+        if canonicalize_name(name) != archive.project or (
+            canonicalize_version(version) not in versions
+        ):
+            yield (
+                f"{folder}/METADATA",
+                f"describes {name!r} {version!r}, unlike the wheel's name, so installers refuse it",
+            )
 
 
 def _contents(archive: Archive, digests: Mapping[str, str]) -> Iterator[tuple[str, str]]:

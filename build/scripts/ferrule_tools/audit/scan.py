@@ -155,7 +155,8 @@ class _Scan:
         if binary:
             self.contents.binaries.append(binary)
             # The `rpath` and `needed` rules report the paths that the loader uses.
-            used = ":".join([*binary.rpath, *binary.runpath, *binary.needed])
+            searched = [*binary.rpath, *binary.runpath, *binary.needed, binary.interpreter or ""]
+            used = ":".join(searched)
             self.contents.build_paths[name] = [path for path in paths if path not in used]
 
     def _broken(self, name: str, why: str) -> UsageError:
