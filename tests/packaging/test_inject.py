@@ -62,6 +62,7 @@ def test_remove_gives_back_the_tree_as_it_was(env, inject, tmp_path):
     wheels = [pure_wheel(tmp_path, "app", requires=["dep"], files=APP), pure_wheel(tmp_path, "dep")]
     inject(*wheels)
     assert subprocess.check_output([env.prefix / "bin/app"], env=CLEAN) == b"app ran\n"
+    assert os.access(env.prefix / "bin/app-raw", os.X_OK)
     env.run("import app.old.deep, app_helper, dep")
     assert list(env.site.rglob("*.pyc"))
     assert names(inject("--remove", "App")["removed"]) == ["app 1.0", "dep 1.0"]
@@ -103,6 +104,56 @@ def test_packages_that_share_a_folder_leave_in_any_order(env, inject, tmp_path):
     env.run("import space.two")
     inject("--remove", "two")
     assert env.tree() == before
+
+
+@pytest.mark.parametrize("together", [False, True])
+def test_packages_may_share_an_identical_file(together, env, inject, tmp_path):
+    before = env.tree()
+    one, two = (
+        pure_wheel(tmp_path, name, files={"nvidia/__init__.py": "", f"nvidia/{name}.py": ""})
+        for name in ("one", "two")
+    )
+    for wheels in [[one, two]] if together else [[one], [two]]:
+        inject(*wheels)
+    assert inject(one, two)["changed"] is False
+    other = pure_wheel(tmp_path, "one", "2.0", files={"nvidia/__init__.py": "other = 1"})
+    assert "already exists" in inject(other, status=1)["error"]
+    inject("--remove", "one")
+    assert env.run("import nvidia.two; print(nvidia.__file__)").endswith("__init__.py")
+    inject("--remove", "two")
+    assert env.tree() == before
+
+
+def test_an_identical_file_of_the_users_is_not_taken_over(env, inject, tmp_path):
+    (env.site / "app.py").write_text("")
+    wheel = pure_wheel(tmp_path, "app", files={"app.py": ""})
+    assert "already exists" in inject(wheel, status=1)["error"]
+
+
+def test_site_packages_stays_when_the_last_package_leaves(env, inject, tmp_path):
+    (env.site / "other.py").touch()
+    inject(pure_wheel(tmp_path, "app"))
+    (env.site / "other.py").unlink()
+    inject("--remove", "app")
+    assert env.site.is_dir()
+
+
+def test_requirements_are_read_past_a_licence_and_across_lines(inject, tmp_path):
+    metadata = "License: one\n        \f\n        two\nRequires-Dist: absent\n >=2\n"
+    wheel = pure_wheel(tmp_path, "app", metadata=metadata)
+    assert "absent>=2 is needed" in inject(wheel, "--no-index", status=1)["error"]
+
+
+def test_older_kinds_of_metadata_count_as_installed(env, inject, tmp_path):
+    inject(pure_wheel(tmp_path, "lib"))
+    for info, file in (("old_user.egg-info", "PKG-INFO"), ("a-b-2_cpu.dist-info", "METADATA")):
+        (env.site / info).mkdir()
+        name = "old-user" if file == "PKG-INFO" else "a-b"
+        (env.site / info / file).write_text(f"Name: {name}\nVersion: 2+cpu\n")
+    (env.site / "old_user.egg-info/requires.txt").write_text("lib<2\n")
+    app = pure_wheel(tmp_path, "app", requires=["old-user==2", "a-b==2"])
+    assert len(inject(app, "--no-index")["kept"]) == 2
+    assert "needs lib<2" in inject(pure_wheel(tmp_path, "lib", "2"), status=1)["error"]
 
 
 def test_remove_spares_the_users_files_and_needed_packages(env, inject, tmp_path):
@@ -180,7 +231,7 @@ def test_conflicts_are_reported_not_overridden(env, inject, tmp_path):
 
     clash = pure_wheel(tmp_path, "clash", files={"torch.py": ""})
     assert "torch.py already exists" in inject(clash, status=1)["error"]
-    twins = [pure_wheel(tmp_path, name, files={"same.py": ""}) for name in ("one", "two")]
+    twins = [pure_wheel(tmp_path, name, files={"same.py": name}) for name in ("one", "two")]
     assert "same.py" in inject(*twins, status=1)["error"]
     assert "Two different" in inject(app, pure_wheel(tmp_path, "app", "2"), status=2)["error"]
 
@@ -203,6 +254,15 @@ def test_an_older_dependency_is_taken_to_fit_what_is_installed(env, inject, inde
     assert "dep 1.0" in names(inject(pure_wheel(tmp_path, "app", requires=["dep"]))["installed"])
 
 
+def test_old_downloads_do_not_pile_up(inject, index, tmp_path):
+    for name in ("one", "two"):
+        pure_wheel(index, name)
+        inject(pure_wheel(tmp_path, f"needs_{name}", requires=[name]))
+        (marker,) = tmp_path.glob("cache/ferrule/downloads/*.done")
+        os.utime(marker, (0, 0))
+    assert [path.name[:3] for path in tmp_path.glob("cache/ferrule/downloads/*/*")] == ["two"]
+
+
 def test_a_missing_dependency_is_named(inject, index, tmp_path):
     app = pure_wheel(tmp_path, "app", requires=["absent>1"])
     assert "absent>1" in inject(app, "--no-index", status=1)["error"]
@@ -223,9 +283,9 @@ def test_a_dry_run_reports_and_writes_nothing(env, inject, tmp_path):
 
 @pytest.mark.parametrize("existed", [False, True])
 def test_target_installs_beside_the_python(existed, env, inject, tmp_path):
-    folder, before = tmp_path / "my libs", env.tree()
+    folder, before = tmp_path / "new/my libs", env.tree()
     if existed:
-        folder.mkdir()
+        folder.mkdir(parents=True)
     inject(pure_wheel(tmp_path, "bad", files={"bad.py": "1/0"}), "--target", folder, status=1)
     assert folder.exists() == existed
     result = inject(pure_wheel(tmp_path, "app", files=APP), "--target", folder)
@@ -233,7 +293,7 @@ def test_target_installs_beside_the_python(existed, env, inject, tmp_path):
     env.run(f"import sys; sys.path.insert(0, {str(folder)!r}); import app")
     inject("--remove", "app", "--target", folder)
     assert env.tree() == before
-    assert (folder.exists(), tree(folder)) == (existed, {})
+    assert (folder.exists(), folder.parent.exists(), tree(folder)) == (existed, existed, {})
 
 
 def test_a_read_only_python_needs_a_target(env, inject, tmp_path):
@@ -251,7 +311,7 @@ def test_a_read_only_python_needs_a_target(env, inject, tmp_path):
         ({"files": {"../../escape.py": ""}}, "escapes"),
         ({"files": {"/tmp/escape.py": ""}}, "escapes"),
         ({"files": {"app-1.0.data/scripts/../../../x": ""}}, "escapes"),
-        ({"files": {"app-1.0.data/nowhere/x": ""}}, "valid .data"),
+        ({"files": {"app-1.0.data/nowhere/x": ""}}, "none of .data's"),
         ({"files": {"a": "", "a/b": ""}}, "twice"),
         (
             {"files": {"app-1.0.dist-info/entry_points.txt": "[console_scripts]\n../../x = a:b"}},
@@ -259,6 +319,7 @@ def test_a_read_only_python_needs_a_target(env, inject, tmp_path):
         ),
         ({"files": {"app-1.0.dist-info/entry_points.txt": "[console_scripts]\nx = ?"}}, "cannot"),
         ({"requires": ["not a requirement"]}, "malformed"),
+        ({"requires": ["dep; os_name ~= 'x'"]}, "Mend that marker"),
     ],
 )
 def test_a_bad_wheel_is_refused(options, said, inject, tmp_path):

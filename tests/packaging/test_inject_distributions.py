@@ -30,7 +30,7 @@ class Holder(actor.Actor):
     @actor.endpoint
     def share(self):
         self.data = bytearray(b"from the actor" * 1000)
-        self.buffer = buffer.TCPBuffer(self.data)
+        self.buffer = (buffer.TCPBuffer, buffer.RDMABuffer)[actor.current_rank().rank](self.data)
         return self.buffer
 
     @actor.endpoint
@@ -80,10 +80,10 @@ def conda_python(version):
     return conda_environment(f"python-{version}", [f"python={version}"])
 
 
-def pyenv(pattern):
-    root = Path(os.environ.get("PYENV_ROOT", Path.home() / ".pyenv"))
-    found = sorted(p for p in root.glob("versions/*") if re.fullmatch(pattern, p.name))
-    return found[-1] if found else pytest.skip(f"needs pyenv's Python {pattern}")
+def need(present, package):
+    """CI installs these packages, so there a missing one must not pass for a skip."""
+    if not present:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs Debian's {package}")
 
 
 def test_a_venv_without_pip(inject, capsys, tmp_path):
@@ -98,22 +98,24 @@ def test_a_venv_without_pip(inject, capsys, tmp_path):
 
 
 def test_pyenv(inject, tmp_path):
-    prefix = private_copy(pyenv(r"3\.1\d\.\d+"), tmp_path / "pyenv")
+    """The one Python that cannot be fetched here: pyenv compiles it, from outside any index."""
+    root = Path(os.environ.get("PYENV_ROOT", Path.home() / ".pyenv"))
+    found = sorted(p for p in root.glob("versions/*") if re.fullmatch(r"3\.1\d\.\d+", p.name))
+    if not found:
+        pytest.skip("needs a Python from pyenv, 3.10 or later")
+    prefix = private_copy(found[-1], tmp_path / "pyenv")
     inject("--python", prefix / "bin/python")
     assert works(prefix / "bin/python", "-c", WORK)[0] == prefix
 
 
-@pytest.mark.parametrize("pattern", [r"2\.7\.\d+", r"3\.9\.\d+"])
-def test_an_old_python_is_refused(pattern, inject, tmp_path):
-    result = inject("--python", pyenv(pattern), "--target", tmp_path, status=1)
+@pytest.mark.parametrize("version", ["2.7", "3.9"])
+def test_an_old_python_is_refused(version, inject, tmp_path):
+    result = inject("--python", conda_python(version), "--target", tmp_path, status=1)
     assert "needs Python >=3.10" in result["error"]
 
 
-@pytest.mark.skipif(
-    not list(Path("/usr/lib").glob("python3*/EXTERNALLY-MANAGED")),
-    reason="needs Debian's externally managed Python",
-)
 def test_debians_system_python(inject, tmp_path):
+    need(list(Path("/usr/lib").glob("python3*/EXTERNALLY-MANAGED")), "python3")
     refusal = inject("--python", DEBIAN, "--dry-run", status=1)
     assert "externally managed" in refusal["error"]
     assert "--target DIR" in refusal["fix"] and "PYTHONPATH=DIR" in refusal["fix"]
@@ -148,9 +150,9 @@ def test_glibc_2_17(inject, capsys, tmp_path):
         assert "statx@GLIBC_2.28" in run_inject(capsys, liar, *options, status=1)["said"]
 
 
-@pytest.mark.skipif(not shutil.which("bwrap"), reason="needs bubblewrap")
 def test_a_glibc_2_17_root(inject, tmp_path):
     """Injected from outside, as into an unpacked image, and then entered."""
+    need(shutil.which("bwrap"), "bubblewrap")
     source, root = (old_python().parents[1] / "lib").resolve().parent, tmp_path / "root"
     (sysroot,) = source.glob("*-conda-linux-gnu/sysroot")
     shutil.copytree(sysroot / "lib64", root / "lib64", symlinks=True)
@@ -165,11 +167,9 @@ def test_a_glibc_2_17_root(inject, tmp_path):
     assert works(*enter, *python, TMPDIR="/tmp") == (Path("/opt/conda"), "glibc 2.17")
 
 
-@pytest.mark.skipif(
-    not shutil.which("gdb") or not DEBIAN.exists(), reason="needs Debian's gdb, with Python"
-)
 def test_gdbs_embedded_python(inject, tmp_path):
-    gdb, folder = shutil.which("gdb"), tmp_path / "site"
+    gdb, folder = Path("/usr/bin/gdb"), tmp_path / "site"
+    need(gdb.exists() and DEBIAN.exists(), "gdb and python3")
     refusal = inject("--python", gdb, status=2)
     (python,) = re.findall(r"\((python3\.\d+)\)", refusal["fix"])
     inject("--python", DEBIAN.with_name(python), "--target", folder)
@@ -185,7 +185,9 @@ def test_a_pyinstaller_folder(inject, checkout, tmp_path):
     modules = re.search(r'modules="(.*?)"', manual, re.DOTALL)[1].split()
     # conda-forge's interpreter is static, and PyInstaller needs libpython.
     base = conda_environment("freezer", ["python=3.12", "pyinstaller", "binutils"])
-    (tmp_path / "app.py").write_text(WORK)
+    (tmp_path / "app.py").write_text(
+        f"import os, sys\nif 'PROGRAM' in os.environ: sys.exit(exec(os.environ['PROGRAM']))\n{WORK}"
+    )
     options = [f"--{kind}path={tmp_path / kind}" for kind in ("dist", "work", "spec")]
     done = run(
         *(base / "bin/python", "-m", "PyInstaller", *options, tmp_path / "app.py"),
@@ -202,6 +204,18 @@ def test_a_pyinstaller_folder(inject, checkout, tmp_path):
     assert result["python"].startswith("CPython 3.12")
     assert "ProcessAllocator(python=" in run(app).stderr
     assert works(app, PROC_PYTHON=base / "bin/python")[0] == base
+    example = re.search(r"```python\n(.*?)```", manual, re.DOTALL)[1]
+    example = example.replace("/opt/python3.12", str(base)) + "procs.initialized.get()"
+    done = run(app, PROGRAM=example)
+    assert done.returncode == 0, done.stderr
+
+
+def test_two_pythons_that_cannot_exchange_code_say_so_at_spawn(inject, tmp_path):
+    old, new = (conda_python(version) / "bin/python" for version in ("3.10", "3.15"))
+    inject("--python", old, "--target", tmp_path)
+    done = run(old, "-B", "-c", WORK, PYTHONPATH=tmp_path, PROC_PYTHON=new)
+    error = done.stderr.rpartition("Error: ")[2]
+    assert done.returncode == 1 and "Python 3.10" in error and "Python 3.15" in error, done.stderr
 
 
 def test_free_threaded_python_refuses_and_does_not_crash(inject, tmp_path):

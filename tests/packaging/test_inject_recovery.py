@@ -159,7 +159,9 @@ def test_a_dry_run_and_a_foreign_journal_touch_nothing(env, tmp_path):
     (victim := tmp_path / "victim").write_text("mine")
     (env.site / WORK).mkdir()
     (env.site / WORK / "adding").touch()
-    (env.site / WORK / "journal.json").write_text(f'{{"remove": [], "add": ["{victim}"]}}')
+    (env.site / WORK / "journal.json").write_text(
+        f'{{"version": 1, "remove": [], "add": ["{victim}"]}}'
+    )
     with pytest.raises(ToolError, match="cut short"):
         inject([app(tmp_path, "1")], "python", dry_run=True)
     with pytest.raises(ToolError, match="outside"):

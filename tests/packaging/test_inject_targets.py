@@ -143,3 +143,17 @@ def test_a_program_that_is_not_python_is_never_started(tmp_path, capsys):
     result = run_inject(capsys, pure_wheel(tmp_path, "app"), "--python", program, status=2)
     assert "not started" in result["error"]
     assert not (tmp_path / "started").exists()
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "int Py_BytesMain(void) { return 0; }",
+        "int Py_BytesMain(), Py_Initialize(); int f() { return Py_Initialize() + Py_BytesMain(); }",
+    ],
+    ids=["static libpython", "shared libpython"],
+)
+def test_a_host_that_holds_pythons_main_is_not_started(source, tmp_path, capsys):
+    (program := tmp_path / "blender").write_bytes(compile_c(source))
+    result = run_inject(capsys, pure_wheel(tmp_path, "app"), "--python", program, status=2)
+    assert "not started" in result["error"]

@@ -1,7 +1,7 @@
 """Turns a plan into renames: whole folders where it can, so a package appears in one step."""
 
 import configparser
-import json
+import filecmp
 import os
 import warnings
 import zipfile
@@ -10,8 +10,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ferrule_tools.errors import ToolError
-from ferrule_tools.inject.package import INSTALLER, RECEIPT, Receipt, Wheel
+from ferrule_tools.inject.package import INSTALLER, RECEIPT, Wheel
 from ferrule_tools.inject.resolve import Plan
+from ferrule_tools.inject.stored import Receipt, encode
 from ferrule_tools.inject.target import Target
 
 
@@ -22,16 +23,21 @@ class Changes:
 
 
 def prepare(plan: Plan, target: Target, stage: Path) -> Changes:
-    """Unpacks the wheels under `stage`, which mirrors the root. Nothing else is written."""
+    """Unpacks the wheels under `stage`, and writes nothing else."""
     empty_before = sorted(plan.empty_before | set(_empty_folders(plan, target)))
-    for wheel in plan.install:
-        receipt = Receipt(wheel.digest, empty_before)
-        _unpack(wheel, target, stage, receipt, requested=wheel.name in plan.requested)
+    merged = stage / "0"  # each wheel's folder mirrors the root
+    for number, wheel in enumerate(plan.install):
+        receipt = Receipt(wheel.digest, empty_before, sorted(plan.made))
+        _unpack(wheel, target, stage / str(number), receipt, wheel.name in plan.requested)
+        if number:
+            _merge(stage / str(number), merged, wheel)
     spared = {Path(os.path.normpath(target.site / folder)) for folder in empty_before}
     spared |= {target.site, *target.site.parents, target.scheme["platlib"]}
-    old = [path for package in plan.remove for path in package.files if target.holds(path)]
+    old = {path for package in plan.remove for path in package.files if target.holds(path)}
+    old -= _shared(old, plan)
     remove = _gathered({*old, *_bytecode(old)}, spared, [p.info for p in plan.remove], target)
-    add = list(_placements(stage, Path("/"), remove, target)) if plan.install else []
+    add = list(_placements(merged, Path("/"), remove, target)) if plan.install else []
+    add = _without_shared(add, remove, plan)
     # Metadata leaves first and arrives last, so pip never lists a package that is half there.
     return Changes(
         remove=sorted(remove, key=lambda path: (path.suffix != ".dist-info", path)),
@@ -49,7 +55,7 @@ def _unpack(wheel: Wheel, target: Target, stage: Path, receipt: Receipt, request
     scheme = {key: str(path) for key, path in target.scheme.items()}
     scheme["headers"] += f"/{wheel.name}"
     destination = SchemeDictionaryDestination(scheme, target.shebang, "posix", destdir=str(stage))
-    metadata = {"INSTALLER": f"{INSTALLER}\n".encode(), RECEIPT: json.dumps(vars(receipt)).encode()}
+    metadata = {"INSTALLER": f"{INSTALLER}\n".encode(), RECEIPT: encode(receipt)}
     if requested:
         metadata["REQUESTED"] = b""
     try:
@@ -58,15 +64,68 @@ def _unpack(wheel: Wheel, target: Target, stage: Path, receipt: Receipt, request
             installer.install(source, destination, metadata)
     except (FileExistsError, NotADirectoryError) as error:
         raise ToolError(
-            f"{wheel.path.name} has a file twice, or one that another of the wheels has: "
-            f"{str(error).replace(str(stage), '')}.",
-            "Two packages cannot own one file. Leave one of them out.",
+            f"{wheel.path.name} has a file twice: {str(error).replace(str(stage), '')}.",
+            "Build the wheel again.",
         ) from None
     except (InstallerError, ValueError, AssertionError, configparser.Error, zipfile.error) as error:
         why = str(error.args[-1]) if error.args else "its entry points are malformed"
         raise ToolError(
             f"{wheel.path.name} cannot be installed: {why}", "Build the wheel again."
         ) from None
+    # A wheel that was packed on Windows has no modes.
+    for name in wheel.record:
+        top, _, script = name.partition(".data/scripts/")
+        path = stage / target.scheme["scripts"].relative_to("/") / script
+        if script and "/" not in top and path.is_file():
+            mode = path.stat().st_mode
+            path.chmod(mode | (mode & 0o444) >> 2)
+
+
+def _merge(source: Path, merged: Path, wheel: Wheel) -> None:
+    for path in list(source.iterdir()):
+        other = merged / path.name
+        if not other.exists():
+            path.rename(other)
+        elif path.is_dir() and other.is_dir():
+            _merge(path, other, wheel)
+        elif not _identical(path, other):
+            raise ToolError(
+                f"Conflict: {wheel.path.name} and another of the wheels have different files "
+                f"named {source.name}/{path.name}.",
+                "Nothing was changed. Leave one of them out.",
+            )
+
+
+def _identical(one: Path, other: Path) -> bool:
+    return one.is_file() and other.is_file() and filecmp.cmp(one, other, shallow=False)
+
+
+def _shared(paths: set[Path], plan: Plan) -> set[Path]:
+    """Those that a package which stays also owns, as NVIDIA's all own nvidia/__init__.py."""
+    shared: set[Path] = set()
+    staying = [package for package in plan.neighbours if paths and package not in plan.remove]
+    for site in {package.info.parent for package in staying}:
+        places = {os.path.relpath(path, site): path for path in paths}
+        names = set(places)
+        for package in staying:
+            if package.info.parent == site:
+                shared.update(places[name] for name in package.claims(names))
+    return shared
+
+
+def _without_shared(
+    moves: list[tuple[Path, Path]], leaving: set[Path], plan: Plan
+) -> list[tuple[Path, Path]]:
+    """A place may be taken only by the same bytes, which another package owns."""
+    taken = {path: new for new, path in moves if path not in leaving and os.path.lexists(path)}
+    shared = _shared(set(taken), plan)
+    for path, new in taken.items():
+        if path not in shared or not _identical(new, path):
+            raise ToolError(
+                f"Conflict: {path} already exists, and no earlier injection of this wheel made it.",
+                "Nothing was changed. Remove what owns that file, or use --target DIR.",
+            )
+    return [(new, path) for new, path in moves if path not in taken]
 
 
 def _empty_folders(plan: Plan, target: Target) -> Iterator[str]:
@@ -77,7 +136,7 @@ def _empty_folders(plan: Plan, target: Target) -> Iterator[str]:
             top, key, rest = [*name.split("/", 2), "", ""][:3]
             in_data = top.endswith(".data") and key in target.scheme
             folders.add((target.scheme[key] / rest if in_data else target.site / name).parent)
-    for folder in folders.union(*(path.parents for path in folders)):
+    for folder in folders.union(*(path.parents for path in folders)) - {target.site}:
         if folder.is_dir() and target.holds(folder) and not any(folder.iterdir()):
             yield os.path.relpath(folder, target.site)
 
@@ -116,7 +175,4 @@ def _placements(
         elif source.is_dir() and path.is_dir():
             yield from _placements(source, path, leaving, target)
         else:
-            raise ToolError(
-                f"Conflict: {path} already exists, and no earlier injection of this wheel made it.",
-                "Nothing was changed. Remove what owns that file, or use --target DIR.",
-            )
+            yield source, path

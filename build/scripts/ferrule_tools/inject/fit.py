@@ -54,7 +54,7 @@ def how_to_use(target: Target) -> str:
 def _needs_folder(target: Target, why: str) -> ToolError:
     return ToolError(
         f"{target.name} {why}.",
-        "Add --target DIR, naming a folder that you can write. Then run that Python with "
+        "Give --target DIR, naming a folder that you can write. Then run that Python with "
         "PYTHONPATH=DIR, or call sys.path.insert(0, DIR) in it.",
     )
 

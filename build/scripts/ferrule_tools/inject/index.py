@@ -3,12 +3,14 @@
 import datetime
 import os
 import sys
+import time
+from contextlib import suppress
 from pathlib import Path
 
 from packaging.specifiers import SpecifierSet
 
 from ferrule_tools.audit.policy import dotted
-from ferrule_tools.cache import cached, digest
+from ferrule_tools.cache import cache_root, cached, digest, evict
 from ferrule_tools.inject.package import Wheel
 from ferrule_tools.inject.target import Target
 from ferrule_tools.progress import step
@@ -34,6 +36,7 @@ def fetch(name: str, versions: SpecifierSet, target: Target) -> Wheel:
         env.setdefault("PIP_INDEX_URL", index)
 
     def download(folder: Path) -> None:
+        _forget_old_downloads()
         with step(f"fetch {name}{versions}") as fetching:
             fetching.run(
                 [sys.executable, "-m", "pip", "download", "--dest", folder, *options],
@@ -44,3 +47,11 @@ def fetch(name: str, versions: SpecifierSet, target: Target) -> Wheel:
     settings = {key: value for key, value in env.items() if key.startswith("PIP_")}
     key = f"{name}-{digest(options, settings, datetime.date.today())}"
     return Wheel(next(cached("downloads", key, download).glob("*.whl")), from_index=True)
+
+
+def _forget_old_downloads() -> None:
+    """Yesterday's stay, since a run that began before midnight may still be reading them."""
+    for marker in (cache_root() / "downloads").glob("*.done"):
+        with suppress(OSError):
+            if time.time() - marker.stat().st_mtime > 2 * 24 * 3600:
+                evict(marker.with_suffix(""))

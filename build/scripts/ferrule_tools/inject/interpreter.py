@@ -127,7 +127,9 @@ def _check_is_python(executable: Path) -> None:
         return
     embedded = "of the same version"
     with suppress(ElfError, OSError), open_elf(executable) as elf:
-        if any(symbol.name in ("Py_BytesMain", "Py_Main") for symbol in elf.symbols()):
+        # Python's own main is that one call. A host with a static libpython exports it too.
+        used = {(s.name, s.defined) for s in elf.symbols() if s.name.startswith(("Py", "_Py"))}
+        if used == {("Py_BytesMain", False)}:
             return
         for library in elf.needed:
             if match := re.match(r"lib(python\d\.\d+t?)", library):

@@ -11,7 +11,6 @@ Deleting the journal is the commit. Undoing can itself be cut short and started 
 
 import errno
 import fcntl
-import json
 import os
 import shutil
 from collections.abc import Iterator
@@ -20,6 +19,7 @@ from pathlib import Path
 
 from ferrule_tools.errors import ToolError
 from ferrule_tools.inject.changes import Changes
+from ferrule_tools.inject.stored import DamagedError, Moves, encode, read_moves
 from ferrule_tools.inject.target import Target
 from ferrule_tools.progress import say
 
@@ -39,13 +39,12 @@ class Journal:
     def applied(self, changes: Changes) -> Iterator[None]:
         """Makes the changes, and commits them unless the body raises. Call `recover` after."""
         (self.work / "old").mkdir(parents=True)
-        # Relative, so that the tree can be moved or mounted elsewhere before the next run.
-        paths = {"remove": changes.remove, "add": [place for _, place in changes.add]}
-        site = self._target.site
-        draft = self.work / "draft"
-        draft.write_text(
-            json.dumps({key: [os.path.relpath(p, site) for p in paths[key]] for key in paths})
+        site, draft = self._target.site, self.work / "draft"
+        moves = Moves(
+            remove=[os.path.relpath(path, site) for path in changes.remove],
+            add=[os.path.relpath(place, site) for _, place in changes.add],
         )
+        draft.write_bytes(encode(moves))
         draft.rename(self._file)
         for number, path in enumerate(changes.remove):
             slot = self.work / "old" / str(number)
@@ -83,11 +82,11 @@ class Journal:
         _delete(self.work)
 
     def _read(self) -> tuple[list[Path], list[Path]]:
-        with suppress(ValueError, KeyError, TypeError):
-            entries = json.loads(self._file.read_bytes())
+        with suppress(DamagedError):
+            moves = read_moves(self._file)
             remove, add = (
-                [Path(os.path.normpath(self._target.site / name)) for name in entries[key]]
-                for key in ("remove", "add")
+                [Path(os.path.normpath(self._target.site / name)) for name in names]
+                for names in (moves.remove, moves.add)
             )
             if all(map(self._target.holds, remove + add)):
                 return remove, add
@@ -98,8 +97,8 @@ class Journal:
 
 
 @contextmanager
-def locked(site: Path) -> Iterator[bool]:
-    """Locks the folder itself, so there is no lock file to leave behind. Says if it was made."""
+def locked(site: Path) -> Iterator[list[Path]]:
+    """Locks the folder itself, so there is no lock file to leave behind. Gives the folders made."""
     made = [folder for folder in (site, *site.parents) if not folder.exists()]
     while True:
         site.mkdir(parents=True, exist_ok=True)
@@ -113,7 +112,7 @@ def locked(site: Path) -> Iterator[bool]:
             # The holder before us may have removed the folder that we locked.
             if site.exists() and os.path.samestat(os.fstat(descriptor), site.stat()):
                 try:
-                    yield bool(made)
+                    yield made
                 finally:
                     for folder in made:
                         with suppress(OSError):

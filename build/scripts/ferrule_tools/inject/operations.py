@@ -1,6 +1,7 @@
 """Injecting and removing, from the checks to the commit."""
 
 import errno
+import os
 import tempfile
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -79,6 +80,8 @@ def inject(
         outcome.notes.append("The import was not tried: this Python cannot run here.")
         if target.libc is None and not target.musl:
             outcome.notes.append("Its glibc is unknown, so that was not checked either.")
+    elif outcome.plan.install and not (outcome.imported or dry_run):
+        outcome.notes.append("The import was not tried: there is no module to import.")
     elif outcome.imported and target.frozen:
         outcome.notes.append(f"The import was tried in {target.name}, not in the frozen app.")
     if outcome.plan.install:
@@ -114,13 +117,13 @@ def _carry_out(target: Target, decide: Callable[[], Plan], dry_run: bool) -> Out
             outcome.notes.append("An earlier run was cut short. Its changes were undone first.")
         journal.recover()
         outcome.plan = plan = decide()
-        if not made and not any(target.site.iterdir()):
-            plan.empty_before.add(".")
+        plan.made.update(os.path.relpath(folder, target.site) for folder in made)
         if plan.install or plan.remove:
             outcome.imported = _apply(plan, target, journal)
-        if plan.remove and "." not in plan.empty_before:
-            with suppress(OSError):  # it goes only if an injection made it, and it is empty
-                target.site.rmdir()
+        for folder in (target.site, *target.site.parents):
+            if plan.remove and os.path.relpath(folder, target.site) in plan.made:
+                with suppress(OSError):  # it stays unless it is empty
+                    folder.rmdir()
     return outcome
 
 

@@ -2,14 +2,11 @@
 
 import csv
 import hashlib
-import json
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import cached_property
-from itertools import takewhile
 from pathlib import Path
 
 from packaging.requirements import InvalidRequirement, Requirement
@@ -18,7 +15,9 @@ from packaging.utils import canonicalize_name
 from ferrule_tools.audit import record
 from ferrule_tools.audit.archive import CHUNK, Archive
 from ferrule_tools.audit.binary import SITE, installed_at
+from ferrule_tools.audit.headers import Headers, read_headers
 from ferrule_tools.errors import ToolError
+from ferrule_tools.inject.stored import DamagedError, Receipt, read_receipt
 from ferrule_tools.inject.target import Target
 
 INSTALLER = "ferrule-tools"
@@ -33,12 +32,10 @@ class Wheel:
         with Archive(path) as archive:
             self.name, self.version = str(archive.project), str(archive.version)
             self.tags, self.record = archive.tags, archive.record or {}
-            name = f"{''.join(archive.dist_infos)}/METADATA"
-            # A wheel without one fails the `record` check, which says more.
-            lines = archive.text(name).splitlines() if name in archive.by_name else []
-        self.requires_python = ",".join(_fields(lines, "requires-python"))
+            headers = archive.headers("METADATA")
+        self.requires_python = ",".join(headers["requires-python"])
         try:
-            self.requirements = [Requirement(text) for text in _fields(lines, "requires-dist")]
+            self.requirements = [Requirement(text) for text in headers["requires-dist"]]
         except InvalidRequirement as error:
             raise ToolError(
                 f"{path.name} has a malformed requirement: {error}", "Mend its metadata."
@@ -61,15 +58,6 @@ class Wheel:
         return own or [name for name in names if name.partition(".")[0] not in _NOT_THE_PRODUCT]
 
 
-@dataclass(frozen=True)
-class Receipt:
-    """What an injection leaves in the .dist-info folder, for the next one."""
-
-    wheel: str  # the hash of the wheel
-    # Folders, relative to site-packages, that were there and empty. Removal leaves them so.
-    empty_before: list[str]
-
-
 class Installed:
     def __init__(self, name: str, version: str, info: Path) -> None:
         self.name, self.version, self.info = name, version, info
@@ -79,18 +67,25 @@ class Installed:
 
     @cached_property
     def requirements(self) -> list[Requirement]:
-        found = []
-        for text in _fields(_header(self.info), "requires-dist"):
+        found, texts = [], _headers(self.info)["requires-dist"]
+        if (self.info / "requires.txt").is_file():  # an .egg-info, as Debian's packages have
+            from importlib.metadata import PathDistribution
+
+            with suppress(OSError, ValueError):
+                texts = PathDistribution(self.info).requires or []
+        for text in texts:
             with suppress(InvalidRequirement):  # somebody else's package: not ours to judge
                 found.append(Requirement(text))
         return found
 
     @cached_property
     def receipt(self) -> Receipt | None:
+        """None for a package that another tool installed."""
         try:
-            return Receipt(**json.loads((self.info / RECEIPT).read_bytes()))
-        except (OSError, ValueError, TypeError):
-            return None
+            return read_receipt(self.info / RECEIPT)
+        except (OSError, DamagedError):
+            # RECORD still tells which files are ours, so it can be mended or removed.
+            return Receipt() if self.installer == INSTALLER else None
 
     @property
     def requested(self) -> bool:
@@ -107,13 +102,22 @@ class Installed:
         """Each file in its RECORD, with its hash."""
         try:
             with (self.info / "RECORD").open(encoding="utf-8", newline="") as stream:
-                rows = [row for row in csv.reader(stream) if len(row) == 3]
+                rows = [row for row in csv.reader(stream) if len(row) == 3 and "\0" not in row[0]]
         except (OSError, ValueError, csv.Error) as error:
             raise ToolError(
                 f"Cannot tell which files are {self}'s: {error}.",
                 f"Delete its files and {self.info} by hand.",
             ) from None
         return {Path(os.path.normpath(self.info.parent / row[0])): row[1] for row in rows}
+
+    def claims(self, names: set[str]) -> set[str]:
+        """Those of `names` that its RECORD lists. Quicker than `files`, and never an error."""
+        with (
+            suppress(OSError, csv.Error),
+            (self.info / "RECORD").open(encoding="utf-8", errors="replace", newline="") as stream,
+        ):
+            return names.intersection(row[0] for row in csv.reader(stream) if row)
+        return set()
 
     def is_same(self, wheel: Wheel) -> bool:
         """Whether this is that wheel, with every file intact."""
@@ -134,12 +138,18 @@ def installed(target: Target) -> dict[str, Installed]:
         with suppress(OSError):
             for entry in sorted(os.listdir(folder)):
                 if entry.endswith((".dist-info", ".egg-info")):
-                    stem, _, rest = entry.rpartition(".")[0].partition("-")
-                    version = rest if entry.endswith(".dist-info") else ""
-                    version = version or "".join(_fields(_header(folder / entry), "version"))
-                    name = canonicalize_name(stem)
+                    name, version = _identify(folder / entry)
                     found.setdefault(name, Installed(name, version, folder / entry))
     return found
+
+
+def _identify(info: Path) -> tuple[str, str]:
+    """From the folder's name where that is in today's form, which saves reading hundreds."""
+    match = re.fullmatch(r"([\w.]+)-(\d[a-z\d.+!]*)\.dist-info", info.name)
+    if match:
+        return canonicalize_name(match[1]), match[2]
+    headers, (stem, _, rest) = _headers(info), info.stem.partition("-")
+    return canonicalize_name([*headers["name"], stem][0]), [*headers["version"], rest][0]
 
 
 def file_hash(path: Path, algorithm: str) -> str:
@@ -167,15 +177,8 @@ def _intact(files: Iterable[tuple[Path, str]]) -> bool:
         return False
 
 
-def _header(info: Path) -> list[str]:
+def _headers(info: Path) -> Headers:
     for file in (info / "METADATA", info / "PKG-INFO", info):
         with suppress(OSError), file.open(encoding="utf-8", errors="replace") as stream:
-            return list(takewhile(lambda line: line != "\n", stream))
-    return []
-
-
-def _fields(lines: Iterable[str], key: str) -> Iterator[str]:
-    for line in takewhile(bool, lines):
-        name, _, value = line.partition(":")
-        if name.lower() == key:
-            yield value.strip()
+            return read_headers(stream)
+    return read_headers([])

@@ -25,7 +25,10 @@ class Plan:
     requested: set[str] = field(default_factory=set)
     remove: list[Installed] = field(default_factory=list)  # replaced versions too
     keep: list[Installed] = field(default_factory=list)
+    neighbours: list[Installed] = field(default_factory=list)  # all in the folders to be written
+    # As in a receipt. Each passes them on to the next, so packages can leave in any order.
     empty_before: set[str] = field(default_factory=set)
+    made: set[str] = field(default_factory=set)
 
 
 class _ConflictError(ToolError):
@@ -107,20 +110,32 @@ class Resolver:
 
     def _plan(self) -> Plan:
         receipts = [package.receipt for package in self._ours.values() if package.receipt]
-        return Plan(empty_before={path for receipt in receipts for path in receipt.empty_before})
+        return Plan(
+            neighbours=list(self._here.values()),
+            empty_before={path for receipt in receipts for path in receipt.empty_before},
+            made={path for receipt in receipts for path in receipt.made},
+        )
 
     def _needs(self, package: Package, extra: str = "") -> Iterator[tuple[str, Requirement]]:
         """Its requirements in the target; or, given an extra, those that the extra adds."""
-        markers = self._target.markers
         for requirement in package.requirements:
-            marker = requirement.marker
-            always = marker is None or marker.evaluate({**markers, "extra": ""})
-            if extra:
-                applies = not always and marker and marker.evaluate({**markers, "extra": extra})
-            else:
-                applies = always
+            try:
+                applies = self._applies(requirement, "")
+                if extra:
+                    applies = not applies and self._applies(requirement, extra)
+            except (ValueError, KeyError) as error:
+                if isinstance(package, Installed):
+                    continue  # somebody else's package: not ours to judge
+                raise ToolError(
+                    f"Cannot tell whether {package} needs `{requirement}` here: {error}",
+                    "Mend that marker in the wheel's metadata.",
+                ) from None
             if applies:
                 yield canonicalize_name(requirement.name), requirement
+
+    def _applies(self, requirement: Requirement, extra: str) -> bool:
+        marker = requirement.marker
+        return marker is None or marker.evaluate({**self._target.markers, "extra": extra})
 
     def _reach(self, names: Iterable[str], packages: Mapping[str, Package]) -> set[str]:
         queue = [(name, "") for name in names]
