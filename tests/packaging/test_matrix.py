@@ -10,6 +10,7 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
+import rattler
 from fixture_targets import pure_wheel
 from markdown_it import MarkdownIt
 
@@ -56,6 +57,14 @@ def test_the_default_cells():
 def test_full_has_every_minor_release_even_those_newer_than_the_table():
     chosen = cells.with_later_releases(cells.select(None, full=True), "2.19.1")
     assert [cell.torch for cell in chosen[2:]] == [*(f"2.{n}" for n in range(19)), "pypi"]
+
+
+def test_the_solver_understands_every_cell():
+    for cell in cells.CELLS:
+        for spec in environments.conda_specs(cell):
+            rattler.MatchSpec(spec, strict=True)
+    torch = rattler.MatchSpec(environments.conda_specs(cells.select("2.1")[0])[1])
+    assert (torch.version, torch.build) == ("2.1.*", "cpu_generic*")
 
 
 def test_picking_cells():
@@ -166,13 +175,15 @@ def test_every_cell_runs_when_one_cannot_be_made(matrix, capsys):
 
 
 @pytest.mark.slow
-def test_discarding_leaves_no_environment(tmp_path):
+def test_discarding_leaves_no_environment(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     note = f"open('{tmp_path}/used', 'w').write(sys.prefix + '\\n' + sys.base_prefix)"
     (tmp_path / "test_demo.py").write_text(f"{PASSES}import sys\n{note}")
     wheel = pure_wheel(tmp_path, "demo")
-    assert run_matrix(wheel, tmp_path, cells.select(HERE), discard=True).ok
+    assert run_matrix(wheel, tmp_path / "test_demo.py", cells.select(HERE), discard=True).ok
     used = (tmp_path / "used").read_text().splitlines()
     assert all(Path(p).is_relative_to(cache_root()) and not os.path.exists(p) for p in used)
+    assert not list(cache_root().rglob("libpython*"))
 
 
 @pytest.mark.slow

@@ -11,11 +11,17 @@ SUBDIRS = {"x86_64": "linux-64", "aarch64": "linux-aarch64"}
 
 
 def conda_environment(
-    name: str, specs: Sequence[str], *, arch: str | None = None, without: Sequence[str] = ()
+    name: str,
+    specs: Sequence[str],
+    *,
+    arch: str | None = None,
+    without: Sequence[str] = (),
+    keep_downloads: bool = True,
 ) -> Path:
     """The prefix of an environment with `specs`. It is shared: install nothing more into it.
 
-    `without` holds globs of dependencies to leave out.
+    `without` holds globs of dependencies to leave out. Without `keep_downloads` the packages are
+    unpacked inside the prefix, so that evicting it frees them too.
     """
 
     def make(prefix: Path) -> None:
@@ -24,9 +30,10 @@ def conda_environment(
         options = [f"--without={glob}" for glob in without]
         if arch:
             options.append(f"--subdir={SUBDIRS[arch]}")
+        packages = prefix.parent / "packages" if keep_downloads else prefix / ".packages"
         with step(f"install {name} from conda-forge") as install:
             install.run(
-                [sys.executable, script, prefix, prefix.parent / "packages", *options, *specs],
+                [sys.executable, script, prefix, packages, *options, *specs],
                 fix="Check the network. FERRULE_CONDA_CHANNEL can name a mirror of conda-forge.",
             )
 

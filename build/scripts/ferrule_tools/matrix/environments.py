@@ -74,23 +74,29 @@ def newest_torch() -> str:
     return match[1]
 
 
-def _base(cell: Cell, private: bool) -> Path:
-    name, specs = f"python-{cell.python}", [f"python={cell.python}"]
+def conda_specs(cell: Cell) -> list[str]:
+    specs = [f"python={cell.python}"]
     if cell.source.startswith("cpu"):
-        name = f"torch-{cell.torch}-{name}"
-        specs += [f"pytorch={cell.torch}.*={cell.source}*", "numpy" + "<2" * _before_numpy_2(cell)]
-    return conda_environment(f"{name}-once" if private else name, specs)
+        specs += [f"pytorch {cell.torch}.* {cell.source}*", _numpy(cell)]
+    return specs
 
 
-def _before_numpy_2(cell: Cell) -> bool:
-    """These releases were compiled against numpy 1, and their metadata does not say so."""
-    return cell.release < (2, 3)
+def _base(cell: Cell, private: bool) -> Path:
+    name = f"torch-{cell.torch}-" * cell.source.startswith("cpu") + f"python-{cell.python}"
+    if private:
+        name += "-once"
+    return conda_environment(name, conda_specs(cell), keep_downloads=not private)
+
+
+def _numpy(cell: Cell) -> str:
+    """Before 2.3, torch was compiled against numpy 1, and its metadata does not say so."""
+    return "numpy<2" if cell.release < (2, 3) else "numpy"
 
 
 def _torch_options(cell: Cell, folder: Path) -> list[str]:
     if cell.source == "pypi":
         torch = f"torch=={newest_torch()}" if cell.torch == NEWEST else f"torch=={cell.torch}.*"
-        return [torch, "numpy" + "<2" * _before_numpy_2(cell)]
+        return [torch, _numpy(cell)]
     # uv does not look into the base, and would cover its torch if anything asked for one.
     (excludes := folder / "excludes.txt").write_text("torch\n" + "numpy\n" * (cell.torch != NONE))
     return [f"--excludes={excludes.as_uri()}"]
