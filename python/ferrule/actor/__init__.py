@@ -3,6 +3,7 @@
 from ferrule._future import Future
 from ferrule.actor._actor import Actor, concurrent_endpoint, endpoint
 from ferrule.actor._actor_mesh import ActorMesh
+from ferrule.actor._attach import attach_to_workers
 from ferrule.actor._context import (
     Context,
     context,
@@ -52,6 +53,7 @@ __all__ = [
     "SerializationError",
     "SupervisionError",
     "ValueMesh",
+    "attach_to_workers",
     "concurrent_endpoint",
     "context",
     "current_actor_name",

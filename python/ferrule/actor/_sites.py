@@ -6,11 +6,14 @@ So neither a busy actor, nor one that holds the GIL, nor a full socket looks lik
 
 from __future__ import annotations
 
+from time import monotonic
+
 from ferrule._future import Future
 from ferrule._native.channel import REPLY
 from ferrule.actor._job import Job, job
 from ferrule.actor._link import UNLIMITED
 from ferrule.actor._settings import HOST_TIMEOUT
+from ferrule.actor._stopping import settle
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -98,6 +101,24 @@ class Site:
             )
 
         self.reached.add_done_callback(connect)
+
+
+def answering(hosts: list[tuple[str, Route]]) -> list[list[str]]:
+    """For each host, the addresses at which it answers. Once one has, the others get as long
+    again and a little more, since an address that drops packets never refuses."""
+    start = monotonic()
+    trials = [
+        (Site(name, route, job().secret), [Site(name, (one,), job().secret) for one in route])
+        for name, route in hosts
+    ]
+    settle([first.reached for first, _ in trials], None)
+    settle([site.reached for _, sites in trials for site in sites], monotonic() - start + 0.05)
+    reached = [[site.reached for site in sites] for _, sites in trials]
+    found = [[r._value[0] for r in each if r._done and r._error is None] for each in reached]
+    for first, sites in trials:
+        for site in (first, *sites):
+            site.close()
+    return found
 
 
 def site_of(name: str) -> Site:

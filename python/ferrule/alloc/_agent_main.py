@@ -35,10 +35,10 @@ def _leave_terminal() -> None:
         os.setpgid(0, 0)
 
 
-def serve(config: dict[str, Any]) -> None:
+def serve(config: dict[str, Any], lifeline: int = LIFELINE) -> None:
     """Serves until the lifeline closes or a signal says to end, and leaves nothing behind."""
     adopt_orphans()
-    os.set_inheritable(LIFELINE, False)
+    os.set_inheritable(lifeline, False)
     woken, wake = os.pipe2(os.O_CLOEXEC | os.O_NONBLOCK)
     _signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
     _signal.signal(_signal.SIGCHLD, lambda *_: None)
@@ -49,7 +49,7 @@ def serve(config: dict[str, Any]) -> None:
     assert proc is not None
     proc.start_service(AGENT_INBOX, "agent", lambda: agent)
     try:
-        agent.watch(woken, LIFELINE)
+        agent.watch(woken, lifeline)
     finally:
         agent.kill_everything()
     os._exit(0)

@@ -7,6 +7,7 @@ import _socket
 import os
 from fcntl import ioctl
 
+from ferrule._errors import FerruleValueError
 from ferrule._settings import configure
 from ferrule.actor._job import Job, job
 from ferrule.alloc._errors import AllocationError
@@ -49,6 +50,25 @@ def interfaces() -> list[tuple[str, str]]:
 
 def interface_of(ip: str) -> str | None:
     return next((name for name, address in interfaces() if address == ip), None)
+
+
+def address_of_interface(name: str) -> str:
+    found = interfaces()
+    for interface, ip in found:
+        if interface == name:
+            return ip
+    names = ", ".join(dict(found))
+    raise AllocationError(f"it has no interface {name!r} that is up. It has {names}.")
+
+
+def parse_address(text: str) -> tuple[str, int]:
+    """`HOST:PORT`, `[IPV6]:PORT` or `tcp://HOST:PORT`. The host may be empty."""
+    host, colon, port = text.removeprefix("tcp://").rpartition(":")
+    bare = host[1:-1] if host[:1] + host[-1:] == "[]" else host
+    is_host = all(c.isalnum() or c in "._-*" or (c == ":" and bare != host) for c in bare)
+    if not (colon and is_host and port.isdecimal() and len(port) < 6 and int(port) < 65536):
+        raise FerruleValueError(f"{text!r} is not an address. Use HOST:PORT or [IPV6]:PORT.")
+    return bare, int(port)
 
 
 def resolve(host: str) -> list[str]:
@@ -112,9 +132,9 @@ def listen(ip: str | None, port: int) -> int:
     return port
 
 
-def listen_for_job() -> Route:
+def listen_for_job(chosen: str | None) -> Route:
     """On a host that others must find: listens, and returns every address worth trying."""
-    chosen = chosen_address()
+    chosen = chosen or chosen_address()
     port = listen(chosen, PORT.get())
     return tuple((ip, port) for ip in ([chosen] if chosen else own_addresses()))
 
@@ -126,7 +146,12 @@ def open_toward(peer: str) -> None:
         route = here.routes.get(here.address.site, ())
         if all(ip != known for known, _ in route):
             here.routes[here.address.site] = (*route, (ip, listen(ip, 0)))
-        if is_loopback(here.advertised):
-            here.advertised = ip
-            if not is_loopback(ip) and "FERRULE_BUFFER_ADDRESS" not in os.environ:
-                configure(buffer_address=ip)
+        advertise(ip)
+
+
+def advertise(ip: str) -> None:
+    """Makes `ip` the address in this process's buffer handles, unless it has one already."""
+    if is_loopback(job().advertised):
+        job().advertised = ip
+        if not is_loopback(ip) and "FERRULE_BUFFER_ADDRESS" not in os.environ:
+            configure(buffer_address=ip)

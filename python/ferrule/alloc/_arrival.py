@@ -1,0 +1,124 @@
+"""The client's side of one host's start: from a bare Python to an agent that answers."""
+
+from __future__ import annotations
+
+import marshal
+import os
+from ast import literal_eval
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from ferrule import _native
+from ferrule._native import channel
+from ferrule.actor._errors import with_output
+from ferrule.actor._job import Job, job
+from ferrule.actor._sites import Site
+from ferrule.alloc._bundle import Bundle, source_of
+from ferrule.alloc._errors import AllocationError
+from ferrule.alloc._host_main import CLIENT_INBOX
+from ferrule.alloc._landing import MARK
+from ferrule.alloc._lines import printable
+from ferrule.alloc._settings import HOST_CACHE, START_TIMEOUT
+
+if TYPE_CHECKING:
+    from ferrule.actor._job import Route
+    from ferrule.alloc._initializer import Entry
+
+# Older Pythons cannot even parse the landing program, so it is a string until this has passed.
+_PREAMBLE = """
+import os, sys
+name = getattr(getattr(sys, "implementation", None), "name", "cpython")
+if sys.version_info < (3, 10) or name != "cpython":
+    why = "%s is %s %s, and Ferrule needs CPython 3.10 or later. Name one with python="
+    found = (sys.executable, name.replace("cpython", "Python"), sys.version.split()[0])
+    os.write(1, ("\\n{mark}%r\\n" % (("refused", why % found),)).encode())
+    os._exit(1)
+exec(compile({source!a}, "<ferrule landing>", "exec"))
+"""
+
+
+def _frame(value: Any) -> bytes:
+    data = marshal.dumps(value, 4)
+    return len(data).to_bytes(8, "little") + data
+
+
+class Cargo:
+    """What every host of an allocation is sent."""
+
+    def __init__(self, bundles: Sequence[Bundle], config: dict[str, Any]) -> None:
+        self.bundles, self.config = {bundle.name: bundle for bundle in bundles}, config
+        program = _PREAMBLE.format(mark=MARK, source=source_of("_landing")).encode()
+        self.program = b"%d\n%b" % (len(program), program)
+        self.offer = {
+            "platform": (os.uname().machine, os.path.basename(_native.__file__)[len("_native") :]),
+            "manifests": {bundle.name: bundle.manifest for bundle in bundles},
+            "cache": HOST_CACHE.get(),
+            "timeout": START_TIMEOUT.get(),
+        }
+        self._uploads: dict[tuple[str, ...], bytes] = {}
+
+    def upload(self, names: list[str]) -> bytes:
+        """One copy serves all the hosts that lack the same bundles."""
+        with Job.lock:
+            if tuple(names) not in self._uploads:
+                self._uploads[tuple(names)] = _frame([self.bundles[n].content for n in names])
+            return self._uploads[tuple(names)]
+
+
+class Arrival:
+    """`name` is the agent's, and `label` what the user calls the host."""
+
+    def __init__(self, name: str, label: str) -> None:
+        self.name, self.label = name, printable(label)
+        self.entry: Entry | None = None
+        self.site: Site | None = None
+        #: Where other hosts may try to reach it, and the addresses that its procs can listen on.
+        self.route: Route = ()
+        self.own: list[str] = []
+        self._in_touch = False
+
+    def _ask(self, message: bytes, expected: str) -> list[Any]:
+        assert self.entry is not None
+        text = self.entry.line.exchange(message)
+        try:
+            kind, *details = literal_eval(text.strip())
+        except (SyntaxError, ValueError, TypeError):
+            kind, details = "", []
+        if kind == "refused":
+            output = [printable(line) for lines in details[1:] for line in lines]
+            raise AllocationError(with_output(f"{printable(details[0]).rstrip('.')}.", output))
+        if kind != expected:
+            raise AllocationError(f"its answer was garbled on the way: {text[:200]!r}.")
+        return list(details)
+
+    def start(self, cargo: Cargo) -> None:
+        here, entry = job(), self.entry
+        assert entry is not None
+        offer = _frame({**cargo.offer, "installed": entry.installed})
+        (lacking,) = self._ask(cargo.program + offer, "lacks")
+        (public,) = self._ask(cargo.upload(lacking), "ready")
+        config = {**cargo.config, "name": self.name, "route": entry.own}
+        config["sealed"] = channel.seal_for(public, here.secret)
+        route, self.own = self._ask(_frame(config), "listening")
+        self.route = tuple(dict.fromkeys([*route, *entry.route]))
+        self.site = Site(self.name, entry.route or route, here.secret, CLIENT_INBOX)
+        self.site.reached._wait(None)
+        if self.site.lost:
+            raise AllocationError(
+                f"it started, but {self.site.lost}. The client must be able to open TCP "
+                "connections to it: the setting port fixes the port for a firewall."
+            )
+        with Job.lock:
+            here.sites[self.name], here.routes[self.name] = self.site, self.route
+
+    def hang_up(self) -> None:
+        self._in_touch = self.site is not None and self.site.reached._done and not self.site.lost
+        if self.entry is not None:
+            self.entry.line.hang_up()
+
+    def finish(self, timeout: float) -> None:
+        """Returns once the agent has ended, or at once if it had not answered or is lost."""
+        if self.entry is not None:
+            self.entry.line.finish(timeout if self._in_touch else 0)
+        if self.site is not None:
+            self.site.close()

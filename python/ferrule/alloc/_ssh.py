@@ -1,0 +1,79 @@
+"""Hosts that this user can log in to."""
+
+from __future__ import annotations
+
+import math
+import os
+import re
+import shlex
+from collections.abc import Iterable, Sequence
+
+from ferrule._errors import FerruleValueError
+from ferrule.actor._host_mesh import child_environ
+from ferrule.actor._settings import HOST_TIMEOUT
+from ferrule.alloc._initializer import (
+    Entry,
+    Initializer,
+    Reservation,
+    program,
+    python_command,
+    run_launcher,
+    words,
+)
+
+# ssh itself puts the host and the user into a shell when its configuration has a ProxyCommand.
+_DESTINATION = re.compile(r"(ssh://)?(\w[\w.@+-]*@)?[\w:\[][\w.:%\[\]-]*", re.ASCII)
+
+
+class SSH(Initializer):
+    """Hosts that `ssh` logs in to, each a name, `user@name` or `ssh://user@name:port`.
+
+    `python` is their interpreter, and `ssh_args` go to `ssh` before Ferrule's own options, which
+    they therefore override. Logging in must need no prompt.
+    """
+
+    def __init__(
+        self,
+        hosts: Iterable[str],
+        python: str | os.PathLike[str] = "python3",
+        ssh_args: Iterable[str] = (),
+    ) -> None:
+        self.hosts, self.python = words("hosts", hosts), program(python)
+        self.ssh_args, self.size = words("ssh_args", ssh_args), len(self.hosts)
+        if not self.hosts:
+            raise FerruleValueError("SSH needs at least one host.")
+        for host in self.hosts:
+            if not _DESTINATION.fullmatch(host):
+                raise FerruleValueError(
+                    f"{host!r} cannot name a host. Use name, user@name or ssh://user@name:port, "
+                    "and pass options in ssh_args."
+                )
+
+    def _command(self, host: str) -> list[str]:
+        options = {
+            "BatchMode": "yes",
+            "ConnectTimeout": math.ceil(max(10, HOST_TIMEOUT.get())),
+            # The session is the agent's lifeline, and firewalls drop connections that are idle.
+            "ServerAliveInterval": 60,
+            "RemoteCommand": "none",
+        }
+        ours = [f"-o{name}={value}" for name, value in options.items()]
+        # sshd always hands its command to a shell, so every word is quoted, but for a leading ~/.
+        home = "~/" if self.python.startswith("~/") else ""
+        remote = home + shlex.join(python_command(self.python.removeprefix(home)))
+        return ["ssh", *self.ssh_args, *ours, "-T", "--", host, f"exec {remote}"]
+
+    def reserve(self) -> Reservation:
+        return _Logins(self)
+
+
+class _Logins(Reservation):
+    def __init__(self, ssh: SSH) -> None:
+        super().__init__()
+        self._ssh = ssh
+
+    def acquire(self) -> Sequence[str]:
+        return self._ssh.hosts
+
+    def enter(self, index: int) -> Entry:
+        return run_launcher(self._ssh._command(self._ssh.hosts[index]), child_environ())
