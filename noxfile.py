@@ -87,6 +87,18 @@ def bench(session: nox.Session) -> None:
     session.run(python, "-m", "benchmarks", *session.posargs, env={"FERRULE_WHEEL": str(built)})
 
 
+@nox.session
+def soak(session: nox.Session) -> None:
+    """Run the runtime under load and faults, for 20 minutes or `-- --seconds N`."""
+    session.run(environment(session, "tests", build(session)), "-m", "ci.soak", *session.posargs)
+
+
+@nox.session
+def docs(session: nox.Session) -> None:
+    """Write the API reference and the table of settings."""
+    session.run(environment(session, "tests", build(session)), "-m", "ci.reference")
+
+
 def maintain(session: nox.Session, module: str, *args: str) -> None:
     session.run(environment(session, "release"), "-m", module, *args, *session.posargs)
 

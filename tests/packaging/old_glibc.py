@@ -3,8 +3,9 @@
 import platform
 import shutil
 import subprocess
+from pathlib import Path
 
-from ferrule_tools.cache import cached, digest
+from ferrule_tools.cache import cached, digest, file_digest
 from ferrule_tools.conda import SUBDIRS, conda_environment
 from ferrule_tools.progress import step
 from ferrule_tools.toolchain.programs import install_programs
@@ -39,8 +40,10 @@ def old_python():
         # RPATH, unlike RUNPATH, also serves the libraries that extensions need.
         path = f"{libraries}:{prefix / 'lib'}"
         subprocess.run([patchelf, "--force-rpath", "--set-rpath", path, python], check=True)
+        # A module with a RUNPATH of its own ignores that, and would find this machine's copy.
+        subprocess.run([patchelf, "--add-needed", "libgcc_s.so.1", python], check=True)
 
-    return cached("old-python", digest(prefix), make) / "bin/python"
+    return cached("old-python", digest(prefix, file_digest(Path(__file__))), make) / "bin/python"
 
 
 def install_for_old_glibc(folder, *requirements):

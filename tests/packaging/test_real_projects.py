@@ -22,8 +22,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]
 # What each one's own tests need, and which of them to run.
 PROJECTS = {
     "ujson==6.1.0": ([], ["tests/test_ujson.py"]),
-    # The last rapidfuzz and numpy that have wheels for glibc 2.17.
-    "Levenshtein==0.28.0": (["rapidfuzz==3.13.0"], ["tests"]),
+    # The last numpy that has wheels for glibc 2.17.
     "contourpy==1.3.3": (
         ["numpy==2.2.6", "matplotlib", "wurlitzer"],
         [
@@ -79,15 +78,32 @@ def test_it_passes_the_audit_and_its_own_tests_on_glibc_2_17(requirement, built)
     assert " passed" in run_on_old_glibc(site, run, cwd=source)
 
 
+def run_own_tests_here(module, site, tests, cwd):
+    check = f"import {module}, pytest; assert {str(site)!r} in {module}.__file__\n"
+    check += f"raise SystemExit(pytest.main(['-q', {str(tests)!r}]))"
+    env = {**os.environ, "PYTHONPATH": f"{site}:{cwd / 'needs'}"}
+    subprocess.run([sys.executable, "-c", check], env=env, cwd=cwd, check=True)
+
+
+def test_levenshtein_works_on_glibc_2_17_and_passes_its_own_tests(built, tmp_path):
+    site, source = built("Levenshtein==0.28.0")
+    # Its tests need rapidfuzz 4, which has no wheel for glibc 2.17.
+    with step("install rapidfuzz") as current:
+        options = [f"--python={sys.executable}", f"--target={tmp_path / 'needs'}"]
+        uv(current, ["pip", "install", *options, "rapidfuzz>=4,<5"])
+    run_own_tests_here("Levenshtein", site, source / "tests", tmp_path)
+
+    install_for_old_glibc(site, "rapidfuzz==3.13.0")
+    code = "import Levenshtein; print(Levenshtein.median(['spam', 'spar', 'span', 'scam']))"
+    assert run_on_old_glibc(site, code) == "spam\n"
+
+
 def test_safetensors_works_on_glibc_2_17_and_passes_its_own_tests(built, tmp_path):
     site, source = built("safetensors==0.8.0")
     # Its tests import torch, which needs glibc 2.28.
-    tests = source / "bindings/python/tests/test_simple.py"
-    check = f"import safetensors, pytest; assert {str(site)!r} in safetensors.__file__\n"
-    check += f"raise SystemExit(pytest.main(['-q', {str(tests)!r}]))"
     (tmp_path / "tests/data").mkdir(parents=True)
-    env = {**os.environ, "PYTHONPATH": str(site)}
-    subprocess.run([sys.executable, "-c", check], env=env, cwd=tmp_path, check=True)
+    tests = source / "bindings/python/tests/test_simple.py"
+    run_own_tests_here("safetensors", site, tests, tmp_path)
 
     install_for_old_glibc(site, "numpy==2.2.6")
     code = (

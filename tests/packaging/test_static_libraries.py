@@ -64,7 +64,8 @@ def test_pkg_config_alone_links_every_provider(shell, rdma_source, tmp_path):
     )
     flags = shell("pkg-config", "--cflags", "--libs", "libibverbs").split()
     shell("cc", tmp_path / "list.c", *flags, "-o", tmp_path / "list")
-    linked = set(re.findall(r"\bverbs_provider_(\w+)", shell("nm", tmp_path / "list"))) - {"all"}
+    linked = set(re.findall(r"\bverbs_provider_(\w+)", shell("nm", tmp_path / "list")))
+    linked -= {"all", "none"}
     assert linked == {provider.name for provider in (rdma_source / "providers").iterdir()}
     assert len(linked) == 18
 
