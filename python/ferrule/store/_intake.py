@@ -1,0 +1,286 @@
+"""The controller's side of a put: reserve new memory, then commit it or give it up.
+
+A put never writes over a readable version, and nothing changes for readers before the commit
+(invariant 2).
+"""
+
+from __future__ import annotations
+
+from time import monotonic
+
+from ferrule.store._directory import NotYet
+from ferrule.store._errors import (
+    StoreError,
+    StoreFullError,
+    VersionError,
+    VolumeLostError,
+    amount,
+    listing,
+)
+from ferrule.store._pool import SMALL, size_class
+from ferrule.store._rounds import Rounds
+from ferrule.store._versions import Draft, History, Part, Write, free
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterable
+
+    from ferrule.store._directory import Directory
+    from ferrule.store._pool import Location, Pool
+    from ferrule.store._versions import Item, Session
+
+    Placed = tuple[list[list[Location | None]], float]
+
+_NO_HISTORY = History()
+
+
+def _names(keys: Iterable[str]) -> str:
+    return listing(map(repr, keys), 8)
+
+
+class Intake:
+    def __init__(self, directory: Directory) -> None:
+        self._directory = directory
+
+    def reserve(self, session: Session, ticket: int, volume: int, items: list[Item]) -> Placed:
+        """Where to write each part (`None` for a replica), and the seconds spent on new memory."""
+        try:
+            pool = self._pool_for(volume)
+            admitted = [self._admit(session, item) for item in items]
+            nbytes = sum(
+                offer[0]
+                for item, (_, wanted) in zip(items, admitted, strict=True)
+                for offer, needed in zip(item[3], wanted, strict=True)
+                if needed
+            )
+            self._check_capacity([item[0] for item in items], nbytes)
+        except StoreError:
+            for key, label, sharding, _ in items:
+                if label is None and sharding and sharding[2] is not None:
+                    self.refused(session, [key], sharding[2])
+            raise
+        writes = session.writes[ticket] = [write for write, _ in admitted]
+        for item, (write, wanted) in zip(items, admitted, strict=True):
+            self._begin(session, pool, item, write, wanted)
+        return self._placed(session, ticket, writes, monotonic())
+
+    def refused(self, session: Session, keys: list[str], rank: int) -> None:
+        """An unlabelled put of shards ended before it had memory."""
+        for key in keys:
+            self._rounds(key).refuse(session, rank)
+
+    def _rounds(self, key: str) -> Rounds:
+        self._tidy(key)
+        rounds = self._directory.rounds
+        return rounds.get(key) or rounds.setdefault(key, Rounds(key))
+
+    def _tidy(self, key: str) -> None:
+        """Once all its writers have ended, a new job may put a key, unless they left half a
+        round that nobody has been told of."""
+        rounds = self._directory.rounds.get(key)
+        if rounds is not None and rounds.abandoned():
+            history = self._directory.histories.get(key, _NO_HISTORY)
+            drafts = [draft for draft in history.drafts.values() if draft.label is None]
+            if rounds.doubt or not drafts:
+                del self._directory.rounds[key]
+                for draft in drafts:
+                    history.drop(draft)
+                self._forget_if_empty(key)
+
+    def _forget_if_empty(self, key: str) -> None:
+        history = self._directory.histories.get(key)
+        if history is not None and not (history.kept or history.drafts):
+            del self._directory.histories[key]
+
+    def _pool_for(self, volume: int) -> Pool:
+        pools = self._directory.pools
+        if not pools[volume].lost:
+            return pools[volume]
+        living = [pool for pool in pools[volume:] + pools[:volume] if not pool.lost]
+        if not living:
+            raise VolumeLostError(
+                f"Every volume of the store is gone: {listing(pool.name for pool in pools)}. "
+                "Call shutdown(), and initialize() again."
+            )
+        return min(living, key=lambda pool: pool.host != pools[volume].host)
+
+    def _check_label(self, key: str, label: int | None) -> None:
+        history = self._directory.histories.get(key, _NO_HISTORY)
+        if label is not None and history.is_past(label):
+            raise VersionError(
+                f"Cannot put version {label} of {key!r}: version {history.kept[-1].number} is "
+                "committed, and versions only go up. Use a larger version=, or delete the key."
+            )
+
+    def _admit(self, session: Session, item: Item) -> tuple[Write, list[bool]]:
+        """Checks one key of a put, and says which of its parts are needed."""
+        key, label, sharding, offers = item
+        seat = session if sharding is None or sharding[2] is None else sharding[2]
+        write = Write(key, label, seat, sharding is not None)
+        if sharding is None:
+            self._check_label(key, label)
+            return write, [True] * len(offers)
+        layout, _, rank, _ = sharding
+        round = 0
+        if label is None:
+            assert rank is not None
+            write.rounds = self._rounds(key)
+            round = write.rounds.check(session, rank, layout)
+            if round <= write.rounds.committed:
+                return write, [False] * len(offers)
+        history = self._directory.histories.get(key, _NO_HISTORY)
+        if label is not None and history.is_past(label) and history.is_late_replica(label, seat):
+            return write, [False] * len(offers)
+        self._check_label(key, label)
+        draft = write.draft = history.drafts.get((label, round)) or Draft(label, round, sharding)
+        draft.check(key, layout, offers)
+        return write, [claim is not None and draft.wants(claim, seat) for _, _, claim in offers]
+
+    def _check_capacity(self, keys: list[str], nbytes: int) -> None:
+        capacity = self._directory.capacity
+        if (
+            capacity is not None
+            and nbytes
+            and (stored := self._directory.stored()) + nbytes > capacity
+        ):
+            raise StoreFullError(
+                f"The put of {_names(keys)} needs {amount(nbytes)}, but the store's capacity is "
+                f"{amount(capacity)} and it holds {amount(stored)}. An old version stays until "
+                "the new one is whole and its readers are done. Delete keys, or raise capacity=."
+            )
+
+    def _begin(
+        self, session: Session, pool: Pool, item: Item, write: Write, wanted: list[bool]
+    ) -> None:
+        key, _, sharding, offers = item
+        seat, draft = write.seat, write.draft
+        for (nbytes, table, claim), needed in zip(offers, wanted, strict=True):
+            part = Part(pool.take(nbytes), table, claim, seat) if needed else None
+            write.parts.append(part)
+            if draft is not None and part is not None:
+                draft.expect(part)
+        if draft is not None and draft.claims:
+            self._directory.history(key).drafts[draft.label, draft.round] = draft
+        if sharding is not None and write.rounds is not None:
+            assert isinstance(seat, int)
+            write.rounds.accept(session, seat, sharding[0])
+            write.rounds.world = sharding[3]
+            self._directory.rounds[key] = write.rounds
+
+    def _placed(self, session: Session, ticket: int, writes: list[Write], since: float) -> Placed:
+        if ticket not in session.writes:
+            raise StoreError("The put was given up.")
+        for write in writes:
+            for part in filter(None, write.parts):
+                segment = part.extent.segment
+                if segment.refusal or segment.pool.lost:
+                    self.abort(session, ticket, touched=False)
+                    raise self._failure(write.key, segment.pool, segment.refusal)
+                if not segment.ready:
+                    raise NotYet(segment.id, lambda: self._placed(session, ticket, writes, since))
+        places = [[p.extent.shown_to(session.id) if p else None for p in w.parts] for w in writes]
+        return places, monotonic() - since
+
+    def _failure(self, key: str, pool: Pool, refusal: str = "") -> StoreError:
+        if pool.lost:
+            return VolumeLostError(f"The put of {key!r} failed: {pool.name} is gone. Put it again.")
+        return StoreFullError(
+            f"The put of {key!r} does not fit in the memory of {pool.name}: {refusal}. Delete "
+            "keys, or spread the volumes over more hosts."
+        )
+
+    def commit(self, session: Session, ticket: int, volume: int) -> Location | None:
+        """Makes all keys of a put visible at once. After a small one, gives room for the next."""
+        writes = session.writes[ticket]
+        try:
+            for write in writes:
+                if not write.sharded:
+                    self._check_label(write.key, write.label)
+                for part in filter(None, write.parts):
+                    if part.extent.segment.pool.lost:
+                        raise self._failure(write.key, part.extent.segment.pool)
+        except StoreError:
+            self.abort(session, ticket, touched=False)
+            raise
+        del session.writes[ticket]
+        for write in writes:
+            parts = [part for part in write.parts if part]
+            if write.sharded:
+                self._land(write, parts)
+            else:
+                self._publish(write.key, write.label, parts)
+        if len(writes) == 1 and not writes[0].sharded:
+            return self._spare(session, volume, parts[0].extent.nbytes)
+        return None
+
+    def _publish(self, key: str, label: int | None, parts: list[Part], round: int = 0) -> None:
+        self._directory.history(key).publish(label, parts, self._directory.keep, round)
+        self._directory.news.append(key)
+
+    def _land(self, write: Write, parts: list[Part]) -> None:
+        history, draft = self._directory.histories.get(write.key), write.draft
+        if history is not None and write.label is not None:
+            history.labels[write.seat] = max(write.label, history.labels.get(write.seat, -1))
+        if draft is None:
+            return
+        for part in parts:
+            draft.land(part)
+        if draft.is_complete():
+            if write.rounds is not None:
+                write.rounds.committed = draft.round
+            self._publish(write.key, draft.label, draft.take_parts(), draft.round)
+
+    def _spare(self, session: Session, volume: int, nbytes: int) -> Location | None:
+        place = volume, size_class(nbytes)
+        if nbytes > SMALL or place in session.spares:
+            return None
+        extent = self._pool_for(volume).take_spare(place[1])
+        if extent is None:
+            return None
+        session.spares[place] = extent
+        return extent.shown_to(session.id)
+
+    def commit_spare(
+        self, session: Session, volume: int, key: str, label: int | None, nbytes: int, table: bytes
+    ) -> Location | None:
+        """A whole put in one message, of a value that was written to the room given in advance."""
+        extent = session.spares.pop((volume, size_class(nbytes)))
+        pool = extent.segment.pool
+        try:
+            if pool.lost:
+                raise self._failure(key, pool)
+            self._check_label(key, label)
+            self._check_capacity([key], nbytes)
+        except StoreError:
+            free(extent)
+            raise
+        pool.fill(extent, nbytes)
+        self._publish(key, label, [Part(extent, table, None, session)])
+        return self._spare(session, volume, nbytes)
+
+    def abort(self, session: Session, ticket: int, touched: bool = True) -> None:
+        """If the writer knew where its memory is, bytes may yet arrive there: it is not reused."""
+        for write in session.writes.pop(ticket, ()):
+            draft = write.draft
+            for part in filter(None, write.parts):
+                part.extent.reusable = not touched
+                if draft is not None:
+                    draft.withdraw(part)
+                free(part.extent)
+            if write.rounds is not None:
+                write.rounds.doubt = write.rounds.doubt or "an earlier put failed on one rank"
+            history = self._directory.histories.get(write.key, _NO_HISTORY)
+            if draft is not None and not draft.claims and draft in history.drafts.values():
+                history.drop(draft)
+                self._forget_if_empty(write.key)
+
+    def abandon_writes(self, session: Session) -> None:
+        for ticket in list(session.writes):
+            self.abort(session, ticket)
+        while session.spares:
+            _, extent = session.spares.popitem()
+            # Its last put may have been on its way to another host.
+            extent.reusable = False
+            free(extent)
+        for key in list(self._directory.rounds):
+            self._tidy(key)

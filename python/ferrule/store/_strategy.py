@@ -1,0 +1,48 @@
+"""Which volume takes a process's puts."""
+
+from __future__ import annotations
+
+import os
+from binascii import crc32
+
+from ferrule.actor._context import current_cell
+from ferrule.actor._job import job
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Sequence
+
+
+class Strategy:
+    """The base of placement strategies. A put whose volume has died goes to a living one."""
+
+    def choose(self, rank: int, host: str, volume_hosts: Sequence[str]) -> int:
+        """The index of the volume for a writer of this rank on this host."""
+        raise NotImplementedError
+
+
+class LocalRankStrategy(Strategy):
+    """Rank n writes to volume n, and around again if there are more ranks than volumes."""
+
+    def choose(self, rank: int, host: str, volume_hosts: Sequence[str]) -> int:
+        return rank % len(volume_hosts)
+
+
+class HostStrategy(Strategy):
+    """A writer uses its own host's volumes, by rank. A host that has none uses another's."""
+
+    def choose(self, rank: int, host: str, volume_hosts: Sequence[str]) -> int:
+        near = [volume for volume, place in enumerate(volume_hosts) if place == host]
+        if near:
+            return near[rank % len(near)]
+        return (crc32(host.encode()) + rank) % len(volume_hosts)
+
+
+def own_rank() -> int:
+    """The proc's rank in the mesh that it was spawned in, or else what its launcher said."""
+    cell = current_cell()
+    point = cell.proc.point if cell else job().point
+    if point.extent.labels:
+        return point.rank
+    rank = os.environ.get("RANK") or os.environ.get("LOCAL_RANK", "")
+    return int(rank) if rank.isdecimal() else 0
