@@ -167,7 +167,9 @@ class Access:
         if not isinstance(memory, Mapped):
             into = cut(local.data, target, shape)
             if not plain:
-                self._unstage.append((into, into := bridge.empty(shape, form[1])))
+                staged = bridge.empty(shape, form[1])
+                self._unstage.append((into, staged))
+                into = staged
             block = (first,) if shape == held else (first, shape, strides, itemsize)
             self._actions.setdefault(place[0], []).append(partial(_read, into, memory, block))
         elif plain and local.direct:

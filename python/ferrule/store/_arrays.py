@@ -6,7 +6,7 @@ import sys
 from _pickle import dumps, loads
 from math import prod
 
-from ferrule._errors import FerruleValueError
+from ferrule._errors import FerruleValueError, UnavailableError
 from ferrule._native import segment
 from ferrule._native import tensor as bridge
 from ferrule._torch import dtensor, tensors
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     Form: TypeAlias = tuple[str, str, int, Any]
 
 TENSOR, ARRAY = "tensor", "array"
-BYTES = {bytes: "bytes", bytearray: "bytearray", memoryview: "bytes"}
+BYTES: dict[type, str] = {bytes: "bytes", bytearray: "bytearray", memoryview: "bytes"}
 
 _HUGE_PAGES_FROM = 4 << 20
 _tensor_forms: dict[Any, Form] = {}
@@ -96,8 +96,6 @@ def _numpy() -> Any:
     try:
         import numpy
     except ImportError as error:
-        from ferrule._errors import UnavailableError
-
         raise UnavailableError(f"Making an array needs numpy ({error}). Install it.") from None
     return numpy
 

@@ -68,7 +68,8 @@ class Client:
             self.store = yield from look_up(self.name)
             controller = self.store.controller
             yield (joined := controller.join.call_one(job().address.site, _age()))
-            self._id, self._request = joined.get(), controller.request
+            self._request, self._finish = controller.request, controller.finish
+            self._id = joined.get()
             if threads := COPY_THREADS.get():
                 set_copy_threads(threads)
         except BaseException as error:
@@ -177,8 +178,8 @@ class Client:
     def finish(self, trace: Trace | None, ticket: int) -> None:
         """Lets go of what a ticket holds, without waiting."""
         if not self.closed:
-            message = dumps((self._id, "finish", (ticket,)), 5)
-            self._request.broadcast(message)
+            message = dumps((self._id, ticket), 5)
+            self._finish.broadcast(message)
             self.count_messages(trace, len(message), 0)
 
     def send_releases(self) -> None:
@@ -250,9 +251,9 @@ def _finish_changes() -> None:
 def _after_fork() -> None:
     global _lock
     _lock = RLock()
-    for client in _clients.values():
-        client.memory.clear()
-    _clients.clear()
+    for client in list(_clients.values()):
+        client.lock = allocate_lock()
+        client.close()
     _turns.clear()
 
 

@@ -37,7 +37,7 @@ class Controller(Actor):
         intake = self._intake = Intake(directory)
         handlers: list[Callable[..., Any]] = [
             *(directory.open, directory.latest, directory.exists, directory.keys),
-            *(directory.delete, directory.stats, self.finish),
+            *(directory.delete, directory.stats),
             *(intake.reserve, intake.refused, intake.commit, intake.commit_spare),
         ]
         self._handlers = {handler.__name__: handler for handler in handlers}
@@ -77,30 +77,31 @@ class Controller(Actor):
         self._intake.abandon_writes(session)
         self._directory.news += self._waiting
 
-    def finish(self, session: Session, ticket: int) -> None:
-        """Lets go of whatever the ticket holds."""
-        self._directory.close(session, ticket)
-        if ticket in session.writes:
-            self._intake.abort(session, ticket)
+    @endpoint
+    def finish(self, message: bytes) -> None:
+        """Lets go of whatever a ticket holds."""
+        client, ticket = loads(message)
+        with self._lock:
+            if session := self._directory.sessions.get(client):
+                self._directory.close(session, ticket)
+                self._intake.abort(session, ticket)
+                self._settle()
 
     @endpoint(explicit_response_port=True)
     def request(self, port: Port[bytes], message: bytes) -> None:
         """The client pickles for itself, and so knows the size of every message."""
         client, name, args = loads(message)
         with self._lock:
-            session = self._directory.sessions.get(client) or self._stranger()
+            session = self._directory.sessions.get(client)
             self._answer(session, port, lambda: self._handlers[name](session, *args))
             self._settle()
 
-    def _stranger(self) -> Session:
-        session = Session(0, 0.0, False)
-        session.alive = False
-        return session
-
-    def _answer(self, session: Session, port: Port[bytes], work: Callable[[], Any]) -> None:
+    def _answer(self, session: Session | None, port: Port[bytes], work: Callable[[], Any]) -> None:
+        if session is None or not session.alive:
+            lost = NoStoreError("The store gave this process up when its host fell silent.")
+            port.send(dumps((lost, []), 5))
+            return
         try:
-            if not session.alive:
-                raise NoStoreError("The store gave this process up when its host fell silent.")
             result = work()
         except NotYet as pause:
             number = next(self._numbers)

@@ -138,11 +138,10 @@ class Intake:
 
     def _check_capacity(self, keys: list[str], nbytes: int) -> None:
         capacity = self._directory.capacity
-        if (
-            capacity is not None
-            and nbytes
-            and (stored := self._directory.stored()) + nbytes > capacity
-        ):
+        if capacity is None or not nbytes:
+            return
+        stored = self._directory.stored()
+        if stored + nbytes > capacity:
             raise StoreFullError(
                 f"The put of {_names(keys)} needs {amount(nbytes)}, but the store's capacity is "
                 f"{amount(capacity)} and it holds {amount(stored)}. An old version stays until "

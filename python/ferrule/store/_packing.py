@@ -91,15 +91,12 @@ class Package:
         for number, (path, local) in enumerate(arrays.items()):
             form = local.form if cast is None else _cast(local, cast)
             part, shard = common, local.shard
+            name: Any
             if shard is not None and shard.world > 1:
                 group, name, share, need = shard.group, shard.index, 1, shard.count
             elif shard is None and local.region is not None:
-                group, name, share, need = (
-                    number,
-                    local.region,
-                    prod(local.view.shape),
-                    prod(local.shape),
-                )
+                group, name = number, local.region
+                share, need = prod(local.view.shape), prod(local.shape)
             else:
                 group = None
             if group is not None:

@@ -82,7 +82,7 @@ class LatencyTracker:
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         pads = [str.ljust] * 3 + [str.rjust] * 5
         cells = (zip(pads, row, widths, strict=True) for row in rows)
-        return "\n".join("  ".join(pad(*cell) for pad, *cell in row).rstrip() for row in cells)
+        return "\n".join("  ".join(pad(text, n) for pad, text, n in row).rstrip() for row in cells)
 
     __str__ = summary
 
@@ -139,10 +139,18 @@ class Trace:
         """`ago` leaves that many of the last seconds to the next phase."""
         start = self._since
         self._since = max(start, perf_counter() - ago)
-        times = self._epoch + start, self._since - start
-        traffic = nbytes, backend, self.message_bytes, self.round_trips
         record = Record(
-            self._operation, self._key, phase, *times, *traffic, self._call, os.getpid()
+            self._operation,
+            self._key,
+            phase,
+            self._epoch + start,
+            self._since - start,
+            nbytes,
+            backend,
+            self.message_bytes,
+            self.round_trips,
+            self._call,
+            os.getpid(),
         )
         self.message_bytes = self.round_trips = 0
         for tracker in self._trackers:

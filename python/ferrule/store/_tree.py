@@ -43,21 +43,17 @@ def _branches(node: Any) -> Iterable[tuple[Any, Any]] | None:
 
 def flatten(tree: Any) -> dict[Path, Any]:
     leaves: dict[Path, Any] = {}
-
-    def visit(node: Any, path: Path) -> None:
-        branches = _branches(node)
-        if branches is not None:
-            for key, child in branches:
-                visit(child, (*path, key))
-        elif path or not isinstance(node, dict):
-            leaves[path] = node
-
-    try:
-        visit(tree, ())
-    finally:
-        # It refers to itself, and would keep every leaf alive until the next collection.
-        del visit
+    _collect(tree, (), leaves)
     return leaves
+
+
+def _collect(node: Any, path: Path, leaves: dict[Path, Any]) -> None:
+    branches = _branches(node)
+    if branches is not None:
+        for key, child in branches:
+            _collect(child, (*path, key), leaves)
+    elif path or not isinstance(node, dict):
+        leaves[path] = node
 
 
 def replace(node: Any, leaves: dict[Path, Any], in_place: bool, path: Path = ()) -> Any:

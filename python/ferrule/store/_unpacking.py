@@ -179,7 +179,7 @@ class Request:
             spec = self._spec
             if spec is not None and spec.global_shape != stored.shape:
                 raise MismatchError(f"{self.key!r} has shape {stored.shape}, unlike {spec}.")
-            return Wanted(path, stored, spec and box(spec.offsets, spec.local_shape), None)
+            return Wanted(path, stored, box(spec.offsets, spec.local_shape) if spec else None, None)
         # A writer that gave transfer_dtype has asked for the cast, there and back (invariant 5).
         restored = kind == local.form[0] == TENSOR and local.form[1] == original
         if local.shape != stored.shape or not (local.form[1] == dtype or restored):

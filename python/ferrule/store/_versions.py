@@ -94,7 +94,7 @@ class Draft:
             new = {claim[0]: claim[1] for _, _, claim in offers if claim and claim[1]}
             for group, region, _ in self.claims:
                 # An explicit slice is named by its region, and a DTensor's shard by numbers.
-                other = new.get(group, region)
+                other: Any = new.get(group, region)
                 if other != region and isinstance(region[0], tuple) and plan(region, other):
                     raise VersionError(
                         f"Two slices of version {self.label} of {key!r} overlap without being "
