@@ -29,6 +29,8 @@ impl Kind {
 pub struct Error {
     pub kind: Kind,
     pub message: String,
+    /// The other end closed the connection, which does not show that the owner has ended.
+    pub(crate) severed: bool,
 }
 
 pub type Result<T> = std::result::Result<T, Error>;
@@ -38,6 +40,7 @@ impl Error {
         Self {
             kind,
             message: message.into(),
+            severed: false,
         }
     }
 
@@ -71,6 +74,12 @@ impl Error {
     }
 }
 
+/// The process has no descriptor left for `what`.
+pub(crate) fn no_descriptor(what: &str) -> Error {
+    let message = format!("Too many files are open to {what}. Raise the limit with `ulimit -n`.");
+    Error::new(Kind::Failed, message)
+}
+
 impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.message)
@@ -81,11 +90,9 @@ impl std::error::Error for Error {}
 
 impl From<ferrule_zmq_sys::Error> for Error {
     fn from(error: ferrule_zmq_sys::Error) -> Self {
-        let advice = if error.code == libc::EMFILE {
-            " Raise the limit with `ulimit -n`."
-        } else {
-            ""
-        };
-        Self::new(Kind::Failed, format!("ZMQ failed: {error}.{advice}"))
+        match error.code {
+            libc::EMFILE => no_descriptor("make a ZMQ socket"),
+            _ => Self::new(Kind::Failed, format!("ZMQ failed: {error}.")),
+        }
     }
 }

@@ -7,6 +7,7 @@ mod chunks;
 mod error;
 pub mod events;
 mod item;
+mod janitor;
 mod layout;
 pub mod local;
 mod memory;

@@ -52,6 +52,12 @@ pub fn random<const N: usize>() -> [u8; N] {
     bytes
 }
 
+/// The most descriptors that this process may have open.
+pub(crate) fn descriptor_limit() -> usize {
+    // SAFETY: the call takes no pointer.
+    usize::try_from(unsafe { libc::sysconf(libc::_SC_OPEN_MAX) }).unwrap_or(usize::MAX)
+}
+
 /// A random name for this process: a pid can be reused, and means nothing on another host.
 pub fn process_id() -> u128 {
     static ID: PerProcess<u128> = PerProcess::new();

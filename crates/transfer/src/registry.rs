@@ -106,6 +106,12 @@ pub fn lease(key: &Key) -> Result<Arc<Region>> {
         .ok_or_else(Error::dropped)
 }
 
+/// The memory of a buffer that has not been released yet. Holding it is no lease.
+pub fn memory(key: &Key) -> Option<Memory> {
+    let entries = lock(&registry().entries);
+    Some(entries.by_key.get(key)?.region.memory.clone())
+}
+
 /// Refuses new transfers at once. Once no peer can touch the memory, releases it and is true.
 pub(crate) fn try_drop(key: &Key) -> Result<bool> {
     let registry = registry();

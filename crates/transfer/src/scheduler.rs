@@ -1,4 +1,4 @@
-//! Runs jobs on threads. Each owner has its own lane, so a stalled one delays no other.
+//! Runs jobs on threads. Each owner has its own lanes, so a stalled one delays no other.
 
 #![forbid(unsafe_code)]
 
@@ -6,17 +6,24 @@ use std::collections::{HashMap, VecDeque};
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
+use crate::janitor::IDLE;
 use crate::process::lock;
 use crate::{Error, Kind, Operation, PerProcess, Remote, Result, tcp};
 
 /// Bounds the threads, connections and chunks in flight for one owner.
 const RUNNERS_PER_LANE: usize = 4;
-const IDLE_EXIT: Duration = Duration::from_secs(10);
 const SWEEP_EVERY: Duration = Duration::from_millis(20);
+
+/// A lane, by its owner's id. A drop must not queue behind the transfers that it is to end.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) enum LaneId {
+    Transfers(u128),
+    Drops(u128),
+}
 
 /// What a job knows of the operation that it serves.
 pub struct Context {
-    pub(crate) owner: u128,
+    pub(crate) lane: LaneId,
     pub(crate) started: Instant,
     pub(crate) timeout: Option<Duration>,
     /// What a timeout means for the caller.
@@ -41,7 +48,7 @@ impl Context {
     /// times out the jobs that are queued behind it.
     pub fn check(&self) -> Result<()> {
         let now = Instant::now();
-        scheduler().sweep(self.owner, now);
+        scheduler().sweep(self.lane, now);
         self.check_deadline(now)
     }
 
@@ -85,9 +92,9 @@ struct Lane {
 
 #[derive(Default)]
 struct State {
-    lanes: HashMap<u128, Lane>,
+    lanes: HashMap<LaneId, Lane>,
     /// Lanes that were promised a runner, which an idle thread is to become.
-    calls: VecDeque<u128>,
+    calls: VecDeque<LaneId>,
     idle: usize,
 }
 
@@ -103,12 +110,13 @@ fn scheduler() -> &'static Scheduler {
 }
 
 pub(crate) fn is_idle(owner: u128) -> bool {
-    !lock(&scheduler().state).lanes.contains_key(&owner)
+    let lanes = &lock(&scheduler().state).lanes;
+    !lanes.contains_key(&LaneId::Transfers(owner))
 }
 
 pub(crate) fn spawn(context: Context, work: Work) -> Arc<Operation> {
     let scheduler = scheduler();
-    let (owner, swept) = (context.owner, context.started);
+    let (id, swept) = (context.lane, context.started);
     let operation = Arc::new(Operation::default());
     let job = Job {
         work,
@@ -117,7 +125,7 @@ pub(crate) fn spawn(context: Context, work: Work) -> Arc<Operation> {
     };
 
     let mut state = lock(&scheduler.state);
-    let runners = state.lanes.get(&owner).map_or(0, |lane| lane.runners);
+    let runners = state.lanes.get(&id).map_or(0, |lane| lane.runners);
     let mut called = runners < RUNNERS_PER_LANE;
     if called && state.idle <= state.calls.len() {
         let thread = std::thread::Builder::new().name("ferrule-move".into());
@@ -132,7 +140,7 @@ pub(crate) fn spawn(context: Context, work: Work) -> Arc<Operation> {
             }
         }
     }
-    let lane = state.lanes.entry(owner).or_insert_with(|| Lane {
+    let lane = state.lanes.entry(id).or_insert_with(|| Lane {
         queue: VecDeque::new(),
         runners: 0,
         swept,
@@ -140,7 +148,7 @@ pub(crate) fn spawn(context: Context, work: Work) -> Arc<Operation> {
     lane.queue.push_back(job);
     if called {
         lane.runners += 1;
-        state.calls.push_back(owner);
+        state.calls.push_back(id);
         drop(state);
         scheduler.called.notify_one();
     }
@@ -152,15 +160,15 @@ impl Scheduler {
         loop {
             let waited = self
                 .called
-                .wait_timeout_while(lock(&self.state), IDLE_EXIT, |state| state.calls.is_empty());
+                .wait_timeout_while(lock(&self.state), IDLE, |state| state.calls.is_empty());
             let mut state = waited.unwrap_or_else(PoisonError::into_inner).0;
             state.idle -= 1;
-            let Some(owner) = state.calls.pop_front() else {
+            let Some(id) = state.calls.pop_front() else {
                 return;
             };
             drop(state);
             let mut again = None;
-            while let Some(mut job) = self.next_job(owner, again.take()) {
+            while let Some(mut job) = self.next_job(id, again.take()) {
                 let step = job.context.check_deadline(Instant::now());
                 match step.and_then(|()| Error::catch(|| (job.work)(&job.context))) {
                     Ok(Step::Again) => again = Some(job),
@@ -171,27 +179,27 @@ impl Scheduler {
     }
 
     /// With no job left, the thread leaves the lane and counts as idle.
-    fn next_job(&self, owner: u128, again: Option<Job>) -> Option<Job> {
+    fn next_job(&self, id: LaneId, again: Option<Job>) -> Option<Job> {
         let mut state = lock(&self.state);
         let lane = state
             .lanes
-            .get_mut(&owner)
+            .get_mut(&id)
             .expect("a lane outlives its runners");
         lane.queue.extend(again);
         let job = lane.queue.pop_front();
         if job.is_none() {
             lane.runners -= 1;
             if lane.runners == 0 {
-                state.lanes.remove(&owner);
+                state.lanes.remove(&id);
             }
             state.idle += 1;
         }
         job
     }
 
-    fn sweep(&self, owner: u128, now: Instant) {
+    fn sweep(&self, id: LaneId, now: Instant) {
         let mut state = lock(&self.state);
-        let Some(lane) = state.lanes.get_mut(&owner) else {
+        let Some(lane) = state.lanes.get_mut(&id) else {
             return;
         };
         if lane.queue.is_empty() || now - lane.swept < SWEEP_EVERY {

@@ -5,8 +5,8 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use crate::scheduler::{self, Step};
-use crate::{Context, Item, Operation, Remote, Result, registry, tcp};
+use crate::scheduler::{self, LaneId, Step};
+use crate::{Context, Item, Operation, Remote, Result, events, registry, tcp};
 
 /// The rest of a transfer that [`Transport::try_now`] began.
 pub type Rest = Box<dyn FnOnce(&[Item], &Context) -> Result<()> + Send>;
@@ -30,9 +30,9 @@ pub trait Transport: Send + Sync {
     }
 }
 
-fn context(remote: &Remote, timeout: Option<Duration>, on_timeout: &'static str) -> Context {
+fn context(lane: LaneId, timeout: Option<Duration>, on_timeout: &'static str) -> Context {
     Context {
-        owner: remote.owner.id,
+        lane,
         started: Instant::now(),
         timeout,
         on_timeout,
@@ -48,17 +48,14 @@ pub fn submit(
     let Some(first) = items.first() else {
         return Arc::new(Operation::ended(Ok(())));
     };
+    let owner = first.remote.owner.id;
     let context = context(
-        &first.remote,
+        LaneId::Transfers(owner),
         timeout,
         "The transfer was given up, and its target range may be partly written. The owner may be \
          stopped or unreachable; if it is only slow, pass a longer timeout.",
     );
-    assert!(
-        items
-            .iter()
-            .all(|item| item.remote.owner.id == context.owner)
-    );
+    assert!(items.iter().all(|item| item.remote.owner.id == owner));
     let mut rest = match transport.try_now(&items) {
         Attempt::Done(outcome) => return Arc::new(Operation::ended(outcome)),
         Attempt::Begun(rest) => Some(rest),
@@ -85,7 +82,7 @@ pub fn drop_buffer(remote: Arc<Remote>, timeout: Option<Duration>) -> Arc<Operat
         }
     }
     let context = context(
-        &remote,
+        LaneId::Drops(remote.owner.id),
         timeout,
         "A peer is stalled in a transfer, or the owner does not answer, so the memory is still \
          held. Call drop() again once that process has resumed or ended.",
@@ -97,6 +94,9 @@ pub fn drop_buffer(remote: Arc<Remote>, timeout: Option<Duration>) -> Arc<Operat
             tcp::try_drop(&remote, context)?
         };
         if done {
+            if own {
+                events::post(events::WAKE);
+            }
             return Ok(Step::Done);
         }
         // A peer that dies sends no word, so leases are polled: often at first, then less.

@@ -8,7 +8,7 @@ use std::ffi::{CStr, c_char, c_int};
 use std::fmt;
 
 pub use message::Message;
-pub use socket::{Context, KeyPair, Kind, Monitor, Setting, Socket};
+pub use socket::{Context, Ending, KeyPair, Kind, Monitor, Setting, Socket};
 
 /// A failed call: libzmq's error, or a C++ exception that it let through.
 #[derive(Debug)]

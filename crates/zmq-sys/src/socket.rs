@@ -139,7 +139,7 @@ impl Socket {
         let mut size = bound.len();
         // SAFETY: the socket is live, and `size` is the room in `bound`.
         unsafe {
-            check(ffi::guarded_zmq_bind(self.raw(), address.as_ptr()))?;
+            retry(|| ffi::guarded_zmq_bind(self.raw(), address.as_ptr()))?;
             check(ffi::guarded_zmq_getsockopt(
                 self.raw(),
                 ffi::LAST_ENDPOINT,
@@ -197,13 +197,23 @@ impl Drop for Socket {
     }
 }
 
-/// A socket, with word of its connection's end, which libzmq otherwise keeps to itself.
+pub enum Ending {
+    /// The connection was refused, or timed out.
+    Unreachable,
+    /// It was made, and then either end closed it.
+    Closed,
+    /// The kernel gave no socket to connect with.
+    NoSocket,
+}
+
+/// A socket that connects once, with word of its connection's end, which libzmq otherwise keeps to itself.
 pub struct Monitor {
     pub socket: Socket,
     events: Socket,
 }
 
 impl Monitor {
+    const RETRIED: u16 = 0x0004;
     const CLOSED: u16 = 0x0080;
     const DISCONNECTED: u16 = 0x0200;
 
@@ -213,25 +223,31 @@ impl Monitor {
             "inproc://monitor-{}",
             SERIAL.fetch_add(1, Ordering::Relaxed)
         );
+        // With reconnection off, libzmq 4.3.4 reports nothing when `socket(2)` fails. So it stays
+        // on, with a pause of twelve days.
+        socket.set(Setting::ReconnectInterval, c_int::MAX / 2)?;
         let events = context.socket(Kind::Pair)?;
         events.set(Setting::ReceiveTimeout, 0)?;
         let monitor = Self { socket, events };
-        let (address, wanted) = (c_string(&name)?, Self::CLOSED | Self::DISCONNECTED);
+        let address = c_string(&name)?;
+        let wanted = Self::RETRIED | Self::CLOSED | Self::DISCONNECTED;
         // SAFETY: the socket is live.
-        check(unsafe {
+        retry(|| unsafe {
             ffi::guarded_zmq_socket_monitor(monitor.socket.raw(), address.as_ptr(), wanted.into())
         })?;
         monitor.events.connect(&name)?;
         Ok(monitor)
     }
 
-    /// How the connection ended, if it has.
-    pub fn ended(&self) -> Result<Option<&'static str>> {
+    /// How the connection ended, if it has. It says so once.
+    pub fn ended(&self) -> Result<Option<Ending>> {
         Ok(self.events.receive()?.map(|event| {
             if event.starts_with(&Self::CLOSED.to_ne_bytes()) {
-                "no connection could be made"
+                Ending::Unreachable
+            } else if event.starts_with(&Self::RETRIED.to_ne_bytes()) {
+                Ending::NoSocket
             } else {
-                "the connection was closed"
+                Ending::Closed
             }
         }))
     }

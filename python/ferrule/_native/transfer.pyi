@@ -82,7 +82,9 @@ class Item:
 @final
 class Operation:
     def wait(self, timeout: float | None) -> bool: ...
-    def error(self) -> BaseException | None: ...
+    def conclude(self) -> BaseException | None:
+        """Once the work has ended: lets go of its memory, and gives its error."""
+
     def watch(self, token: int) -> None: ...
 
 @final

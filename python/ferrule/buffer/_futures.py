@@ -28,14 +28,13 @@ def deadline_after(timeout: float | None) -> float | None:
 class Native(Future[None]):
     """A waiter blocks on the operation itself, so no other Python thread need run."""
 
-    __slots__ = ("_operation", "_process", "_unsettled", "_unwatched")
+    __slots__ = ("_operation", "_process", "_unwatched")
 
     def __init__(self, operation: Operation) -> None:
         super().__init__()
         self._operation = operation
         self._process = _process.current
         # Popping a list is atomic: of several threads, one gets the item.
-        self._unsettled = [True]
         self._unwatched = [True]
 
     def _wait(self, timeout: float | None) -> bool:
@@ -44,7 +43,7 @@ class Native(Future[None]):
         if not self._operation.wait(timeout):
             return False
         self._settle()
-        return self._done or super()._wait(None)
+        return True
 
     def _watch(self) -> None:
         if self._process is not _process.current:
@@ -53,12 +52,12 @@ class Native(Future[None]):
             self._operation.watch(self._process.token_for(self._settle))
 
     def _settle(self) -> None:
-        error = self._operation.error()
-        if _take(self._unsettled):
-            if error is None:
-                self._resolve(None)
-            else:
-                self._fail(error)
+        """Any thread may do this, and again, so a Ctrl-C in the middle leaves nothing stuck."""
+        error = self._operation.conclude()
+        if error is None:
+            self._resolve(None)
+        else:
+            self._fail(self._error or error)
 
 
 class Joined(Future[None]):

@@ -68,11 +68,12 @@ class RDMABuffer:
                 raise
 
     def size(self) -> int:
-        """In bytes."""
+        """The size of the buffer in bytes."""
         return self._grant[2]
 
     @property
     def readonly(self) -> bool:
+        """Whether the buffer refuses writes."""
         return not self._grant[3]
 
     def read_into(self, dst: object, offset: int = 0, timeout: float | None = 60) -> Future[None]:
@@ -92,10 +93,10 @@ class RDMABuffer:
         return start_one(make_step(self, _memory.for_source(src), True, offset), timeout, True)
 
     def drop(self, timeout: float | None = 60) -> Future[None]:
-        """Ends all access, waits for transfers under way, and lets go of the memory.
+        """Ends all access, and lets go of the memory once no transfer touches it.
 
-        Any holder of the handle may call it, any number of times. After a timeout the memory is
-        still held, and another call goes on waiting.
+        A transfer that is under way ends first, or fails. Any holder of the handle may call this,
+        any number of times. After a timeout the memory is still held: call it again.
         """
         check_timeout(timeout)
         try:

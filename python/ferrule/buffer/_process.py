@@ -27,9 +27,17 @@ class Process:
         self.listeners: dict[tuple[str, bool], tuple[str, str | None]] = {}
         self.routes: dict[tuple[Contact, bool], Route] = {}
         self.writes: set[Future[None]] = set()
+        self._finalizer: object = None
         self._callbacks: dict[int, Callable[[], object]] = {}
         self._tokens = count(1)
         self._listening = allocate_lock()
+
+    def finish_before_exit(self, write: Future[None]) -> None:
+        self.writes.add(write)
+        write.add_done_callback(self.writes.discard)
+        # A child that multiprocessing forked leaves by os._exit, and skips our atexit function.
+        if self._finalizer is None and (util := sys.modules.get("multiprocessing.util")):
+            self._finalizer = util.Finalize(None, _finish_writes, exitpriority=0)
 
     def token_for(self, callback: Callable[[], object]) -> int:
         """A number that native code can post, once, to have `callback` run."""

@@ -16,7 +16,8 @@ BACKEND: Setting[str | None] = Setting(
     "buffer_backend",
     None,
     lambda text: None if text == "auto" else text,
-    "The backend for each RDMABuffer that names none. By default, the fastest that works.",
+    "The backend for each RDMABuffer that names none, in an owner or a reader. By default, the "
+    "fastest that works.",
 )
 ENCRYPT = Setting(
     "tcp_encrypt",

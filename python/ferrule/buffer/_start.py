@@ -55,14 +55,8 @@ def start_one(step: Step, timeout: float | None, write: bool) -> Future[None]:
         return failed(error.with_traceback(None))
     future = _attempt(handle._route, path, [step], timeout, None)
     if write and not future._done:
-        _finish_before_exit(future)
+        _process.current.finish_before_exit(future)
     return future
-
-
-def _finish_before_exit(write: Future[None]) -> None:
-    pending = _process.current.writes
-    pending.add(write)
-    write.add_done_callback(pending.discard)
 
 
 def start(
@@ -84,7 +78,7 @@ def start(
 
         future = Joined([future], finish)
     if writes and not future._done:
-        _finish_before_exit(future)
+        _process.current.finish_before_exit(future)
     return future
 
 

@@ -4,6 +4,7 @@ They run on this host, or with FERRULE_TEST_PEER=HOST:PORT on the lab guest that
 `buffer_peers.py HOST PORT`. FERRULE_TEST_SCALE=small suits an emulated machine.
 """
 
+import contextlib
 import ctypes
 import importlib
 import os
@@ -242,6 +243,32 @@ class Agent:
 
     def resources(self):
         return resources()
+
+    def threads(self):
+        return len(os.listdir("/proc/self/task"))
+
+    def read_with_spare_descriptors(self, handle, spare):
+        """With all but `spare` of a low limit in use."""
+        import resource
+
+        limits, held = resource.getrlimit(resource.RLIMIT_NOFILE), []
+        resource.setrlimit(resource.RLIMIT_NOFILE, (128, limits[1]))
+        try:
+            with contextlib.suppress(OSError):
+                while True:
+                    held.append(os.dup(0))
+            for _ in range(spare):
+                os.close(held.pop())
+            return self.read(handle)
+        finally:
+            for descriptor in held:
+                os.close(descriptor)
+            resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+
+    def limit_descriptors(self, limit):
+        import resource
+
+        resource.setrlimit(resource.RLIMIT_NOFILE, (limit, limit))
 
     def inheritable(self):
         """The descriptors that a program started from here would get."""

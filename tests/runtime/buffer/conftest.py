@@ -1,10 +1,13 @@
 """Tests that take `backend` run once for each. FERRULE_TEST_BACKENDS=a,b chooses which."""
 
+import functools
 import os
+import subprocess
+import sys
 import tempfile
 
 import pytest
-from buffer_peers import Peer, use
+from buffer_peers import Peer, address_of, use
 
 import ferrule
 from ferrule.buffer import RDMABuffer, is_rdma_available
@@ -18,27 +21,39 @@ def _variants():
     return ["local", "tcp", "curve", "procmem", *(["rdma"] if is_rdma_available() else [])]
 
 
-def _may_trace():
-    """Whether a child may read its parent's memory, which Yama forbids to all but root."""
-    try:
-        with open("/proc/sys/kernel/yama/ptrace_scope") as file:
-            scope = int(file.read())
-    except FileNotFoundError:
-        return True
-    return scope == 0 or (scope < 3 and os.geteuid() == 0)
+_PROBE = """
+import ctypes, os, sys
+word, size = ctypes.c_size_t(), ctypes.c_size_t
+here, there = (size * 2)(ctypes.addressof(word), 1), (size * 2)(int(sys.argv[1]), 1)
+libc = ctypes.CDLL(None, use_errno=True)
+if libc.process_vm_readv(os.getppid(), here, size(1), there, size(1), size(0)) != 1:
+    print(os.strerror(ctypes.get_errno()))
+"""
+
+
+@functools.cache
+def _refusal():
+    """Why a child may not read its parent's memory: Yama forbids it, and qemu-user lacks it."""
+    memory = bytearray(1)
+    command = [sys.executable, "-S", "-c", _PROBE, str(address_of(memory))]
+    return subprocess.run(command, capture_output=True, text=True, check=True).stdout.strip()
+
+
+def _need_tracing():
+    if _refusal():
+        pytest.skip(f"needs process_vm_readv: {_refusal()}")
 
 
 @pytest.fixture
 def tracing():
-    if not _may_trace():
-        pytest.skip("kernel.yama.ptrace_scope forbids one process to read another's memory")
+    _need_tracing()
 
 
 @pytest.fixture(scope="module", params=_variants())
 def variant(request, tmp_path_factory):
     chosen = "FERRULE_TEST_BACKENDS" in os.environ
-    if request.param in ("local", "procmem") and not chosen and not _may_trace():
-        pytest.skip("kernel.yama.ptrace_scope forbids one process to read another's memory")
+    if request.param in ("local", "procmem") and not chosen:
+        _need_tracing()
     with pytest.MonkeyPatch.context() as patch:
         if request.param == "procmem":
             # A killed owner leaves that backend's lock files behind.

@@ -1,5 +1,6 @@
 """Deaths, forks, exits and long runs, on every backend."""
 
+import multiprocessing
 import os
 import pickle
 import signal
@@ -66,6 +67,33 @@ def test_write_then_exit_at_once(new_peer, register, wait):
     writer.begin("write_and_exit", register(memory), wait)
     writer.wait_for_exit()
     assert zlib.crc32(memory) == zlib.crc32(pattern(LARGE, 9))
+
+
+def _write_and_return(sent):
+    handle = pickle.loads(sent)
+    handle.write_from(pattern(handle.size(), 9))
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_multiprocessing_child_finishes_its_writes(register):
+    memory = bytearray(LARGE)
+    sent = pickle.dumps(register(memory))
+    child = multiprocessing.get_context("fork").Process(target=_write_and_return, args=[sent])
+    child.start()
+    child.join()
+    assert (child.exitcode, zlib.crc32(memory)) == (0, zlib.crc32(pattern(LARGE, 9)))
+
+
+def test_a_drop_does_not_queue_behind_transfers(new_peer):
+    owner = new_peer()
+    busy, other, memory = owner.offer(SIZE), owner.offer(1), bytearray(SIZE)
+    ahead = [endless(busy, memory, False).submit(PATIENCE) for _ in range(5)]
+    other.drop(PATIENCE / 4).get()
+    assert not any(future.done() for future in ahead)
+    owner.signal(signal.SIGKILL)
+    for future in ahead:
+        with pytest.raises(OwnerLostError):
+            future.get()
 
 
 def test_a_stalled_owner_delays_no_other(peer, new_peer):

@@ -87,7 +87,7 @@ def test_another_users_process_gets_the_buffer_but_no_way_into_the_owner(launch)
     assert "one user" in message
 
 
-def test_an_owner_never_invites_tracers(launch):
+def test_an_owner_never_invites_tracers(launch, tracing):
     owner, reader = launch(), launch()
     owner.die_on_inviting_tracers()
     reader.refuse_process_vm("readv", "writev")
@@ -107,6 +107,26 @@ def test_two_containers_with_one_hostname_are_not_one_host(launch):
     assert "not local: the owner is on another host, or in another container" in handle.explain()
 
 
+def _of_another_process(handle, host, address):
+    """As if its pid here were some other process than its owner."""
+    ((owner_id, _, pid, table, _, key), refusals), *rest = handle.__getstate__()
+    other = RDMABuffer.__new__(RDMABuffer)
+    other.__setstate__((((owner_id ^ 1, host, pid, table, address, key), refusals), *rest))
+    return other
+
+
+def test_an_owner_whose_pid_has_passed_on_is_lost(launch):
+    with RDMABuffer(b"x", "local") as handle, pytest.raises(buffer.OwnerLostError):
+        launch().read(_of_another_process(handle, buffer.host_id(), handle._route.owner.address))
+
+
+def test_two_clones_of_one_virtual_machine_are_not_one_host(launch):
+    """They agree on all but their addresses. With loopback down, the reader lacks the owner's."""
+    reader = launch(wrapper=container("--net"))
+    with RDMABuffer(b"x", "local") as handle, pytest.raises(UnavailableError, match="another host"):
+        reader.read(_of_another_process(handle, reader.identity()[1], "[::1]:1"))
+
+
 @pytest.mark.filterwarnings("ignore::ferrule.buffer.FallbackWarning")
 def test_a_loopback_handle_from_another_network_names_the_setting(launch):
     with (
@@ -117,7 +137,7 @@ def test_a_loopback_handle_from_another_network_names_the_setting(launch):
 
 
 @pytest.mark.skipif(NEXT == "rdma", reason="this host has an RDMA device")
-def test_no_rdma_device_is_explained_and_fails_only_when_forced(launch):
+def test_no_rdma_device_is_explained_and_fails_only_when_forced(launch, tracing):
     reader = launch()
     reader.refuse_process_vm("readv")
     with RDMABuffer(b"x") as handle:

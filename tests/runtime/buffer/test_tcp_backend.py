@@ -72,11 +72,19 @@ def test_the_setting_names_the_address(launch, address, carried):
     assert (reader.read(handle), reader.read(earlier)) == (pattern(100_000), pattern(10))
 
 
-@pytest.mark.parametrize("address", ["0.0.0.0", "::", "192.0.2.1"])
-def test_an_unusable_address_is_refused_by_name(configure, address):
+@pytest.mark.parametrize("address", ["0.0.0.0", "::"])
+def test_a_wildcard_address_is_refused_by_name(configure, address):
     configure(buffer_address=address)
     with pytest.raises(FerruleError, match="FERRULE_BUFFER_ADDRESS"):
         TCPBuffer(b"x")
+
+
+def test_an_address_that_the_host_lacks_is_refused_by_name(launch):
+    owner = launch("tcp", wrapper=container("--net"))
+    # In a new network namespace loopback is down, and has no IPv6 address.
+    owner.configure(buffer_address="::1")
+    with pytest.raises(UnavailableError, match="FERRULE_BUFFER_ADDRESS"):
+        owner.offer(1)
 
 
 def test_a_large_transfer_uses_several_connections(launch, configure):
@@ -118,6 +126,88 @@ def _tapped(handle):
         yield _altered(handle, address=f"127.0.0.1:{listener.getsockname()[1]}"), seen
         stopper.send(b"x")
         thread.join()
+
+
+@contextlib.contextmanager
+def _severing(handle, *allowances):
+    """The handle by way of a relay that closes each connection after its allowance of bytes."""
+
+    def relay():
+        for left in allowances:
+            with listener.accept()[0] as near, socket.create_connection(_endpoint(handle)) as far:
+                while left > 0:
+                    ready = select.select([stop, near, far], [], [])[0][0]
+                    if ready is stop:
+                        return
+                    data = ready.recv(min(left, 1 << 16))
+                    (far if ready is near else near).sendall(data)
+                    left -= len(data) or left
+
+    stop, stopper = socket.socketpair()
+    with stop, stopper, socket.create_server(("127.0.0.1", 0)) as listener:
+        thread = threading.Thread(target=relay, daemon=True)
+        thread.start()
+        yield _altered(handle, address=f"127.0.0.1:{listener.getsockname()[1]}")
+        stopper.send(b"x")
+        thread.join()
+
+
+@pytest.mark.parametrize("write", [False, True])
+@pytest.mark.parametrize("size", [20_000, 3 << 20])
+def test_a_severed_connection_is_not_a_lost_owner(write, size):
+    source, target = bytearray(pattern(size)), bytearray(size)
+    with (
+        TCPBuffer(target if write else source) as handle,
+        _severing(handle, size // 2, 1 << 40) as relayed,
+    ):
+        # With a connection at hand, a small transfer starts on the caller's thread.
+        relayed.read_into(bytearray(1)).get()
+        (relayed.write_from(source) if write else relayed.read_into(target)).get()
+    assert target == source
+
+
+def test_a_transfer_is_repeated_only_once():
+    with (
+        TCPBuffer(bytes(20_000)) as handle,
+        _severing(handle, 10_000, 10_000) as relayed,
+        pytest.raises(OwnerLostError, match="connection was closed"),
+    ):
+        relayed.read_into(bytearray(20_000)).get()
+
+
+def test_too_few_descriptors_give_an_error_that_passes(launch):
+    """With one more at each attempt, every step of starting and of connecting runs short."""
+    reader = launch()
+    for _ in ("starting", "connecting"):
+        handle = launch("tcp").offer(1)
+        for spare in range(40):
+            try:
+                assert reader.read_with_spare_descriptors(handle, spare) == pattern(1)
+                break
+            except TransferError as error:
+                assert "ulimit -n" in str(error)
+        assert 3 <= spare < 39
+
+
+def test_idle_connections_leave_descriptors_for_the_program(launch):
+    owner, reader = launch("tcp"), launch()
+    reader.limit_descriptors(100)
+    for host in range(1, 41):
+        owner.configure(buffer_address=f"127.0.0.{host}")
+        assert reader.read(owner.offer(10)) == pattern(10)
+    wait_until(lambda: reader.resources()[0] < 50)
+
+
+@pytest.mark.slow
+def test_what_is_kept_for_an_owner_goes_once_it_is_unused(launch, tracing):
+    owner, reader = launch(), launch()
+    handle = owner.offer(100)
+    reader.read(handle)
+    reader.drop(handle)
+    descriptors, threads = reader.resources()[0], reader.threads()
+    # A lease table and a connection's four; the threads that move and that tidy.
+    wait_until(lambda: reader.resources()[0] <= descriptors - 5 and reader.threads() <= threads - 2)
+    assert reader.read(owner.offer(100)) == pattern(100)
 
 
 @pytest.mark.parametrize("encrypt", [False, True])

@@ -88,7 +88,8 @@ impl PyRemote {
     }
 
     fn drop(&self, py: Python<'_>, timeout: Option<f64>) -> PyResult<Option<PyOperation>> {
-        PyOperation::start(py, || drop_buffer(self.0.clone(), duration(timeout)))
+        let pins = registry::memory(&self.0.key).into_iter().collect();
+        PyOperation::start(py, pins, || drop_buffer(self.0.clone(), duration(timeout)))
     }
 }
 

@@ -1,12 +1,13 @@
 //! Starting work, and waiting for it without the GIL.
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use ferrule_transfer::local::Local;
 use ferrule_transfer::tcp::{Tcp, default_streams};
-use ferrule_transfer::{Operation, Transport, submit};
+use ferrule_transfer::{Memory, Operation, Transport, submit};
 use pyo3::prelude::*;
+use pyo3::sync::MutexExt;
 
 use super::block::PyItem;
 use super::{OrRaise, to_python};
@@ -42,18 +43,26 @@ impl PyTransport {
         items: Vec<Bound<'_, PyItem>>,
         timeout: Option<f64>,
     ) -> PyResult<Option<PyOperation>> {
-        let items = items.iter().map(|item| item.get().0.clone()).collect();
-        PyOperation::start(py, || submit(&self.0, items, duration(timeout)))
+        let items: Vec<_> = items.iter().map(|item| item.get().0.clone()).collect();
+        let pins = items.iter().map(|item| item.local.clone()).collect();
+        PyOperation::start(py, pins, || submit(&self.0, items, duration(timeout)))
     }
 }
 
 #[pyclass(frozen, name = "Operation", module = "ferrule._native.transfer")]
-pub struct PyOperation(Arc<Operation>);
+pub struct PyOperation {
+    operation: Arc<Operation>,
+    /// The last references to the work's memory. pyo3 frees what a native thread lets go of at
+    /// some later time, and without a GIL perhaps on another thread, while the caller may resize
+    /// or close that memory as soon as the work has ended.
+    pins: Mutex<Vec<Memory>>,
+}
 
 impl PyOperation {
     /// None means that the work has already succeeded.
     pub fn start(
         py: Python<'_>,
+        pins: Vec<Memory>,
         start: impl FnOnce() -> Arc<Operation> + Send,
     ) -> PyResult<Option<Self>> {
         let (outcome, operation) = py.detach(|| {
@@ -62,20 +71,21 @@ impl PyOperation {
         });
         match outcome {
             Some(outcome) => outcome.map(|()| None).or_raise(py),
-            None => Ok(Some(Self(operation))),
+            None => Ok(Some(Self {
+                operation,
+                pins: Mutex::new(pins),
+            })),
         }
     }
 }
 
 #[pymethods]
 impl PyOperation {
-    /// Retaking the GIL frees the objects that the work released without it, so the caller can
-    /// resize or close them as soon as this is true.
     fn wait(&self, py: Python<'_>, timeout: Option<f64>) -> PyResult<bool> {
         let (started, timeout) = (Instant::now(), duration(timeout).unwrap_or(Duration::MAX));
         loop {
             let left = timeout.saturating_sub(started.elapsed());
-            let ended = py.detach(|| self.0.wait(left.min(SIGNAL_CHECK)));
+            let ended = py.detach(|| self.operation.wait(left.min(SIGNAL_CHECK)));
             if ended || left <= SIGNAL_CHECK {
                 return Ok(ended);
             }
@@ -83,11 +93,14 @@ impl PyOperation {
         }
     }
 
-    fn error(&self, py: Python<'_>) -> Option<PyErr> {
-        self.0.outcome()?.err().map(|error| to_python(py, error))
+    fn conclude(&self, py: Python<'_>) -> Option<PyErr> {
+        let outcome = self.operation.outcome()?;
+        let pins = self.pins.lock_py_attached(py);
+        pins.unwrap_or_else(PoisonError::into_inner).clear();
+        outcome.err().map(|error| to_python(py, error))
     }
 
     fn watch(&self, token: u64) {
-        self.0.watch(token);
+        self.operation.watch(token);
     }
 }

@@ -11,6 +11,7 @@ use crate::{
     process_id, registry,
 };
 use peer::Peer;
+pub(crate) use peer::close_idle;
 use table::{Grant, Table};
 
 /// The share of a copy that one thread takes at a time.

@@ -1,15 +1,20 @@
 //! Another process of this host, whose memory we may copy.
 
 use std::collections::HashMap;
+use std::net::UdpSocket;
 use std::sync::{Arc, Mutex};
+use std::time::Instant;
 use std::{fs, io};
 
 use super::table::{Table, file_name};
+use crate::error::no_descriptor;
+use crate::janitor::{self, IDLE};
 use crate::process::lock;
 use crate::{Error, Kind, Owner, PerProcess, Result, host_id};
 
 /// The kernel's limit on the ranges in one call.
 const IOV_MAX: usize = 1024;
+const ELSEWHERE: &str = "the owner is on another host, or in another container";
 
 pub struct Peer {
     pub owner: Arc<Owner>,
@@ -21,41 +26,66 @@ fn unavailable(why: impl Into<String>) -> Error {
     Error::new(Kind::Unavailable, why)
 }
 
-/// Whether `pid` is certainly no longer the process that had the table. A process that we may
-/// not inspect is not taken for dead.
-fn has_ended(pid: i32) -> bool {
+/// Whether `pid`, whose table could not be opened, is certainly no longer the process that had
+/// it. A process that we may not inspect is not taken for dead.
+fn has_ended(pid: i32, error: &io::Error) -> bool {
+    /// Among the flags in /proc/PID/stat, from before a process closes its files.
+    const EXITING: u64 = 4;
     // SAFETY: signal 0 is not sent; the call only looks the process up.
     if unsafe { libc::kill(pid, 0) } < 0 {
         return io::Error::last_os_error().raw_os_error() == Some(libc::ESRCH);
     }
     let own_proc = fs::read_link("/proc/self")
         .is_ok_and(|me| me.as_os_str() == std::process::id().to_string().as_str());
-    let zombie = fs::read_to_string(format!("/proc/{pid}/stat")).is_ok_and(|stat| {
-        stat.rsplit(") ")
-            .next()
-            .is_some_and(|rest| rest.starts_with(['Z', 'X']))
+    let exiting = |stat: &str| {
+        let flags = stat.rsplit(") ").next()?.split(' ').nth(6)?;
+        Some(flags.parse::<u64>().ok()? & EXITING != 0)
+    };
+    own_proc
+        && fs::read_to_string(format!("/proc/{pid}/stat")).is_ok_and(|stat| {
+            error.kind() == io::ErrorKind::NotFound || exiting(&stat) == Some(true)
+        })
+}
+
+/// Virtual machines that were cloned from one snapshot have one boot id, but not one address.
+fn is_elsewhere(owner: &Owner) -> bool {
+    UdpSocket::bind((owner.address.ip(), 0))
+        .is_err_and(|error| error.kind() == io::ErrorKind::AddrNotAvailable)
+}
+
+/// By owner, with the time of the last use.
+fn peers() -> &'static Mutex<HashMap<u128, (Arc<Peer>, Instant)>> {
+    static PEERS: PerProcess<Mutex<HashMap<u128, (Arc<Peer>, Instant)>>> = PerProcess::new();
+    PEERS.get(Mutex::default)
+}
+
+/// Says whether any table is still open. One that is in use stays listed, since closing it after
+/// it had been opened again would end the lock that keeps our leases.
+pub fn close_idle() -> bool {
+    let mut peers = lock(peers());
+    peers.retain(|_, (peer, used)| {
+        Arc::strong_count(peer) > 1 || used.elapsed() < IDLE && peer.table.owner_is_alive()
     });
-    own_proc && zombie
+    !peers.is_empty()
 }
 
 impl Peer {
     pub fn get(owner: &Arc<Owner>) -> Result<Arc<Self>> {
-        static PEERS: PerProcess<Mutex<HashMap<u128, Arc<Peer>>>> = PerProcess::new();
-        let mut peers = lock(PEERS.get(Mutex::default));
-        if let Some(peer) = peers.get(&owner.id) {
+        let mut peers = lock(peers());
+        if let Some((peer, used)) = peers.get_mut(&owner.id) {
+            *used = Instant::now();
             return Ok(peer.clone());
         }
-        peers.retain(|_, peer| peer.table.owner_is_alive());
         let peer = Arc::new(Self::open(owner)?);
-        peers.insert(owner.id, peer.clone());
+        peers.insert(owner.id, (peer.clone(), Instant::now()));
+        drop(peers);
+        janitor::summon();
         Ok(peer)
     }
 
     fn open(owner: &Arc<Owner>) -> Result<Self> {
         if owner.host != host_id() {
-            return Err(unavailable(
-                "the owner is on another host, or in another container",
-            ));
+            return Err(unavailable(ELSEWHERE));
         }
         let descriptor = owner
             .table
@@ -71,9 +101,11 @@ impl Peer {
             }
             Table::map(fs::File::options().read(true).write(true).open(&path)?)
         };
-        let table = open().map_err(|error| match has_ended(owner.pid) {
-            true => owner.lost("its process has ended"),
-            false => unavailable(format!(
+        let table = open().map_err(|error| match error.raw_os_error() {
+            Some(libc::EMFILE) => no_descriptor("reach the buffer's owner"),
+            _ if is_elsewhere(owner) => unavailable(ELSEWHERE),
+            _ if has_ended(owner.pid, &error) => owner.lost("its process has ended"),
+            _ => unavailable(format!(
                 "the owner's lease table, {path}, cannot be opened ({error}); both processes \
                  must belong to one user"
             )),
@@ -159,9 +191,12 @@ impl Peer {
             code if code == Some(libc::ESRCH) || !self.table.owner_is_alive() => {
                 self.owner.lost("its process has ended")
             }
+            Some(libc::ENOSYS) => unavailable(
+                "there is no process_vm_readv here, as under qemu-user and in some sandboxes",
+            ),
             // The owner could allow it with PR_SET_PTRACER_ANY, but that lets in every process
             // of the user, which is just what the administrator has forbidden.
-            Some(libc::EPERM | libc::EACCES | libc::ENOSYS) => unavailable(format!(
+            Some(libc::EPERM | libc::EACCES) => unavailable(format!(
                 "the kernel refuses process_vm_readv or process_vm_writev ({error}), as it does \
                  under kernel.yama.ptrace_scope=1 and some seccomp profiles"
             )),

@@ -3,27 +3,74 @@
 
 #![forbid(unsafe_code)]
 
-use std::collections::HashMap;
+use std::collections::hash_map::{Entry, HashMap};
 use std::net::SocketAddr;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use ferrule_zmq_sys::{KeyPair, Kind as SocketKind, Message, Monitor, Setting};
+use ferrule_zmq_sys::{Ending, KeyPair, Kind as SocketKind, Message, Monitor, Setting};
 
 use super::wire::{self, Request};
-use super::{context, new_socket};
-use crate::process::{has_other_loopback, lock, random};
+use super::{context, new_socket, peer_timeout};
+use crate::error::no_descriptor;
+use crate::janitor::{self, IDLE};
+use crate::process::{descriptor_limit, has_other_loopback, lock, random};
 use crate::{Context, Error, Kind, Owner, PerProcess, Result};
 
 /// How long a wait goes on between looks at the deadline and at the connection's health.
 const SLICE_MS: i32 = 20;
-const IDLE_CLOSE: Duration = Duration::from_secs(60);
+/// No slice counts as more silence than this: we may have been the ones who were stopped.
+const LONGEST_SLICE: Duration = Duration::from_millis(250);
+/// One for TCP, and one for each of three ZMQ sockets.
+const DESCRIPTORS_EACH: usize = 4;
 
 #[derive(Default)]
 struct Pool {
     idle: HashMap<(u128, SocketAddr), Vec<Connection>>,
     /// Connections that were closed with writes in flight, and their owners.
-    abandoned: Vec<(u128, u64)>,
+    abandoned: HashMap<u128, Vec<u64>>,
+}
+
+impl Pool {
+    fn retain(&mut self, keep: impl Fn(&Connection) -> bool) {
+        self.idle.retain(|_, idle| {
+            idle.retain(&keep);
+            !idle.is_empty()
+        });
+    }
+
+    /// Keeps idle connections to a quarter of the descriptors, by closing the oldest.
+    fn make_room(&mut self) {
+        let idle = self.idle.values().flatten();
+        let mut uses: Vec<_> = idle.map(|connection| connection.last_used).collect();
+        uses.sort_unstable_by(|a, b| b.cmp(a));
+        if let Some(&too_old) = uses.get(descriptor_limit() / 4 / DESCRIPTORS_EACH) {
+            self.retain(|connection| connection.last_used > too_old);
+        }
+    }
+}
+
+/// Says whether any idle connection is left.
+pub fn close_idle() -> bool {
+    let mut pool = lock(pool());
+    pool.retain(|connection| connection.last_used.elapsed() < IDLE && connection.is_sound());
+    !pool.idle.is_empty()
+}
+
+/// Gives work whose connection was severed one more go, on new ones. A firewall may have reset
+/// it, or the owner may have given up on us while we were stopped; a dead owner refuses at once.
+pub fn or_again<T>(
+    owner: &Owner,
+    first: Result<T>,
+    again: impl FnOnce() -> Result<T>,
+) -> Result<T> {
+    match first {
+        Err(error) if error.severed => {
+            lock(pool()).idle.remove(&(owner.id, owner.address));
+            again()
+        }
+        outcome => outcome,
+    }
 }
 
 fn pool() -> &'static Mutex<Pool> {
@@ -44,7 +91,7 @@ impl Connection {
     /// An idle connection that is in order, with no earlier write left to fence off.
     pub fn ready(owner: &Owner) -> Option<Self> {
         let mut pool = lock(pool());
-        if pool.abandoned.iter().any(|(id, _)| *id == owner.id) {
+        if pool.abandoned.contains_key(&owner.id) {
             return None;
         }
         let idle = pool.idle.get_mut(&(owner.id, owner.address))?;
@@ -58,11 +105,16 @@ impl Connection {
         let connection = Self::open(owner)?;
         // A write that timed out may still wait in the owner's queues. It must not land on top
         // of a later one that succeeded (invariant 2).
-        let abandoned = lock(pool()).abandoned.clone();
-        for entry in abandoned.into_iter().filter(|(id, _)| *id == owner.id) {
-            connection.send(&Request::Abandon(entry.1), Message::empty())?;
-            connection.receive(context)?;
-            lock(pool()).abandoned.retain(|other| *other != entry);
+        let abandoned = lock(pool()).abandoned.get(&owner.id).cloned();
+        for id in abandoned.into_iter().flatten() {
+            connection.send(&Request::Abandon(id), Message::empty())?;
+            connection.reply(context)??;
+            if let Entry::Occupied(mut left) = lock(pool()).abandoned.entry(owner.id) {
+                left.get_mut().retain(|other| *other != id);
+                if left.get().is_empty() {
+                    left.remove();
+                }
+            }
         }
         Ok(connection)
     }
@@ -77,15 +129,8 @@ impl Connection {
             );
             return Err(Error::new(Kind::Unavailable, message));
         }
-        lock(pool()).idle.retain(|_, idle| {
-            idle.retain(|connection| {
-                connection.last_used.elapsed() < IDLE_CLOSE && connection.is_sound()
-            });
-            !idle.is_empty()
-        });
+        lock(pool()).make_room();
         let socket = new_socket(SocketKind::Dealer, owner.address)?;
-        // A new connection would not bring back the replies that were lost with the old one.
-        socket.set(Setting::ReconnectInterval, -1)?;
         if let Some(server_key) = &owner.server_key {
             socket.encrypt_as_client(&KeyPair::generate()?, server_key)?;
         }
@@ -115,11 +160,13 @@ impl Connection {
             .entry((self.owner.id, self.owner.address))
             .or_default()
             .push(self);
+        janitor::summon();
     }
 
     /// Closes a connection on which writes are unanswered.
     pub fn abandon(self) {
-        lock(pool()).abandoned.push((self.owner.id, self.id));
+        let abandoned = &mut lock(pool()).abandoned;
+        abandoned.entry(self.owner.id).or_default().push(self.id);
     }
 
     pub fn send(&self, request: &Request, payload: Message) -> Result<()> {
@@ -144,31 +191,37 @@ impl Connection {
             match socket.receive()? {
                 Some(payload) if payload.more() => break,
                 Some(payload) => return Ok(Some(wire::decode_status(&header).map(|()| payload))),
-                None => self.check_open()?,
+                None => self.check_open(Duration::ZERO)?,
             }
         }
         Err(wire::malformed())
     }
 
-    fn check_open(&self) -> Result<()> {
-        self.monitor
-            .ended()?
-            .map_or(Ok(()), |why| Err(self.owner.lost(why)))
+    /// After a long `silence` it is our own kernel that has given up on the owner.
+    fn check_open(&self, silence: Duration) -> Result<()> {
+        match self.monitor.ended()? {
+            None => Ok(()),
+            Some(Ending::NoSocket) => Err(no_descriptor("connect to the buffer's owner")),
+            Some(Ending::Unreachable) => Err(self.owner.lost("no connection could be made")),
+            Some(Ending::Closed) => Err(Error {
+                severed: silence < peer_timeout() / 2,
+                ..self.owner.lost("the connection was closed")
+            }),
+        }
     }
 
     /// Waits for the next reply. The inner error is the owner's.
     pub fn reply(&self, context: &Context) -> Result<Result<Message>> {
+        let mut silence = Duration::ZERO;
         loop {
             context.check()?;
+            let slice = Instant::now();
             if let Some(reply) = self.poll(SLICE_MS)? {
                 return Ok(reply);
             }
-            self.check_open()?;
+            silence += slice.elapsed().min(LONGEST_SLICE);
+            self.check_open(silence)?;
         }
-    }
-
-    fn receive(&self, context: &Context) -> Result<Message> {
-        self.reply(context)?
     }
 }
 
@@ -179,9 +232,12 @@ pub fn ask(
     payload: &[u8],
     context: &Context,
 ) -> Result<Message> {
-    let connection = Connection::get(owner, context)?;
-    connection.send(request, Message::copy_of(payload)?)?;
-    let reply = connection.reply(context)?;
-    connection.release();
-    reply
+    let attempt = || {
+        let connection = Connection::get(owner, context)?;
+        connection.send(request, Message::copy_of(payload)?)?;
+        let reply = connection.reply(context)?;
+        connection.release();
+        reply
+    };
+    or_again(owner, attempt(), attempt)
 }

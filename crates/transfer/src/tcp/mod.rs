@@ -1,21 +1,29 @@
 //! The `tcp` backend, over ZMQ. Its connections also carry drops, and other backends' set-up.
 
+mod answer;
 mod connection;
 mod exchange;
 mod fork;
+#[cfg(test)]
+mod fuzz;
 mod server;
 mod wire;
 
 use std::borrow::Cow;
+use std::io;
 use std::net::SocketAddr;
+use std::sync::Mutex;
 use std::sync::atomic::{AtomicI32, Ordering};
 use std::time::Duration;
 
 use ferrule_zmq_sys::{self as zmq, Setting};
 
 use crate::chunks::{MAX_PIECES, is_small};
+use crate::error::no_descriptor;
+use crate::process::lock;
 use crate::{Attempt, Context, Item, Layout, PerProcess, Remote, Result, Transport, scheduler};
-use connection::{Connection, ask};
+pub(crate) use connection::close_idle;
+use connection::{Connection, ask, or_again};
 use exchange::{CHUNK, Exchange};
 pub use fork::close_inherited;
 pub use server::listen;
@@ -36,21 +44,32 @@ pub fn set_peer_timeout(timeout: Duration) {
     );
 }
 
+fn peer_timeout() -> Duration {
+    Duration::from_millis(PEER_TIMEOUT_MS.load(Ordering::Relaxed) as u64)
+}
+
 /// A stream keeps two cores busy at each end: one in the kernel or in CURVE, and one copying.
 pub fn default_streams() -> usize {
     (std::thread::available_parallelism().map_or(1, usize::from) / 2).clamp(1, 4)
 }
 
+/// A failure is not kept, since descriptors may be free by the next call.
 fn context() -> Result<&'static zmq::Context> {
-    static CONTEXT: PerProcess<Result<zmq::Context>> = PerProcess::new();
-    let make = || {
-        // libzmq allocates each frame that it receives. glibc would hand the freed ones back to
-        // the kernel and fault them in again, which doubles a transfer's time, until it has seen
-        // a block of this size freed: that raises its thresholds. The block is never touched.
-        drop(std::hint::black_box(Vec::<u8>::with_capacity(16 << 20)));
-        Ok(zmq::Context::new(default_streams() as i32, 32_000)?)
-    };
-    CONTEXT.get(make).as_ref().map_err(Clone::clone)
+    static CONTEXT: PerProcess<Mutex<Option<&'static zmq::Context>>> = PerProcess::new();
+    let mut known = lock(CONTEXT.get(Mutex::default));
+    if let Some(context) = *known {
+        return Ok(context);
+    }
+    // libzmq aborts the process if one of its threads gets no epoll descriptor. Each needs two.
+    let threads = default_streams();
+    let room: io::Result<Vec<_>> = (0..threads + 4).map(|_| io::pipe()).collect();
+    drop(room.map_err(|_| no_descriptor("start ZMQ"))?);
+    // libzmq allocates each frame that it receives. glibc would hand the freed ones back to the
+    // kernel and fault them in again, which doubles a transfer's time, until it has seen a block
+    // of this size freed: that raises its thresholds. The block is never touched.
+    drop(std::hint::black_box(Vec::<u8>::with_capacity(16 << 20)));
+    let context = zmq::Context::new(threads as i32, 32_000)?;
+    Ok(known.insert(Box::leak(Box::new(context))))
 }
 
 /// Shows that a C++ exception in libzmq becomes an error.
@@ -62,7 +81,8 @@ fn new_socket(kind: zmq::Kind, address: SocketAddr) -> Result<zmq::Socket> {
     let socket = context()?.socket(kind)?;
     let timeout = PEER_TIMEOUT_MS.load(Ordering::Relaxed);
     socket.limit_frames(wire::MAX_FRAME)?;
-    // The kernel answers keepalive probes, so a busy or stopped peer is not taken for lost.
+    // A busy or stopped peer's kernel answers keepalive probes. Such a peer is lost only if data
+    // waits for it all that time, which the kernel counts as it does a retransmission.
     for (setting, value) in [
         (Setting::Ipv6, address.is_ipv6().into()),
         (Setting::Keepalive, 1),
@@ -116,6 +136,11 @@ pub struct Tcp {
     pub streams: usize,
 }
 
+fn exchange(items: &[Item], streams: usize, context: &Context) -> Result<()> {
+    let connections = (0..streams).map(|_| Connection::get(&items[0].remote.owner, context));
+    Exchange::new(connections.collect::<Result<_>>()?).finish(items, context)
+}
+
 impl Transport for Tcp {
     fn run(&self, items: &[Item], context: &Context) -> Result<()> {
         let owner = &items[0].remote.owner;
@@ -132,8 +157,8 @@ impl Transport for Tcp {
             }
         }
         let streams = (bytes / BYTES_PER_STREAM).min(self.streams).max(1);
-        let connections = (0..streams).map(|_| Connection::get(owner, context));
-        Exchange::new(connections.collect::<Result<_>>()?).finish(items, context)
+        let attempt = || exchange(items, streams, context);
+        or_again(owner, attempt(), attempt)
     }
 
     fn try_now(&self, items: &[Item]) -> Attempt {
@@ -142,9 +167,12 @@ impl Transport for Tcp {
         let Some(connection) = suits.then(|| Connection::ready(owner)).flatten() else {
             return Attempt::Declined;
         };
-        let mut exchange = Exchange::new(vec![connection]);
-        match exchange.try_finish(items) {
-            Ok(false) => Attempt::Begun(Box::new(|items, context| exchange.finish(items, context))),
+        let mut begun = Exchange::new(vec![connection]);
+        match begun.try_finish(items) {
+            Ok(false) => Attempt::Begun(Box::new(|items, context| {
+                let again = || exchange(items, 1, context);
+                or_again(&items[0].remote.owner, begun.finish(items, context), again)
+            })),
             outcome => Attempt::Done(outcome.map(drop)),
         }
     }

@@ -1,0 +1,97 @@
+//! What the owner does with a request. It trusts nothing in one.
+
+#![forbid(unsafe_code)]
+
+use std::collections::{HashSet, VecDeque};
+
+use ferrule_zmq_sys::Message;
+
+use super::wire::{self, Range, Request};
+use crate::{Result, events, registry};
+
+const ABANDONED_KEPT: usize = 1 << 16;
+
+#[derive(Default)]
+pub struct Answerer {
+    abandoned: HashSet<u64>,
+    abandoned_order: VecDeque<u64>,
+}
+
+impl Answerer {
+    pub fn answer(&mut self, header: &[u8], payload: &[u8]) -> Result<Message> {
+        let (connection, request) = Request::decode(header)?;
+        if self.abandoned.contains(&connection) {
+            return Ok(Message::empty());
+        }
+        let reply = match request {
+            Request::Move(ranges) => return move_ranges(&ranges, payload),
+            Request::Drop(key) => {
+                let done = registry::try_drop(&key)?;
+                if done {
+                    events::post(events::WAKE);
+                }
+                vec![done.into()]
+            }
+            Request::Call(key, service) => {
+                let region = registry::lease(&key)?;
+                registry::service(service)?.call(&region, payload)?
+            }
+            Request::Abandon(other) => {
+                if self.abandoned.insert(other) {
+                    self.abandoned_order.push_back(other);
+                }
+                if self.abandoned.len() > ABANDONED_KEPT
+                    && let Some(oldest) = self.abandoned_order.pop_front()
+                {
+                    self.abandoned.remove(&oldest);
+                }
+                Vec::new()
+            }
+        };
+        Ok(Message::owning(reply)?)
+    }
+}
+
+/// Checks every range before it moves any (invariant 5).
+fn move_ranges(ranges: &[Range], mut payload: &[u8]) -> Result<Message> {
+    let mut regions = Vec::with_capacity(ranges.len());
+    for range in ranges {
+        let region = registry::lease(&range.key)?;
+        region.admit(&range.layout, range.write)?;
+        regions.push(region);
+    }
+    let total = |write| {
+        ranges
+            .iter()
+            .filter(|range| range.write == write)
+            .map(|range| range.len)
+            .sum()
+    };
+    if payload.len() != total(true) {
+        return Err(wire::malformed());
+    }
+    if let ([range], [region]) = (ranges, &regions[..])
+        && !range.write
+        // The frame holds the lease until its last byte is in the kernel (invariant 4).
+        && let Some(frame) = region.memory.lend(&range.layout, range.start, range.len, region.clone())?
+    {
+        return Ok(frame);
+    }
+    let mut reply = vec![0; total(false)];
+    let mut filled = 0;
+    for (range, region) in ranges.iter().zip(&regions) {
+        if range.write {
+            let bytes;
+            (bytes, payload) = payload.split_at(range.len);
+            region.memory.scatter(&range.layout, range.start, bytes)?;
+        } else {
+            region.memory.gather(
+                &range.layout,
+                range.start,
+                &mut reply[filled..][..range.len],
+            )?;
+            filled += range.len;
+        }
+    }
+    Ok(Message::owning(reply)?)
+}
