@@ -10,6 +10,7 @@ from ferrule._hints import Generic, TypeVar
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    import asyncio
     from collections.abc import Callable, Generator
     from typing import Any
 
@@ -44,6 +45,25 @@ class Future(Generic[T]):
         if self._error is not None:
             raise self._error
         return self._value
+
+    def result(self, timeout: float | None = None) -> T:
+        """The same as `get`."""
+        return self.get(timeout)
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        """Waits like `get`, and returns the operation's error, or `None` if it had none."""
+        try:
+            self.get(timeout)
+        except BaseException as error:
+            if error is not self._error:
+                raise
+        return self._error
+
+    def as_asyncio(self) -> asyncio.Future[T]:
+        """A future of the running loop, for `asyncio.wait`. Cancelling it ends only the wait."""
+        import asyncio
+
+        return asyncio.ensure_future(self, loop=asyncio.get_running_loop())
 
     def done(self) -> bool:
         """Whether `get()` would return or raise at once."""

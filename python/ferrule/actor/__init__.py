@@ -12,7 +12,7 @@ from ferrule.actor._context import (
     current_size,
 )
 from ferrule.actor._controllers import find_controller, get_or_spawn_controller
-from ferrule.actor._distributed import setup_torch_elastic_env
+from ferrule.actor._distributed import setup_torch_elastic_env, setup_torch_elastic_env_async
 from ferrule.actor._endpoint import Accumulator, Endpoint, send
 from ferrule.actor._errors import (
     ActorError,
@@ -22,7 +22,7 @@ from ferrule.actor._errors import (
     SerializationError,
     SupervisionError,
 )
-from ferrule.actor._host_mesh import HostMesh, this_host
+from ferrule.actor._host_mesh import HostMesh, shutdown_context, this_host
 from ferrule.actor._ports import Channel, Port, PortReceiver
 from ferrule.actor._proc_mesh import ProcMesh, this_proc
 from ferrule.actor._shape import Extent, Point, ValueMesh
@@ -64,6 +64,8 @@ __all__ = [
     "get_or_spawn_controller",
     "send",
     "setup_torch_elastic_env",
+    "setup_torch_elastic_env_async",
+    "shutdown_context",
     "this_host",
     "this_proc",
     "unhandled_fault_hook",

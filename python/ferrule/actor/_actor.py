@@ -47,6 +47,7 @@ class Actor(_SeenAsMesh):
 
     @property
     def logger(self) -> Logger:
+        """A logger named after the class, unless the actor assigns its own."""
         import logging
 
         return self.__dict__.get("logger") or logging.getLogger(type(self).__name__)

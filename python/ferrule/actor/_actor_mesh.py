@@ -27,7 +27,10 @@ def inbox_of(mesh_id: str, rank: int) -> str:
 
 
 class ActorMesh(Mesh):
-    """Its endpoints are its attributes. One named like a method of meshes hides that method."""
+    """A mesh of actors, whose endpoints are its attributes.
+
+    An endpoint named like a method of meshes hides that method.
+    """
 
     #: Each actor's proc, and its rank at spawn.
     _members: Sequence[tuple[Address, int]]

@@ -46,6 +46,8 @@ class _Server:
     def receive(self) -> None:
         cell = self.cell
         if not self.may_receive():
+            if cell.stop_requests and self.exclusive is None:
+                self.stopped.set()
             # Only now, since most endpoints end before the next message: it saves system calls.
             self.listen(False)
             return

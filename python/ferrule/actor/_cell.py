@@ -11,13 +11,14 @@ from types import CoroutineType
 from ferrule._future import Future
 from ferrule.actor._actor import endpoints_of, is_async
 from ferrule.actor._context import handling
-from ferrule.actor._errors import SerializationError
+from ferrule.actor._errors import SerializationError, SupervisionError
 from ferrule.actor._job import job, start_thread
 from ferrule.actor._link import link_to
 from ferrule.actor._pickling import pack
 from ferrule.actor._ports import ResponsePort
 from ferrule.actor._raised import capture
 from ferrule.actor._stopping import CHORES, PING, STOP
+from ferrule.actor._supervision import MeshFailure
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -28,11 +29,11 @@ if TYPE_CHECKING:
     from ferrule.actor._actor_mesh import ActorMesh
     from ferrule.actor._control import Proc
     from ferrule.actor._job import Address
+    from ferrule.actor._link import Link
     from ferrule.actor._ports import Port
     from ferrule.actor._proc_mesh import ProcMesh
     from ferrule.actor._raised import Raised
     from ferrule.actor._shape import Extent, Point
-    from ferrule.actor._supervision import MeshFailure
 
 _MAX_PLANS = 4096
 _MAX_FAULTS = 100
@@ -78,6 +79,8 @@ class Cell:
         self.failures: list[MeshFailure] = []
         self.wake: Callable[[], object] = self._wake_by_message
         self.stop_requests: list[tuple[Conn, int]] = []
+        self.aborted: SupervisionError | None = None
+        self._end_reason = ""
         self.finished: Future[None] = Future()
         self._faults: list[Any] = []
         self._fault_port: Port[list[Any] | None] | None = None
@@ -242,6 +245,8 @@ class Cell:
             if port is None or not (self._faults or self.finished._done):
                 return
             faults, self._faults, self._fault_port = self._faults, [], None
+        if not faults:
+            self.proc.supervised.pop(self.inbox_name, None)
         port.send(faults or None)
 
     def supervise(self, failure: MeshFailure) -> None:
@@ -252,8 +257,24 @@ class Cell:
             self.failures.append(failure)
             self.wake()
 
+    def _own_link(self) -> Link:
+        return link_to(self.proc.address, self.inbox_name, self.name, self.point.rank)
+
     def _wake_by_message(self) -> None:
-        link_to(self.proc.address, self.inbox_name, self.name, self.point.rank).tell(CHORES)
+        self._own_link().tell(CHORES)
+
+    def request_stop(self) -> None:
+        self._own_link().tell(STOP)
+
+    def abort(self, reason: str) -> None:
+        if self.aborted is not None:
+            return
+        link, self._end_reason = self._own_link(), f"it aborted: {reason}"
+        self.aborted = link.error({"reason": self._end_reason})
+        self.add_fault(MeshFailure(self.name, self.point.rank, self.aborted))
+        # The request jumps the queue. The message only wakes an actor that is idle.
+        self.stop_requests.append((link.conn, 0))
+        self.request_stop()
 
     def begin_supervising(self, failure: MeshFailure) -> Any:
         self.enter()
@@ -274,7 +295,7 @@ class Cell:
         self.enter()
         self.doing, self.since = "__cleanup__", monotonic()
         hook = getattr(self.instance, "__cleanup__", None)
-        return hook(None) if hook else None
+        return hook(self.aborted) if hook else None
 
     def finish(self, cleanup_error: BaseException | None) -> None:
         for stopping in [child.stop() for child in self.children]:
@@ -287,7 +308,7 @@ class Cell:
                 self.answer(conn, id, STOP, None)
             else:
                 self.fail(conn, id, "__cleanup__", cleanup_error)
-        job().node.close_inbox(self.inbox_name, self.proc.end_reason, True)
+        job().node.close_inbox(self.inbox_name, self._end_reason or self.proc.end_reason, True)
         self.finished._resolve(None)
         self.offer_faults(None)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from _contextvars import ContextVar
 
+from ferrule._errors import FerruleValueError
 from ferrule.actor._shape import Extent, Point
 
 TYPE_CHECKING = False
@@ -34,7 +35,13 @@ class Instance:
         self.actor_id = cell.inbox_name if cell else job().address.id
 
     @property
+    def proc_id(self) -> str:
+        """A name that no other proc has."""
+        return self.proc.id
+
+    @property
     def proc(self) -> ProcMesh:
+        """The proc that the actor lives in."""
         from ferrule.actor._proc_mesh import this_proc
 
         return this_proc()
@@ -44,8 +51,25 @@ class Instance:
         """A mesh of this one actor, to send to others or to itself."""
         return self._cell.own_mesh() if self._cell else None
 
+    def stop(self, reason: str | None = None) -> None:
+        """Stops this actor after the messages that it has already sent to itself."""
+        self._running().request_stop()
+
+    def abort(self, reason: str | None = None) -> None:
+        """Ends this actor as a failure, once the running endpoint returns. Its proc goes on."""
+        self._running().abort(reason or "no reason given")
+
+    kill = abort
+
+    def _running(self) -> Cell:
+        if self._cell is None:
+            raise FerruleValueError("Only an actor can end itself, and this code runs in none.")
+        return self._cell
+
 
 class Context:
+    """Where code runs: `actor_instance` is the actor, and `message_rank` is `current_rank()`."""
+
     def __init__(self) -> None:
         now = handling.get()
         self.actor_instance = Instance(now[0] if now else None)
@@ -61,6 +85,7 @@ class Context:
 
 
 def context() -> Context:
+    """The running actor and the message that it is handling."""
     return Context()
 
 
@@ -80,6 +105,7 @@ def current_size() -> dict[str, int]:
 
 
 def current_actor_name() -> str:
+    """The name that the running actor was spawned with. Outside an actor, "client"."""
     now = handling.get()
     return now[0].name if now else "client"
 

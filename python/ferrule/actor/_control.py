@@ -17,7 +17,7 @@ from ferrule.actor._ports import ResponsePort
 from ferrule.actor._raised import capture
 from ferrule.actor._shape import Point
 from ferrule.actor._status import describe_proc
-from ferrule.actor._stopping import STOP, settle
+from ferrule.actor._stopping import settle
 from ferrule.actor._supervision import supervise_actor
 
 TYPE_CHECKING = False
@@ -34,6 +34,8 @@ class Proc:
     def __init__(self, address: Address, point: Point) -> None:
         self.address, self.point = address, point
         self.cells: dict[str, Cell] = {}
+        #: The same cells, each until its owner has heard its last fault.
+        self.supervised: dict[str, Cell] = {}
         #: The bootstrap function, or `None`, once the spawner has sent it.
         self.bootstrap: Future[Packed | None] = Future()
         self.booted: Future[None] = Future()
@@ -78,7 +80,7 @@ class Proc:
     def stop_actors(self, timeout: float | None) -> None:
         """Last spawned, first stopped: an actor's cleanup may call those that it was given."""
         for cell in reversed(list(self.cells.values())):
-            link_to(self.address, cell.inbox_name, cell.name, cell.point.rank).tell(STOP)
+            cell.request_stop()
             settle([cell.finished], timeout)
 
     def forget(self, cell: Cell) -> None:
@@ -125,7 +127,7 @@ class _Control(Actor):
 
     def _spawn(self, mesh_id: str, name: str, point: Point, recipe: Packed) -> Cell:
         proc, inbox, held = self.proc, inbox_of(mesh_id, point.rank), [recipe]
-        cell = proc.cells[inbox] = Cell(proc, inbox, name, point)
+        cell = proc.cells[inbox] = proc.supervised[inbox] = Cell(proc, inbox, name, point)
 
         def make() -> Any:
             proc.booted.get()
@@ -136,7 +138,7 @@ class _Control(Actor):
 
     @endpoint(explicit_response_port=True)
     def faults(self, port: Port[list[Any] | None], inbox: str) -> None:
-        cell = self.proc.cells.get(inbox)
+        cell = self.proc.supervised.get(inbox)
         if cell is None:
             port.send(None)
         else:

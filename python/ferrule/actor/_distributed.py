@@ -8,7 +8,7 @@ from ferrule._errors import FerruleValueError
 from ferrule._future import resolved
 from ferrule.actor._actor import Actor, endpoint
 from ferrule.actor._context import current_rank
-from ferrule.actor._job import job
+from ferrule.actor._job import in_thread, job
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -37,6 +37,7 @@ class _Setup(Actor):
             "LOCAL_WORLD_SIZE": sites.count(sites[rank]),
             "GROUP_RANK": hosts.index(sites[rank]),
             "GROUP_WORLD_SIZE": len(hosts),
+            "ROLE_NAME": "rank",
             "ROLE_RANK": rank,
             "ROLE_WORLD_SIZE": len(sites),
         }
@@ -71,3 +72,12 @@ def setup_torch_elastic_env(
     finally:
         setup.stop()._wait(None)
     return resolved(None)
+
+
+def setup_torch_elastic_env_async(
+    procs: ProcMesh, master_addr: str | None = None, master_port: int | None = None
+) -> Future[None]:
+    """Like `setup_torch_elastic_env`, but returns at once: wait for the future."""
+    return in_thread(
+        "setup", lambda: setup_torch_elastic_env(procs, master_addr, master_port).get()
+    )

@@ -164,6 +164,7 @@ class Accumulator(Generic[P, R, A]):
         self._endpoint, self._identity, self._combine = endpoint, identity, combine
 
     def accumulate(self, /, *args: P.args, **kwargs: P.kwargs) -> Future[A]:
+        """Makes the call, and gives the folded result."""
         from _thread import allocate_lock
 
         once = allocate_lock()

@@ -77,7 +77,7 @@ def _surroundings(site: str) -> dict[str, Any]:
 
 
 class HostMesh(Mesh):
-    """Leaving a `with` block shuts the hosts down."""
+    """A mesh of hosts to spawn procs on. Leaving a `with` block shuts them down."""
 
     _members: Sequence[Host]
 
@@ -153,6 +153,12 @@ class HostMesh(Mesh):
     def __exit__(self, *details: object) -> None:
         self.shutdown().get()
 
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *details: object) -> None:
+        await self.shutdown()
+
 
 def _start(host: Host, name: str, extent: Extent, ranks: range) -> list[tuple[Address, int]]:
     place, before = host.address, host.address.gate
@@ -175,11 +181,16 @@ def _start(host: Host, name: str, extent: Extent, ranks: range) -> list[tuple[Ad
 def this_host() -> HostMesh:
     """The host of the running process. In the client, the first call starts an agent for it."""
     cell = current_cell()
-    proc = cell.proc.address if cell else job().address
+    return host_of(cell.proc.address if cell else job().address)
+
+
+def host_of(proc: Address) -> HostMesh:
     if proc.agent is not None:
         node, inbox = proc.agent
-        host = Host(Address(node, node, proc.site, None), inbox, threads=proc.node != proc.id)
+        host = Host(Address(node, node, proc.site, None, proc.gate), inbox, proc.node != proc.id)
         return HostMesh(NOWHERE, [host])
+    if proc.site != job().address.site:
+        raise FerruleValueError("That proc is a client on another host. Pass its this_host().")
     from ferrule.alloc._process import ProcessAllocator
 
     with Job.lock:
@@ -187,3 +198,15 @@ def this_host() -> HostMesh:
         if hosts is None or hosts._allocation is None or hosts._allocation.is_lost():
             hosts = job().host = ProcessAllocator().allocate()
         return hosts
+
+
+def shutdown_context() -> Future[None]:
+    """Stops this process's own actors and shuts down all that it allocated, as its exit would."""
+    here, grace = job(), grace_period()
+    here.host = None
+
+    def close_all() -> None:
+        for close in here.closers[::-1]:
+            close(grace)
+
+    return in_thread("shutdown", close_all)

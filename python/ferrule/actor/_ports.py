@@ -37,6 +37,7 @@ class Port(Generic[R]):
     __slots__ = ()
 
     def send(self, value: R) -> None:
+        """Sends a value, which the caller may change once this returns."""
         self._deliver(False, value, None)
 
     def exception(self, error: BaseException) -> None:
@@ -170,6 +171,7 @@ class PortReceiver(Generic[R]):
         return _Next(self)
 
     def close(self) -> None:
+        """Discards the values not yet received, and makes further sends fail."""
         if not self._job.forked:
             self._job.node.close_inbox(self._name, "its receiver is closed", False)
 
@@ -252,6 +254,8 @@ class PortReceiver(Generic[R]):
 
 
 class Channel(Generic[R]):
+    """A queue of values from any procs of the job to the one that opened it."""
+
     @staticmethod
     def open(once: bool = False) -> tuple[Port[R], PortReceiver[R]]:
         """A port and its receiver. With `once` the channel closes after one value."""

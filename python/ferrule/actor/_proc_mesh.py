@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from typing_extensions import Self
 
     from ferrule._future import Future
+    from ferrule.actor._host_mesh import HostMesh
     from ferrule.actor._job import Address
     from ferrule.actor._link import Link
     from ferrule.actor._shape import Extent
@@ -64,7 +65,7 @@ def ask_state(agents: Sequence[Link], endpoint: str, *args: object) -> Any:
 
 
 class ProcMesh(Mesh):
-    """Leaving a `with` block stops the procs."""
+    """A mesh of processes to spawn actors in. Leaving a `with` block stops them."""
 
     #: Each proc, and its rank when it was spawned.
     _members: Sequence[tuple[Address, int]]
@@ -103,6 +104,13 @@ class ProcMesh(Mesh):
     def id(self) -> str:
         """For a mesh of one proc: a name that no other proc has."""
         return self._only("id").id
+
+    @property
+    def host_mesh(self) -> HostMesh:
+        """For a mesh of one proc: its host, on which more procs can be spawned."""
+        from ferrule.actor._host_mesh import host_of
+
+        return host_of(self._only("host_mesh"))
 
     def ended(self) -> Future[None]:
         """For a mesh of one proc: done once that proc is gone, or its host lost."""

@@ -58,9 +58,11 @@ class Extent(Mapping[str, int]):
 
     @property
     def nelements(self) -> int:
+        """The number of ranks."""
         return _product(self.sizes)
 
     def axis(self, label: str) -> int:
+        """The position of a dimension among the others."""
         if label not in self.labels:
             raise NoSuchDimensionError(f"There is no dimension {label!r} in {self}.")
         return self.labels.index(label)
@@ -93,6 +95,7 @@ class Point(Mapping[str, int]):
         self.rank, self.extent = rank, extent
 
     def size(self, label: str) -> int:
+        """The extent's size along one dimension."""
         return self.extent[label]
 
     def __getitem__(self, label: str) -> int:
@@ -146,10 +149,12 @@ class Mesh:
 
     @property
     def extent(self) -> Extent:
+        """The dimensions and their sizes."""
         return self._extent
 
     @property
     def sizes(self) -> dict[str, int]:
+        """The size of each dimension, in order."""
         return dict(self._extent)
 
     def size(self, dim: str | Sequence[str] | None = None) -> int:
@@ -202,7 +207,7 @@ class Mesh:
         return self._view(Extent([name], [len(self._members)]), self._members)
 
     def rename(self, **names: str) -> Self:
-        """`rename(gpus="tp")`."""
+        """The same members, with dimensions renamed as in `rename(gpus="tp")`."""
         for label in names:
             self._extent.axis(label)
         labels = [names.get(label, label) for label in self._extent.labels]
@@ -227,10 +232,16 @@ class ValueMesh(Mesh, Generic[R]):
             raise NoSuchDimensionError(f"item() needs a coordinate for each of {part.extent}.")
         return part._members[0]
 
+    def get(self, rank: int) -> R:
+        """The value of one rank."""
+        return self.flatten("rank").item(rank=rank)
+
     def items(self) -> list[tuple[Point, R]]:
+        """Each point with its value, in rank order."""
         return [(Point(rank, self._extent), value) for rank, value in enumerate(self._members)]
 
     def values(self) -> list[R]:
+        """The values in rank order."""
         return list(self._members)
 
     def __iter__(self) -> Iterator[tuple[Point, R]]:

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 class ActorStatus:
-    """`state` is "starting", "idle", "busy" or "failed"."""
+    """One actor in `status()`. `state` is "starting", "idle", "busy" or "failed"."""
 
     def __init__(self, fields: dict[str, Any]) -> None:
         self.name: str = fields["name"]
@@ -38,7 +38,10 @@ class ActorStatus:
 
 
 class ProcStatus:
-    """`state` is "pending", "starting", "running", "unresponsive", "stopped" or "failed"."""
+    """One proc in `status()`.
+
+    `state` is "pending", "starting", "running", "unresponsive", "stopped" or "failed".
+    """
 
     def __init__(self, rank: int, fields: dict[str, Any]) -> None:
         self.rank = rank

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 
 from ferrule.actor._context import current_cell
@@ -25,6 +26,7 @@ class MeshFailure:
         self.mesh_name, self.rank, self.error = mesh_name, rank, error
 
     def report(self) -> str:
+        """The failure in words, with the traceback or the proc's last output."""
         return str(self.error)
 
     __str__ = report
@@ -35,7 +37,8 @@ class MeshFailure:
 
 def unhandled_fault_hook(failure: MeshFailure) -> None:
     """Gets the failures that reach the client. Assign `ferrule.actor.unhandled_fault_hook` to
-    replace it; it runs on the callback thread. This one prints, and the job goes on."""
+    replace it; it runs on the callback thread. This one prints, and the job goes on. One that
+    raises interrupts the main thread, as Ctrl-C does."""
     from ferrule.alloc._lines import printable
 
     lines = failure.report().split("\n")
@@ -43,10 +46,17 @@ def unhandled_fault_hook(failure: MeshFailure) -> None:
 
 
 def report(owner: Cell | None, failure: MeshFailure) -> None:
-    if owner is None:
-        sys.modules["ferrule.actor"].unhandled_fault_hook(failure)
-    else:
+    if owner is not None:
         owner.supervise(failure)
+        return
+    try:
+        sys.modules["ferrule.actor"].unhandled_fault_hook(failure)
+    except BaseException as error:
+        import signal
+
+        unhandled_fault_hook(failure)
+        print(f"ferrule: interrupting, as unhandled_fault_hook raised {error!r}", file=sys.stderr)
+        os.kill(os.getpid(), signal.SIGINT)
 
 
 def supervise_actor(owner: Cell | None, control: Link, inbox: str, name: str, rank: int) -> None:

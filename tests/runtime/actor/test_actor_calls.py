@@ -101,6 +101,23 @@ def test_awaiting_leaves_the_loop_free_and_can_be_cancelled(one, spawn, latch):
     assert asyncio.run(main()) == "released"
 
 
+def test_other_ways_to_wait(one, spawn, latch):
+    worker = spawn(one)
+    assert worker.add.call().result(LONG).get(0) == 1
+    assert worker.add.call_one().exception(LONG) is None
+    assert isinstance(worker.fail.call_one("no").exception(LONG), ActorError)
+    held = worker.hold.call_one(latch)
+    with pytest.raises(TimeoutError):
+        held.exception(0)
+
+    async def main():
+        asyncio.get_running_loop().call_soon(latch.touch)
+        (done,), _ = await asyncio.wait([held.as_asyncio()])
+        return done.result()
+
+    assert asyncio.run(main()) == "released"
+
+
 def test_many_threads_wait_for_one_future(one, spawn, latch):
     future = spawn(one).hold.call(latch)
     with ThreadPoolExecutor(4) as pool:

@@ -15,6 +15,7 @@ from ferrule.actor import (
     ActorStartError,
     Channel,
     SupervisionError,
+    context,
     endpoint,
     this_host,
 )
@@ -355,3 +356,55 @@ def test_a_failure_in_cleanup_reaches_whoever_stops_the_actor(proc):
 
     with pytest.raises(ActorError, match="disk full"):
         proc.spawn("messy", Messy).stop().get(LONG)
+
+
+@pytest.mark.parametrize("base", ["def", "async def", "__init__"])
+def test_an_actor_can_abort_itself(proc, faults, base):
+    class Quitter(Worker):
+        def __init__(self, port):
+            super().__init__()
+            self.port = port
+            if base == "__init__":
+                context().actor_instance.abort("bad loss")
+
+        def quit(self):
+            context().actor_instance.abort("bad loss")
+
+        async def quit_async(self):
+            context().actor_instance.abort("bad loss")
+
+        go = endpoint(quit_async if base == "async def" else quit)
+
+        def __cleanup__(self, exc):
+            self.port.send(str(exc))
+
+    port, cleaned = Channel.open()
+    quitter = proc.spawn("quitter", Quitter, port)
+    quitter.go.call_one()
+    with pytest.raises(SupervisionError, match="it aborted: bad loss") as caught:
+        quitter.add.call_one().get(LONG)
+    assert not caught.value.stopped
+    assert cleaned.recv().get(LONG) == str(caught.value)
+    assert faults.get(timeout=LONG).report() == str(caught.value)
+
+
+def test_an_actor_can_stop_itself(proc, faults):
+    worker = proc.spawn("worker", Worker)
+    worker.run.call_one(lambda: context().actor_instance.stop()).get(LONG)
+    assert until(lambda: worker.add.call_one().exception(LONG)).stopped
+    assert faults.empty()
+    with pytest.raises(ValueError, match="Only an actor"):
+        context().actor_instance.stop()
+
+
+def test_a_fault_hook_that_raises_interrupts_the_client(programs):
+    source = """
+        import ferrule.actor
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        ferrule.actor.unhandled_fault_hook = lambda failure: sys.exit(1)
+        this_host().spawn_procs().spawn("worker", Worker).run.broadcast(os._exit, 4)
+        until(lambda: False)
+    """
+    _, err = programs.run(source, status=-signal.SIGINT)
+    assert "exited with status 4" in err
+    assert "unhandled_fault_hook raised SystemExit(1)" in err

@@ -160,6 +160,25 @@ def test_shutdown_ends_the_agent_and_every_proc(faults):
         hosts.spawn_procs().initialized.get(LONG)
 
 
+def test_async_with_and_shutdown_context(programs):
+    out, err = programs.run("""
+        import asyncio
+        from ferrule.alloc import ProcessAllocator
+        async def main():
+            first = this_host().spawn_procs()
+            async with first.host_mesh.spawn_procs() as second:
+                inner = await second.spawn("worker", Worker).pid.call_one()
+            async with ProcessAllocator().allocate() as hosts:
+                other = await hosts.spawn_procs().spawn("worker", Worker).pid.call_one()
+            pids = inner, other, await first.spawn("worker", Worker).pid.call_one()
+            print(*map(is_running, pids))
+            await shutdown_context()
+            print(*map(is_running, pids))
+        asyncio.run(main())
+    """)
+    assert (out, err) == ("False False True\nFalse False False\n", "")
+
+
 def test_an_interpreter_that_cannot_run_is_named(tmp_path):
     with pytest.raises(AllocationError, match="no such program"):
         ProcessAllocator(python=tmp_path / "absent").allocate()

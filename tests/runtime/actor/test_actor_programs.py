@@ -11,7 +11,13 @@ import textwrap
 import pytest
 from actor_kit import LONG, Worker
 
-from ferrule.actor import Actor, ActorStartError, endpoint, setup_torch_elastic_env
+from ferrule.actor import (
+    Actor,
+    ActorStartError,
+    endpoint,
+    setup_torch_elastic_env,
+    setup_torch_elastic_env_async,
+)
 from ferrule.alloc import LocalAllocator, ProcessAllocator
 
 UNGUARDED = """
@@ -200,7 +206,7 @@ def test_procs_of_another_python_that_has_no_ferrule(faults):
 def test_the_variables_of_torch_distributed(host):
     names = ["RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"]
     with host.spawn_procs({"a": 1, "b": 2}) as procs:
-        setup_torch_elastic_env(procs, master_port=1234).get(LONG)
+        setup_torch_elastic_env_async(procs, master_port=1234).get(LONG)
         seen = procs.spawn("w", Worker).run.call(lambda: [os.environ[n] for n in names]).get(LONG)
     assert seen.values() == [[r, "2", r, "2", "127.0.0.1", "1234"] for r in "01"]
     with LocalAllocator().allocate() as hosts, pytest.raises(ValueError, match="threads"):
