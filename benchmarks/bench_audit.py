@@ -22,6 +22,8 @@ from ferrule_tools.cache import cached
 WHEELS = ("torchmonarch==0.7.0", "numpy==2.2.6")
 AUDIT = (sys.executable, "-m", "ferrule_tools", "audit")
 SHOW = (sys.executable, "-m", "auditwheel", "show")
+# Both commands run from bytecode, as they do once installed.
+INSTALLED = {key: value for key, value in os.environ.items() if key != "PYTHONDONTWRITEBYTECODE"}
 # A child's peak starts from its parent's, so the command is started by a small parent.
 _PEAK = """
 import resource, subprocess, sys
@@ -38,7 +40,7 @@ def _fetch(requirement: str) -> Path:
 
 
 def _run(command: Sequence[str], wheel: Path) -> None:
-    done = subprocess.run([*command, wheel], capture_output=True, text=True)
+    done = subprocess.run([*command, wheel], capture_output=True, text=True, env=INSTALLED)
     if wheel.name not in "".join(done.stdout.split()):
         raise RuntimeError(f"{command} gave no report:\n{done.stderr}")
 

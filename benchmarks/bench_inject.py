@@ -10,6 +10,7 @@ import sys
 import tempfile
 import venv
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 
 from uv import find_uv_bin
@@ -22,6 +23,11 @@ INJECT = (sys.executable, "-m", "ferrule_tools", "inject")
 
 def _run(*command: str | Path) -> None:
     subprocess.run(command, check=True, capture_output=True)
+
+
+def _inject_afresh(runtime: Path, python: Path) -> list[str | Path]:
+    empty_cache = f"XDG_CACHE_HOME={python.parents[1] / 'cache'}"
+    return ["env", empty_cache, *INJECT, runtime, "--python", python]
 
 
 def run() -> Iterator[Row]:
@@ -42,11 +48,13 @@ def run() -> Iterator[Row]:
             {
                 "given": into_new(lambda python: [*INJECT, *wheels, "--python", python]),
                 "fetched": into_new(lambda python: [*INJECT, runtime, "--python", python]),
+                "first": into_new(partial(_inject_afresh, runtime)),
                 "pip": into_new(lambda python: [*pip, python, "install", "--no-index", *wheels]),
                 "uv": into_new(lambda python: [*uv, python, *wheels]),
             },
             repeat=REPEAT,
         )
-    given, fetched = times.pop("given"), times.pop("fetched")
+    given, fetched, first = times.pop("given"), times.pop("fetched"), times.pop("first")
     yield Row("The runtime and cloudpickle", "s", given, times, "1 s", given < 1)
     yield Row("The same, cloudpickle from the day's download", "s", fetched, {}, "1 s", fetched < 1)
+    yield Row("The same, downloading cloudpickle from the index", "s", first)

@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 from test_audit_rules import FAULTS, linked_to
 
-from ferrule_tools.audit import archive, audit_wheel, render, render_markdown, scan
+from ferrule_tools.audit import archive, audit_wheel, render, render_markdown, spool
 from ferrule_tools.audit.show import literal
 from ferrule_tools.cli import main
 from ferrule_tools.errors import UsageError
@@ -191,8 +191,8 @@ def test_a_large_library_is_streamed(tmp_path):
 def test_tables_in_a_part_that_was_passed_over_are_read_again(tmp_path, monkeypatch):
     wheel = faulty(tmp_path, "needed")
     expected = audit_wheel(wheel)
-    has_tables = scan._Layout.has_tables
-    monkeypatch.setattr(scan._Layout, "has_tables", lambda s, *a: not s._code and has_tables(s, *a))
+    monkeypatch.setattr(archive, "CHUNK", 1024)
+    monkeypatch.setattr(spool.Layout, "has_tables", lambda _, start, end: start // 1024 % 3 == 1)
     assert audit_wheel(wheel) == expected
 
 

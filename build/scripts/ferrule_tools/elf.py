@@ -72,6 +72,10 @@ class Segment(NamedTuple):
     def executable(self) -> bool:
         return bool(self.flags & 1)
 
+    @property
+    def writable(self) -> bool:
+        return bool(self.flags & 2)
+
 
 class Symbol(NamedTuple):
     name: str

@@ -1,6 +1,5 @@
 """One pass over a wheel's bytes: hashes everything, and sets aside what the rules will read."""
 
-import io
 import os
 import re
 import threading
@@ -14,7 +13,8 @@ from pathlib import Path
 from ferrule_tools.audit import record
 from ferrule_tools.audit.archive import CHUNK, Archive
 from ferrule_tools.audit.binary import Binary
-from ferrule_tools.elf import MAGIC, PT_LOAD, ElfError, Header
+from ferrule_tools.audit.spool import Layout, Spool
+from ferrule_tools.elf import MAGIC, ElfError, Header
 from ferrule_tools.errors import UsageError
 
 # Homes, and the folders that containers and CI services build in. /build and /rustc are absent:
@@ -41,56 +41,6 @@ class Contents:
     # Whether the wheel's Python may load libraries by hand, before the loader looks for them.
     preloads: bool = False
     loads_globally: bool = False
-
-
-class _LeftOutError(Exception):
-    """The reader wants bytes that were not kept."""
-
-
-class _Spool:
-    """An ELF file on disk without its code and debug information, which are most of its bytes.
-
-    It holds no descriptor between reads, since a wheel may have thousands of libraries.
-    """
-
-    def __init__(self, path: Path, size: int) -> None:
-        self.path, self._size, self._at = path, size, 0
-        self.gaps: list[tuple[int, int]] = []
-
-    def seek(self, offset: int, whence: int = 0, /) -> int:
-        self._at = offset + (self._size if whence == os.SEEK_END else 0)
-        return self._at
-
-    def read(self, size: int, /) -> bytes:
-        if any(start < self._at + size and self._at < end for start, end in self.gaps):
-            raise _LeftOutError
-        descriptor = os.open(self.path, os.O_RDONLY)
-        try:
-            return os.pread(descriptor, size, self._at)
-        finally:
-            os.close(descriptor)
-
-
-class _Layout:
-    """Where an ELF file keeps its tables and its code, judging by its first chunk."""
-
-    def __init__(self, first: bytes) -> None:
-        self._tables: list[tuple[int, float]] = [(0, float("inf"))]
-        self._code: list[tuple[int, float]] = []
-        try:
-            header = Header(io.BytesIO(first))
-        except ElfError:  # the program headers were moved to the end, or the file is broken
-            return
-        self._tables = [(0, 1), (header.sections_at or 1 << 64, float("inf"))]
-        for segment in header.of_type(PT_LOAD)[:64]:
-            spans = self._code if segment.executable and segment.offset else self._tables
-            spans.append((segment.offset, segment.offset + segment.size))
-
-    def has_tables(self, start: int, end: int) -> bool:
-        return any(low < end and start < high for low, high in self._tables)
-
-    def is_code(self, start: int, end: int) -> bool:
-        return any(low <= start and end <= high for low, high in self._code)
 
 
 class _Scan:
@@ -138,20 +88,18 @@ class _Scan:
     def _read_elf(
         self, path: Path, member: zipfile.ZipInfo, first: bytes, rest: Iterable[bytes]
     ) -> None:
-        name, spool = member.filename, _Spool(path, member.file_size)
-        paths = _fill(spool, _Layout(first), chain([first], rest))
+        name, layout = member.filename, Layout(first)
+        spool = Spool(path, member.file_size, lambda: self.archive.chunks(member))
+        paths = _paths_outside_code(layout, spool.fill(layout, chain([first], rest)))
         try:
-            try:
-                binary = _parse(name, spool)
-            except _LeftOutError:
-                spool.gaps.clear()
-                _fill(spool, _Layout(b""), self.archive.chunks(member))
-                binary = _parse(name, spool)
+            binary = Binary(name, spool) if Header(spool).loadable else None
         except ElfError as error:
             if _LIBRARY_NAME.search(name) or member.external_attr >> 16 & 0o111:
                 raise self._broken(name, str(error)) from None
             self.contents.unreadable[name] = str(error)
             return
+        finally:
+            spool.rest()
         if binary:
             self.contents.binaries.append(binary)
             # The `rpath` and `needed` rules report the paths that the loader uses.
@@ -186,31 +134,17 @@ def scan(archive: Archive, scratch: Path) -> Contents:
     return work.contents
 
 
-def _parse(name: str, spool: _Spool) -> Binary | None:
-    return Binary(name, spool) if Header(spool).loadable else None
-
-
-def _fill(spool: _Spool, layout: _Layout, chunks: Iterable[bytes]) -> list[str]:
-    """Writes the chunks that may hold tables, and returns the builder's paths seen on the way."""
+def _paths_outside_code(layout: Layout, chunks: Iterable[bytes]) -> list[str]:
     paths: list[str] = []
     start, tail = 0, b""
-    with spool.path.open("wb") as file:
-        for chunk in chunks:
-            end = start + len(chunk)
-            if layout.has_tables(start, end):
-                file.seek(start)
-                file.write(chunk)
-            elif spool.gaps and spool.gaps[-1][1] == start:
-                spool.gaps[-1] = (spool.gaps[-1][0], end)
-            else:
-                spool.gaps.append((start, end))
-            if len(paths) < _ENOUGH_PATHS and not layout.is_code(start, end):
-                # A path may straddle two chunks, so the last string of one joins the next.
-                data = tail + chunk
-                cut = max(data.rfind(0) + 1, len(data) - 512)
-                _find_paths(data[:cut], paths)
-                tail = data[cut:]
-            start = end
+    for chunk in chunks:
+        if len(paths) < _ENOUGH_PATHS and not layout.is_code(start, start + len(chunk)):
+            # A path may straddle two chunks, so the last string of one joins the next.
+            data = tail + chunk
+            cut = max(data.rfind(0) + 1, len(data) - 512)
+            _find_paths(data[:cut], paths)
+            tail = data[cut:]
+        start += len(chunk)
     _find_paths(tail, paths)
     return paths
 
