@@ -1,0 +1,103 @@
+"""The processes below this one, and what each holds."""
+
+import ctypes
+import gc
+import os
+import re
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+
+#: Allocators keep some freed memory even after a trim, in pages that are partly in use.
+MEMORY_SLACK = 4 << 20
+_SET_CHILD_SUBREAPER = 36
+_MMAP_THRESHOLD = -3
+
+
+@dataclass(frozen=True)
+class Usage:
+    command: str
+    #: Resident bytes, but for those of mapped files.
+    memory: int
+    threads: Counter[str]
+    descriptors: Counter[str]
+
+
+def adopt_orphans() -> None:
+    """So that a process whose parent has died is still found below this one."""
+    if ctypes.CDLL(None, use_errno=True).prctl(_SET_CHILD_SUBREAPER, ctypes.c_ulong(1), 0, 0, 0):
+        raise OSError(ctypes.get_errno(), "cannot adopt orphans")
+
+
+def unmap_what_is_freed() -> None:
+    """glibc would keep tens of MiB for each thread. This way a late write also faults."""
+    ctypes.CDLL(None).mallopt(_MMAP_THRESHOLD, 256 << 10)
+
+
+def give_back_memory() -> None:
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)
+
+
+def _usage(folder: Path) -> Usage:
+    kib = re.findall(r"Rss(?:Anon|Shmem):\s*(\d+)", (folder / "status").read_text())
+    names = [(task / "comm").read_text().strip() for task in (folder / "task").iterdir()]
+    # The descriptor of the listing itself is in the list, and closed by now.
+    links = [os.readlink(path) for path in list((folder / "fd").iterdir()) if path.is_symlink()]
+    return Usage(
+        (folder / "cmdline").read_text().replace("\0", " ")[-60:].strip(),
+        sum(map(int, kib)) << 10,
+        Counter(names),
+        Counter(re.sub(r"[0-9a-f]*\d[0-9a-f]*", "", link) for link in links),
+    )
+
+
+def take() -> dict[int, Usage]:
+    """By pid, this process included. A zombie counts unless it is ours to reap."""
+    children: dict[int, list[int]] = {}
+    for stat in Path("/proc").glob("[0-9]*/stat"):
+        try:
+            state, parent = stat.read_text().rpartition(") ")[2].split()[:2]
+        except (OSError, ValueError):
+            continue
+        if (state, int(parent)) != ("Z", os.getpid()):
+            children.setdefault(int(parent), []).append(int(stat.parent.name))
+    family = [os.getpid()]
+    for pid in family:
+        family += children.get(pid, [])
+    usages = {}
+    for pid in family:
+        # A thread or a descriptor that goes while it is read spoils that reading.
+        while pid not in usages and os.path.exists(f"/proc/{pid}"):
+            try:
+                usages[pid] = _usage(Path(f"/proc/{pid}"))
+            except (FileNotFoundError, ProcessLookupError):
+                continue
+    return usages
+
+
+def leaks(before: dict[int, Usage], after: dict[int, Usage], names: dict[int, str]) -> list[str]:
+    """What is there after, and was not before."""
+    found = []
+    for pid, now in after.items():
+        who = f"{names.get(pid, now.command)} (pid {pid})"
+        if pid not in before:
+            found.append(f"{who} is an orphan")
+            continue
+        then = before[pid]
+        if now.memory > then.memory + MEMORY_SLACK:
+            found.append(f"{who} has {(now.memory - then.memory) >> 20} MiB more memory")
+        if now.threads.total() > then.threads.total():
+            found.append(f"{who} has more threads: {dict(now.threads - then.threads)}")
+        if now.descriptors.total() > then.descriptors.total():
+            found.append(f"{who} has more descriptors: {dict(now.descriptors - then.descriptors)}")
+    return found
+
+
+def summary(usages: dict[int, Usage]) -> str:
+    every = usages.values()
+    return (
+        f"{len(every)} processes, {sum(usage.memory for usage in every) / 2**20:.1f} MiB, "
+        f"{sum(usage.threads.total() for usage in every)} threads, "
+        f"{sum(usage.descriptors.total() for usage in every)} descriptors"
+    )

@@ -1,0 +1,58 @@
+"""The soak and memcheck can fail: each of their checks is shown the fault that it looks for."""
+
+import mmap
+import os
+import subprocess
+import sys
+import threading
+
+import numpy as np
+import pytest
+
+from ci import memcheck
+from ci.soak import census
+from ci.soak.values import Quarantine, WrongValueError, check, words
+
+
+def test_a_stale_a_shifted_and_a_torn_value_are_wrong():
+    right = words(7, 100)
+    check("it", words(7, 100), right)
+    torn = np.concatenate([right[:99], words(8, 100)[99:]])
+    for wrong in (words(6, 100), words(7, 101)[1:], torn, right[:99], right.astype(np.int64)):
+        with pytest.raises(WrongValueError):
+            check("it", wrong, right)
+
+
+def test_a_late_write_shows_in_quarantine():
+    quarantine, memory = Quarantine(), words(1, 10)
+    quarantine.admit("the dst", memory)
+    memory[3] = 0
+    with pytest.raises(WrongValueError, match="the dst has 1 wrong words of 10: word 3"):
+        quarantine.release()
+
+
+def test_the_census_finds_each_kind_of_leak():
+    before, release = census.take(), threading.Event()
+    assert census.leaks(before, census.take(), {}) == []
+    thread = threading.Thread(target=release.wait)
+    thread.start()
+    with (
+        subprocess.Popen([sys.executable, "-c", "input()"], stdin=subprocess.PIPE) as child,
+        mmap.mmap(-1, 2 * census.MEMORY_SLACK) as memory,
+    ):
+        memory.write(bytes(len(memory)))
+        found = "\n".join(census.leaks(before, census.take(), {os.getpid(): "this"}))
+        child.communicate(b"\n")
+    release.set()
+    thread.join()
+    for leak in ("more memory", "more threads", "more descriptors", f"{child.pid}) is an orphan"):
+        assert leak in found
+
+
+def test_memcheck_keeps_the_reports_with_our_module_on_a_stack():
+    def error(obj):
+        frame = f"<frame><obj>{obj}</obj><fn>copy</fn></frame>"
+        return f"<error><what>Invalid read</what><stack>{frame}</stack></error>"
+
+    log = f"<valgrindoutput>{error('/bin/python')}{error('/x/ferrule/_native.abi3.so')}<error><wh"
+    assert memcheck.reports(log) == ["Invalid read\n  copy"]
