@@ -12,6 +12,7 @@ import platform
 import re
 from pathlib import Path
 
+from benchmarks import chart
 from benchmarks.harness import Row
 
 PAGE = Path(__file__).parent.parent / "docs" / "performance.md"
@@ -23,7 +24,7 @@ def _number(value: float) -> str:
 
 def _line(row: Row) -> str:
     others = "; ".join(
-        f"{name} {_number(value)}" + (f" ({row.ferrule / value:.2g}x)" if value else "")
+        f"{name} {_number(value)}" + (f" ({_number(row.ferrule / value)}x)" if value else "")
         for name, value in row.others.items()
     )
     verdict = {True: "met", False: "**missed**", None: ""}[row.met]
@@ -57,6 +58,7 @@ def _write(subject: str, section: str) -> None:
     before, _, rest = PAGE.read_text().partition(start)
     after = rest.partition(end)[2] or "\n"
     PAGE.write_text(f"{before.rstrip()}\n\n{start}\n{section}\n{end}{after}")
+    PAGE.with_suffix(".svg").write_text(chart.draw(PAGE.read_text()))
 
 
 def main() -> None:
