@@ -4,6 +4,7 @@ The image is conda-forge's packages on glibc 2.28, laid out as PyPA's manylinux 
 keeps it in a private store, and pulls nothing.
 """
 
+import io
 import os
 import resource
 import shutil
@@ -19,7 +20,9 @@ from ferrule_tools.errors import ToolError
 from ferrule_tools.progress import step
 
 _IMAGE = "localhost/ferrule-manylinux"
-_UTILITIES = ("bash", "coreutils", "diffutils", "findutils", "gawk", "grep", "gzip", "sed", "tar")
+_UTILITIES = "bash coreutils diffutils findutils gawk grep gzip sed tar"
+_WHICH = b'#!/bin/sh\ncommand -v "$1"\n'
+_PROCESSES = 4096
 _CERTIFICATES = "/etc/ssl/certs/ca-certificates.crt"
 # The settings by which this machine reaches its registries.
 _PASSED_ON = "PIP_INDEX_URL UV_DEFAULT_INDEX FERRULE_CONDA_CHANNEL"
@@ -53,19 +56,16 @@ def rebuild_in_container(sdist: Path, wheel: Path) -> None:
 
 
 def _private_podman(scratch: Path) -> dict[str, str]:
-    # podman's default limits are higher than an unprivileged or sandboxed user may set.
-    limits = [
-        f"{name}={hard}:{hard}"
-        for name, kind in (("nofile", resource.RLIMIT_NOFILE), ("nproc", resource.RLIMIT_NPROC))
-        for hard in [resource.getrlimit(kind)[1]]
-    ]
+    # podman's default limits can be higher than a sandbox may set. It lowers its own to pid_max.
+    files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    limits = [f"nofile={files}:{files}", f"nproc={_PROCESSES}:{_PROCESSES}"]
     (scratch / "containers.conf").write_text(
         f"[containers]\ndefault_ulimits = {limits}\n"
         "[engine]\ncgroup_manager = 'cgroupfs'\nevents_logger = 'none'\nruntime = 'runc'\n"
         f"tmp_dir = '{scratch}/tmp'\n"
     )
     (scratch / "storage.conf").write_text(
-        f"[storage]\ndriver = 'vfs'\ngraphroot = '{scratch}/store'\nrunroot = '{scratch}/run'\n"
+        f"[storage]\ndriver = 'overlay'\ngraphroot = '{scratch}/store'\nrunroot = '{scratch}/run'\n"
     )
     return {
         **{name: value for name, value in os.environ.items() if name != "PYTHONPATH"},
@@ -81,7 +81,7 @@ def _private_podman(scratch: Path) -> dict[str, str]:
 
 
 def _make_image(tarball: Path) -> Path:
-    system = conda_environment("image", [*_UTILITIES, "sysroot_linux-64=2.28"])
+    system = conda_environment("image", [*_UTILITIES.split(), "sysroot_linux-64=2.28"])
     (sysroot,) = system.glob("*-conda-linux-gnu/sysroot")
     pythons = {
         # cibuildwheel runs its own helpers with 3.9.
@@ -105,6 +105,9 @@ def _make_image(tarball: Path) -> Path:
             link = tarfile.TarInfo(name)
             link.type, link.linkname = tarfile.SYMTYPE, target
             tar.addfile(link)
+        which = tarfile.TarInfo("usr/bin/which")
+        which.size, which.mode = len(_WHICH), 0o755
+        tar.addfile(which, io.BytesIO(_WHICH))
         folder = tarfile.TarInfo("tmp")
         folder.type, folder.mode = tarfile.DIRTYPE, 0o1777
         tar.addfile(folder)

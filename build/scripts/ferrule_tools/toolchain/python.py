@@ -53,5 +53,5 @@ def install_python(series: str, arch: str | None = None) -> Path:
     """The prefix of the pinned release of that series."""
     specs = [f"python=={pins.tools()['python'][series]}"]
     if series.endswith("t"):
-        specs.append(f"python_abi=*=*_cp{series.replace('.', '')}")
+        specs.append(f"python_abi * *_cp{series.replace('.', '')}")
     return conda_environment(f"python-{series}", specs, arch=arch)
