@@ -61,6 +61,19 @@ impl Fabric {
         none.then(|| format!("no RDMA device can be used. {}", reasons()))
     }
 
+    /// The other ports on the link layer of `tried`. Those whose address begins most like `gid`
+    /// come first, as the likeliest to be on its network.
+    pub(crate) fn alternatives(&self, tried: usize, gid: [u8; 16]) -> Vec<usize> {
+        let ethernet = self.nics[tried].port.ethernet;
+        let mut others: Vec<_> = (0..self.nics.len())
+            .filter(|&i| i != tried && self.nics[i].port.ethernet == ethernet)
+            .collect();
+        others.sort_by_key(|&i| {
+            u128::from_be_bytes(self.nics[i].gid.bytes) ^ u128::from_be_bytes(gid)
+        });
+        others
+    }
+
     /// The index of the port nearest to `memory`, among those on the link layer asked for.
     pub(crate) fn nearest(&self, memory: &Memory, ethernet: Option<bool>) -> Option<usize> {
         let fits = |nic: &Nic| ethernet.is_none_or(|wanted| wanted == (nic.port.ethernet != 0));

@@ -14,6 +14,9 @@ use crate::survey::{read, sysfs};
 use crate::wire::Endpoint;
 use crate::{Options, unavailable};
 
+pub(crate) const NO_CONNECTIONS: &str = "it has no reliable connections of InfiniBand's or RoCE's \
+    kind (EFA, iWARP and usNIC have none); its network is used through TCP";
+
 pub struct Nic {
     pub name: String,
     pub number: u8,
@@ -98,10 +101,7 @@ fn open_device(
 
 fn check_transport(limits: &Limits) -> std::result::Result<(), &'static str> {
     if limits.infiniband_transport == 0 {
-        return Err(
-            "it has no reliable connections of InfiniBand's or RoCE's kind (EFA, iWARP \
-                    and usNIC have none); its network is used through TCP",
-        );
+        return Err(NO_CONNECTIONS);
     }
     if limits.reads_issued == 0 || limits.reads_served == 0 {
         return Err("it has no RDMA READ; its network is used through TCP");
@@ -120,19 +120,27 @@ fn find_gid(
             format!("has no GID {index}; correct FERRULE_RDMA_GID_INDEX, or unset it")
         }),
         None if port.ethernet == 0 => device.gid(number, 0).ok_or_else(|| "has no GID".into()),
-        None => best_roce_gid((0..port.gids).filter_map(|index| device.gid(number, index)))
-            .ok_or_else(|| "has no GID; give its network interface an IP address".into()),
+        // An address handle has one byte for the index.
+        None => {
+            best_roce_gid((0..port.gids.min(256)).filter_map(|index| device.gid(number, index)))
+                .ok_or_else(|| "has no GID; give its network interface an IP address".into())
+        }
     }
 }
 
 /// The error, and the limit that is its likely cause.
 pub(crate) fn with_advice(error: &io::Error) -> String {
+    const EFAULT: i32 = 14;
     use io::ErrorKind::{OutOfMemory, PermissionDenied, WouldBlock};
     match (error.kind(), memlock_limit()) {
         (OutOfMemory | PermissionDenied, Some(limit)) => format!(
             "{error}; the memlock limit is {} KiB: raise it with `ulimit -l unlimited`, or \
              `--ulimit memlock=-1` for a container",
             limit >> 10
+        ),
+        _ if error.raw_os_error() == Some(EFAULT) => format!(
+            "{error}; the kernel does not pin every shared mapping of a file: map the file \
+             privately (mmap.ACCESS_COPY), or register a copy"
         ),
         (WouldBlock, _) => format!("{error}; see the cgroup's rdma.max"),
         _ => error.to_string(),

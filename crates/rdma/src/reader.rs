@@ -21,7 +21,9 @@ type Route = (usize, usize);
 
 struct Connection {
     id: u64,
+    /// The route that was asked for, and the port of this process that serves it.
     route: Route,
+    nic: usize,
     queue: Queue,
     limits: Limits,
 }
@@ -33,6 +35,8 @@ struct Peer {
     idle: Vec<Connection>,
     /// Connections that this end gave up, and whose other end the owner still has.
     retired: Vec<u64>,
+    /// For a route whose own port does not reach the owner's, the port that does.
+    detours: HashMap<Route, usize>,
 }
 
 #[derive(Default)]
@@ -45,6 +49,12 @@ pub struct Reader {
     fabric: &'static Fabric,
     grants: Mutex<Grants>,
     peers: Mutex<HashMap<u128, Peer>>,
+}
+
+/// A port did not reach the owner's, whose GID this is if the owner has told it.
+struct Miss {
+    gid: [u8; 16],
+    error: Error,
 }
 
 struct Step<'a> {
@@ -171,7 +181,6 @@ impl Reader {
         work: impl Fn(&mut Pipeline<'_, 'a>) -> std::result::Result<(), Stop>,
     ) -> Result<()> {
         let (remote, route) = (&steps[0].item.remote, steps[0].route);
-        let nic = &self.fabric.nics[route.0];
         // An idle connection can have died unseen, so a failure on one earns a second try.
         let mut idle = self.take_idle(&remote.owner, route);
         loop {
@@ -179,6 +188,7 @@ impl Reader {
             let mut connection = idle
                 .take()
                 .map_or_else(|| self.connect(remote, route, context), Ok)?;
+            let nic = &self.fabric.nics[connection.nic];
             let outcome = connection.run(nic, context, &work);
             self.put_back(&remote.owner, connection, outcome.is_ok());
             let error = match outcome {
@@ -234,8 +244,40 @@ impl Reader {
         }
     }
 
+    /// A host's ports are often on separate networks, so the nearest may not reach the owner's.
     fn connect(&self, remote: &Remote, route: Route, context: &Context) -> Result<Connection> {
-        let (nic, owner) = (&self.fabric.nics[route.0], &remote.owner);
+        let id = remote.owner.id;
+        let known = lock(&self.peers)
+            .get(&id)
+            .and_then(|peer| peer.detours.get(&route).copied());
+        let first = known.unwrap_or(route.0);
+        let miss = match self.connect_from(first, remote, route, context)? {
+            Ok(connection) => return Ok(connection),
+            Err(miss) => miss,
+        };
+        for other in self.fabric.alternatives(first, miss.gid) {
+            if let Ok(connection) = self.connect_from(other, remote, route, context)? {
+                lock(&self.peers)
+                    .entry(id)
+                    .or_default()
+                    .detours
+                    .insert(route, other);
+                return Ok(connection);
+            }
+        }
+        Err(miss.error)
+    }
+
+    /// The inner error is one that another port might not meet.
+    fn connect_from(
+        &self,
+        own: usize,
+        remote: &Remote,
+        route: Route,
+        context: &Context,
+    ) -> Result<std::result::Result<Connection, Miss>> {
+        let (nic, owner) = (&self.fabric.nics[own], &remote.owner);
+        let miss = |gid, error| Ok(Err(Miss { gid, error }));
         let retired = {
             let mut peers = lock(&self.peers);
             // Connections pile up only here. Some are kept for owners whose handles come and go.
@@ -256,31 +298,35 @@ impl Reader {
             endpoint: queue.endpoint,
             retired: retired.clone(),
         };
-        let peer = Endpoint::decode(&context.call(remote, SERVICE, &ask.encode())?)?;
+        let peer = match context.call(remote, SERVICE, &ask.encode()) {
+            // On RoCE the owner's kernel looks this port up as it connects.
+            Err(error) if error.kind == Kind::Unavailable => return miss(nic.gid.bytes, error),
+            reply => Endpoint::decode(&reply?)?,
+        };
         if let Some(peer) = lock(&self.peers).get_mut(&owner.id) {
             peer.retired.retain(|id| !retired.contains(id));
         }
-        nic.connect(&mut queue, &peer)?;
+        let connected = nic.connect(&mut queue, &peer);
         let largest = nic.port.max_message.min(peer.max_message).max(1);
         let mut connection = Connection {
             id,
             route,
+            nic: own,
             queue,
             limits: Limits { depth, largest },
         };
         // Two working ports may be on different networks, and only a packet shows it.
-        match connection.run(nic, context, |pipeline| pipeline.ping()) {
-            Ok(()) => Ok(connection),
-            Err(stop) => {
-                self.put_back(owner, connection, false);
-                match stop {
-                    Stop::Other(error) => Err(error),
-                    Stop::Broken(error) => context
-                        .probe(remote)
-                        .and(Err(nic.unreachable(&peer, &error))),
-                }
-            }
-        }
+        let pinged = connected.map(|()| connection.run(nic, context, |pipeline| pipeline.ping()));
+        let outcome = match pinged {
+            Ok(Ok(())) => return Ok(Ok(connection)),
+            Err(error) => miss(peer.gid, error),
+            Ok(Err(Stop::Other(error))) => Err(error),
+            Ok(Err(Stop::Broken(error))) => context
+                .probe(remote)
+                .and_then(|()| miss(peer.gid, nic.unreachable(&peer, &error))),
+        };
+        self.put_back(owner, connection, false);
+        outcome
     }
 }
 

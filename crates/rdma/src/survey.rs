@@ -45,6 +45,8 @@ pub fn survey(options: &Options) -> Vec<Finding> {
         let link = fs::read_link(folder.join(&name).join("device/driver")).ok();
         let driver = link.and_then(|link| Some(link.file_name()?.to_string_lossy().into_owned()));
         let ports = match &served {
+            // No advice on opening such a device would be of any use.
+            _ if is_foreign(&folder.join(&name)) => vec![Err(nic::NO_CONNECTIONS.into())],
             Ok(served) if served.contains(&name) => nic::open(&name, options),
             Ok(_) => vec![Err(why_unserved(&name, driver.as_deref()))],
             Err(error) => vec![Err(format!("libibverbs cannot list it ({error})"))],
@@ -64,6 +66,12 @@ pub fn survey(options: &Options) -> Vec<Finding> {
         }
     };
     names.into_iter().map(examine).collect()
+}
+
+/// Node types 1 to 3 speak InfiniBand's transport, as RoCE does. iWARP is 4, usNIC 5 and 6, EFA 7.
+fn is_foreign(device: &Path) -> bool {
+    let kind = read(&device.join("node_type")).unwrap_or_default();
+    matches!(kind.split_once(':'), Some(("4" | "5" | "6" | "7", _)))
 }
 
 /// libibverbs leaves a device out of its list, silently, for any of three reasons.

@@ -2,11 +2,13 @@
 
 mod device;
 mod ffi;
+mod fork;
 mod memory;
 mod queue;
 
 pub use device::{Device, Gid, device_names, providers};
 pub use ffi::{Limits, Path, Port, Request};
+pub use fork::forget_inherited;
 pub use memory::{Access, Registration, Source, memlock_limit, numa_node};
 pub use queue::QueuePair;
 

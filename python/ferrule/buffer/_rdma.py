@@ -14,8 +14,16 @@ if TYPE_CHECKING:
 
 # What looking for ports gave, by the settings. Looking opens every device, so it is done once.
 _found: dict[object, Transport | str] = {}
-os.register_at_fork(after_in_child=_found.clear)
 _reported: set[str] = set()
+
+
+def _after_fork() -> None:
+    if not all(isinstance(found, str) for found in _found.values()):
+        devices.rdma_forget_inherited()
+    _found.clear()
+
+
+os.register_at_fork(after_in_child=_after_fork)
 
 
 def transport() -> Transport:
@@ -32,8 +40,20 @@ def transport() -> Transport:
     return found
 
 
+def _has_no_device() -> bool:
+    try:
+        return not os.listdir(os.environ.get("SYSFS_PATH", "/sys") + "/class/infiniband")
+    except OSError:
+        return True
+
+
 def serve() -> None:
-    transport()
+    try:
+        transport()
+    except UnavailableError as error:
+        if _has_no_device():
+            raise AbsentError(str(error)) from None
+        raise
     devices.rdma_serve(overrides())
 
 
@@ -44,6 +64,6 @@ def connect() -> None:
     except UnavailableError as error:
         why, known = str(error), str(error) in _reported
         _reported.add(why)
-        if known or not devices.rdma_survey(overrides())[0]:
+        if known or _has_no_device():
             raise AbsentError(why) from None
         raise

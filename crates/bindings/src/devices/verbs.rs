@@ -93,11 +93,17 @@ fn rdma_transport(py: Python<'_>, overrides: Overrides) -> PyResult<PyTransport>
 }
 
 #[pyfunction]
+fn rdma_forget_inherited() {
+    ferrule_verbs_sys::forget_inherited();
+}
+
+#[pyfunction]
 fn rdma_stats() -> HashMap<&'static str, u64> {
     ferrule_rdma::stats::snapshot().into()
 }
 
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    module.add_function(wrap_pyfunction!(rdma_forget_inherited, module)?)?;
     module.add_function(wrap_pyfunction!(rdma_providers, module)?)?;
     module.add_function(wrap_pyfunction!(rdma_serve, module)?)?;
     module.add_function(wrap_pyfunction!(rdma_stats, module)?)?;
