@@ -3,7 +3,8 @@
 //! It is non-blocking: a blocking one waits for ever on a peer that died, and cannot be aborted
 //! meanwhile. So after `join` and after `start`, the caller polls `idle` before the next call.
 
-use std::ffi::c_void;
+use std::ffi::{c_int, c_void};
+use std::mem::offset_of;
 use std::ptr::null_mut;
 
 use crate::api::cuda::Bytes;
@@ -106,7 +107,8 @@ impl Communicator {
     ) -> Result<Self> {
         let _entered = gpu.enter()?;
         let mut config = ncclConfig_t {
-            size: size_of::<ncclConfig_t>(),
+            // Not `size_of`: NCCL copies this many bytes, and a newer field lies in the padding.
+            size: offset_of!(ncclConfig_t, blocking) + size_of::<c_int>(),
             magic: NCCL_API_MAGIC,
             version: CONFIG_VERSION,
             blocking: 0,
@@ -122,12 +124,11 @@ impl Communicator {
                 &raw mut config,
             )
         };
-        nccl.check("ncclCommInitRankConfig", code)?;
-        if handle.is_null() {
-            return Err(Error::Failed("NCCL made no communicator.".into()));
-        }
+        // A call that fails may still give a communicator, which must then be aborted.
         let handle = handle as usize;
-        Ok(Self { nccl, gpu, handle })
+        let made = (handle != 0).then(|| Self { nccl, gpu, handle });
+        nccl.check("ncclCommInitRankConfig", code)?;
+        made.ok_or_else(|| Error::Failed("NCCL made no communicator.".into()))
     }
 
     /// Whether NCCL has finished the last call's work on the host. A lost peer shows up here.

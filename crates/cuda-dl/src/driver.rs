@@ -4,12 +4,16 @@ use std::ffi::{c_char, c_int};
 use std::ptr::null;
 use std::sync::OnceLock;
 
-use crate::api::cuda::{Api, CUDA_SUCCESS, CUdevice, CUresult};
+use crate::api::cuda::{
+    Api, CUDA_ERROR_NOT_INITIALIZED, CUDA_ERROR_STUB_LIBRARY, CUDA_SUCCESS, CUdevice, CUresult,
+};
 use crate::gpu::Gpu;
 use crate::library::{Library, file_of, text};
 use crate::{Error, Result};
 
 const SONAME: &str = "libcuda.so.1";
+const FORKED: &str = "CUDA was started before this process forked, it cannot be used here. Start \
+    the process with multiprocessing's \"spawn\" method.";
 
 pub struct Driver {
     pub(crate) api: Api,
@@ -33,11 +37,7 @@ pub fn driver() -> Result<&'static Driver> {
         None => load().map(|driver| DRIVER.get_or_init(|| driver))?,
     };
     if driver.process != std::process::id() {
-        return Err(Error::Unavailable(
-            "CUDA was started before this process forked, and does not survive a fork. Start \
-             the process with multiprocessing's \"spawn\" method."
-                .into(),
-        ));
+        return Err(Error::Unavailable(format!("Since {FORKED}")));
     }
     Ok(driver)
 }
@@ -56,17 +56,27 @@ fn load() -> Result<Driver> {
         process: std::process::id(),
         gpus: Vec::new(),
     };
+    // SAFETY: it takes only flags.
+    let code = unsafe { (driver.api.cuInit)(0) };
+    driver.check("cuInit", code).map_err(|cause| {
+        Error::Unavailable(match code {
+            // The stub cannot even name its own error.
+            CUDA_ERROR_STUB_LIBRARY => format!(
+                "{} is the CUDA toolkit's stub, not the driver. Take its folder off \
+                 LD_LIBRARY_PATH, and install NVIDIA's driver.",
+                driver.path()
+            ),
+            // As when torch started CUDA in the parent.
+            CUDA_ERROR_NOT_INITIALIZED => format!("{cause} If {FORKED}"),
+            _ => format!(
+                "NVIDIA's driver finds no GPU to use: {cause} Check nvidia-smi and \
+                 CUDA_VISIBLE_DEVICES."
+            ),
+        })
+    })?;
     let mut count = 0;
     // SAFETY: the result has room.
-    unsafe {
-        call!(driver, cuInit(0)).and_then(|()| call!(driver, cuDeviceGetCount(&raw mut count)))
-    }
-    .map_err(|cause| {
-        Error::Unavailable(format!(
-            "NVIDIA's driver finds no GPU to use: {cause} Check nvidia-smi and \
-                 CUDA_VISIBLE_DEVICES."
-        ))
-    })?;
+    unsafe { call!(driver, cuDeviceGetCount(&raw mut count)) }?;
     driver.gpus.resize_with(count as usize, OnceLock::new);
     Ok(driver)
 }

@@ -103,9 +103,9 @@ impl Event {
 impl Drop for Event {
     fn drop(&mut self) {
         // A forked child must leave the driver alone.
-        if let Ok(driver) = crate::driver() {
+        if let Ok(_entered) = crate::driver().and_then(|_| self.gpu.enter()) {
             // SAFETY: the event is live, and this is its last use.
-            unsafe { (driver.api.cuEventDestroy_v2)(self.handle as _) };
+            unsafe { (self.gpu.driver.api.cuEventDestroy_v2)(self.handle as _) };
         }
     }
 }

@@ -100,7 +100,7 @@ pub fn serve() {
 #[derive(Default)]
 struct Mappings {
     /// First, so that they are closed before the leases end.
-    imports: HashMap<(u32, [u8; 64]), Import>,
+    imports: HashMap<(u32, [u8; 64]), ferrule_cuda_dl::Result<Import>>,
     leases: Vec<Lease>,
     locations: HashMap<Key, Location>,
 }
@@ -126,28 +126,28 @@ impl Mappings {
                 .pci_address(gpu)
                 .is_ok_and(|at| at == location.pci_address)
         };
-        let ordinal = item
+        let callers = item
             .local
             .device
-            .as_ref()
+            .iter()
             .map(|device| device.ordinal().cast_unsigned());
-        let ordinal = ordinal
-            .or_else(|| (0..driver.count()).find(is_owners))
-            .ok_or_else(|| {
-                refused(format!(
-                    "This process does not see the GPU at {}.",
-                    location.pci_address
-                ))
-            })?;
-        let gpu = driver.gpu(ordinal).map_err(refused)?;
-        if own || remote.len == 0 {
-            return Ok((gpu, location.offset));
+        let mut why = refused(format!(
+            "This process does not see the GPU at {}.",
+            location.pci_address
+        ));
+        // Only the owner's GPU and its peers can map the memory, but a copy works between any two.
+        for ordinal in callers.chain((0..driver.count()).filter(is_owners)) {
+            let gpu = driver.gpu(ordinal).map_err(refused)?;
+            if own || remote.len == 0 {
+                return Ok((gpu, location.offset));
+            }
+            let import = self.imports.entry((ordinal, location.handle));
+            match import.or_insert_with(|| gpu.import(location.handle)) {
+                Ok(import) => return Ok((gpu, import.base + location.offset)),
+                Err(error) => why = refused(error),
+            }
         }
-        let import = match self.imports.entry((ordinal, location.handle)) {
-            Entry::Occupied(known) => known.into_mut(),
-            Entry::Vacant(entry) => entry.insert(gpu.import(location.handle).map_err(refused)?),
-        };
-        Ok((gpu, import.base + location.offset))
+        Err(why)
     }
 }
 

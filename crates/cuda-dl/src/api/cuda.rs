@@ -20,6 +20,8 @@ types! {
 
 constants! {
     CUDA_SUCCESS: CUresult = 0;
+    CUDA_ERROR_NOT_INITIALIZED: CUresult = 3;
+    CUDA_ERROR_STUB_LIBRARY: CUresult = 34;
     CUDA_ERROR_NOT_READY: CUresult = 600;
     CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED: CUdevice_attribute = 124;
     CU_EVENT_DISABLE_TIMING: c_uint = 2;
