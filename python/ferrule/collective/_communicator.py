@@ -1,0 +1,216 @@
+"""The handle of a communicator, and its operations."""
+
+from __future__ import annotations
+
+import os
+
+from ferrule import _torch
+from ferrule._errors import FerruleTypeError, FerruleValueError
+from ferrule._future import resolved
+from ferrule._native import tensor as bridge
+from ferrule._native.devices import Call
+from ferrule.actor import this_proc
+from ferrule.actor._job import in_thread
+from ferrule.collective import _group
+from ferrule.collective._member import Member, ranks
+from ferrule.collective._rank import CollectiveError
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Mapping, Sequence
+    from typing import Any
+
+    from ferrule._future import Future
+    from ferrule._native.tensor import View
+    from ferrule.actor import ProcMesh
+    from ferrule.collective._rank import Rank
+
+_TIMEOUT = 600.0
+
+
+class Communicator:
+    """NCCL over some procs. The handle travels by pickle; each of those procs is one rank.
+
+    An operation is queued on the caller's current CUDA stream, so later work on that stream sees
+    its result. Its future is done when the GPU has finished it. Where a call takes `tensors`, that
+    is one tensor or a list, which then moves as one operation.
+    """
+
+    def __init__(self, name: str, members: Sequence[Member]) -> None:
+        """Use `create`."""
+        self._name, self._members = name, members
+
+    @classmethod
+    def create(
+        cls, *meshes: ProcMesh, gpus: Sequence[int] | None = None, timeout: float | None = _TIMEOUT
+    ) -> Future[Communicator]:
+        """Joins the procs of `meshes`, which take their ranks in that order.
+
+        `gpus` gives each rank's GPU, as its proc numbers them. By default that is the only one it
+        sees, or else its place along "gpus", or else its place among the ranks of its host.
+        """
+        procs = _group.one_by_one(meshes)
+        _check_timeout(timeout)
+        if gpus is not None and not (
+            isinstance(gpus, (list, tuple, range))
+            and len(gpus) == len(procs)
+            and all(isinstance(gpu, int) and gpu >= 0 for gpu in gpus)
+        ):
+            raise FerruleValueError(
+                f"gpus needs one GPU's number for each of the {len(procs)} ranks, not {gpus!r}."
+            )
+        name = os.urandom(8).hex()
+        members = [proc.spawn("communicator", Member, name) for proc in procs]
+
+        def set_up() -> Communicator:
+            _group.set_up(procs, members, gpus or [None] * len(procs), timeout)
+            _group.abort_when_one_ends(procs, members)
+            return cls(name, members)
+
+        return in_thread("communicator", set_up)
+
+    @property
+    def size(self) -> int:
+        """The number of ranks."""
+        return len(self._members)
+
+    @property
+    def rank(self) -> int:
+        """This proc's rank."""
+        return self._here().rank
+
+    @property
+    def device(self) -> str:
+        """Where this proc's tensors must be, such as "cuda:1"."""
+        return f"cuda:{self._here().gpu}"
+
+    def broadcast(
+        self, tensors: Any, root: int = 0, timeout: float | None = _TIMEOUT
+    ) -> Future[None]:
+        """Overwrites every rank's `tensors` with those of `root`."""
+        views, root = self._views(tensors), self._peer(root, "root")
+        return self._start("broadcast", [Call.broadcast(v, root) for v in views], views, timeout)
+
+    def all_reduce(
+        self, tensors: Any, op: str = "sum", timeout: float | None = _TIMEOUT
+    ) -> Future[None]:
+        """Overwrites `tensors` with their "sum", "prod", "max", "min" or "avg" over the ranks."""
+        views = self._views(tensors)
+        calls = [Call.all_reduce(view, str(op)) for view in views]
+        return self._start("all_reduce", calls, views, timeout)
+
+    def all_gather(
+        self, output: Any, tensor: Any, timeout: float | None = _TIMEOUT
+    ) -> Future[None]:
+        """Fills `output` with each rank's `tensor`, one after another."""
+        into, source = views = self._views([output, tensor])
+        if into.dtype != source.dtype or into.nbytes != self.size * source.nbytes:
+            raise FerruleValueError(
+                f"all_gather over {self.size} ranks cannot put {source.dtype} of shape "
+                f"{source.shape} into {into.dtype} of shape {into.shape}. The output needs the "
+                f"same dtype and {self.size} times the elements."
+            )
+        at = source.address - into.address
+        if -source.nbytes < at < into.nbytes and at != self.rank * source.nbytes:
+            raise FerruleValueError(
+                "all_gather's tensor may overlap its output only as this rank's own part of it. "
+                "Pass tensor.clone()."
+            )
+        return self._start("all_gather", [Call.all_gather(into, source)], views, timeout)
+
+    def send(self, tensors: Any, to: int, timeout: float | None = _TIMEOUT) -> Future[None]:
+        """Pairs with a `receive` on rank `to`. Two ranks that both send first need `exchange`."""
+        return self._exchange("send", {to: tensors}, {}, timeout)
+
+    def receive(self, tensors: Any, source: int, timeout: float | None = _TIMEOUT) -> Future[None]:
+        """Fills `tensors` with what rank `source` sends."""
+        return self._exchange("receive", {}, {source: tensors}, timeout)
+
+    def exchange(
+        self, send: Mapping[int, Any], receive: Mapping[int, Any], timeout: float | None = _TIMEOUT
+    ) -> Future[None]:
+        """Sends and receives tensors, given by peer, all at once: a ring or a swap."""
+        return self._exchange("exchange", send, receive, timeout)
+
+    def close(self) -> Future[None]:
+        """Waits for what every rank has started, and frees all ranks. One holder calls it."""
+        return in_thread("communicator", lambda: _group.close(self._members, drain=True))
+
+    def abort(self) -> Future[None]:
+        """Like `close`, but what the ranks have started fails."""
+        return in_thread("communicator", lambda: _group.close(self._members, drain=False))
+
+    def __enter__(self) -> Communicator:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        (self.abort() if error else self.close()).get()
+
+    def __repr__(self) -> str:
+        return f"<Communicator of {self.size} ranks>"
+
+    def _here(self) -> Rank:
+        rank = ranks.get((self._name, this_proc().id))
+        if rank is None:
+            raise CollectiveError(
+                "This process is not a rank of the communicator, or that has been closed. Use it "
+                "from actors on the procs that it was created over."
+            )
+        return rank
+
+    def _peer(self, rank: int, what: str) -> int:
+        if not isinstance(rank, int) or not 0 <= rank < self.size:
+            raise FerruleValueError(f"{what} is a rank from 0 to {self.size - 1}, not {rank!r}.")
+        return rank
+
+    def _views(self, tensors: Any) -> list[View]:
+        views, device = [], self.device
+        for tensor in tensors if isinstance(tensors, (list, tuple)) else [tensors]:
+            if not bridge.is_tensor(tensor):
+                raise FerruleTypeError(
+                    f"NCCL moves CUDA tensors, not {type(tensor).__name__}. For the host's memory "
+                    "use ferrule.buffer."
+                )
+            view = bridge.describe(tensor)
+            if f"{view.device}:{view.device_index}" != device or _torch.is_rocm():
+                raise FerruleValueError(
+                    f"The tensor is on {tensor.device}, but this rank uses NVIDIA's {device}. Pass "
+                    "tensor.to(communicator.device), or choose with Communicator.create(gpus=)."
+                )
+            if not view.contiguous:
+                raise FerruleValueError(
+                    f"NCCL needs one contiguous block, but the tensor has shape {view.shape} and "
+                    f"strides {view.strides} in bytes. Pass tensor.contiguous()."
+                )
+            views.append(view)
+        return views
+
+    def _exchange(
+        self, name: str, send: Mapping[int, Any], receive: Mapping[int, Any], timeout: float | None
+    ) -> Future[None]:
+        calls, views, with_itself = [], [], []
+        for make, by_peer in ((Call.send, send), (Call.receive, receive)):
+            parts = {self._peer(p, "The peer"): self._views(ts) for p, ts in by_peer.items()}
+            calls += [make(view, peer) for peer, some in parts.items() for view in some]
+            views += [view for some in parts.values() for view in some]
+            with_itself.append([view.nbytes for view in parts.get(self.rank, [])])
+        if with_itself[0] != with_itself[1]:
+            raise FerruleValueError(
+                f"Rank {self.rank} can send to itself only in an exchange() that receives the same "
+                "sizes from itself."
+            )
+        return self._start(name, calls, views, timeout)
+
+    def _start(
+        self, name: str, calls: Sequence[Call], views: Sequence[View], timeout: float | None
+    ) -> Future[None]:
+        _check_timeout(timeout)
+        if not calls:
+            return resolved(None)
+        rank = self._here()
+        return rank.start(name, calls, views, _torch.current_stream(rank.gpu), timeout)
+
+
+def _check_timeout(timeout: object) -> None:
+    if timeout is not None and not (isinstance(timeout, (int, float)) and timeout > 0):
+        raise FerruleValueError(f"timeout must be seconds above 0, or None, not {timeout!r}.")
