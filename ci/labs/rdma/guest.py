@@ -1,0 +1,147 @@
+"""Guests that run this host's programs on their own kernel.
+
+Their only network is a cable between the two, which is a socket pair here. They are emulated, since
+few CI machines offer KVM.
+"""
+
+import itertools
+import platform
+import select
+import shlex
+import socket
+import subprocess
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from ci.labs import LabUnavailable, require
+from ci.labs.rdma.image import boot_files
+
+_BOOT_LIMIT = 600
+
+# Both ranges are reserved for documentation. rxe1 is on a link that leads nowhere. A large MTU
+# gives RoCE its 4096 bytes a packet, and emulation is paid by the packet.
+_SET_UP = """
+ip link set lo up
+ip link set eth0 mtu 9000 up
+ip address add 192.0.2.{number}/24 dev eth0
+rdma link add rxe0 type rxe netdev eth0
+ip link add nowhere mtu 9000 up type dummy
+ip address add 198.51.100.{number}/24 dev nowhere
+rdma link add rxe1 type rxe netdev nowhere
+chmod 666 /dev/infiniband/uverbs*
+"""
+
+
+@dataclass(frozen=True)
+class Job:
+    guest: "Guest"
+    name: str
+
+    def wait(self, timeout: float) -> int:
+        """Its exit status."""
+        try:
+            return int(self.guest.hear(self.name, timeout))
+        except (TimeoutError, EOFError) as error:
+            raise type(error)(f"{error}\nThe job's output:\n{self.output()[-5000:]}") from None
+
+    def output(self) -> str:
+        log = self.guest.folder / f"{self.name}.log"
+        return log.read_text(errors="replace") if log.exists() else ""
+
+
+class Guest:
+    """It sees the host's files read-only, and can write to `folder`, which it calls `SHARED`."""
+
+    SHARED = Path("/run/lab")
+
+    def __init__(self, number: int, folder: Path, cable: socket.socket) -> None:
+        self.number, self.folder, self.address = number, folder, f"192.0.2.{number}"
+        self._console = folder / f"console-{number}.log"
+        self._jobs = itertools.count()
+        self._heard: dict[str, str] = {}
+        kernel, initramfs = boot_files()
+        shares = "security_model=none,multidevs=remap"
+        options = [
+            *(("-accel", "tcg"), ("-cpu", "max"), ("-m", "1024"), ("-display", "none")),
+            *(("-kernel", kernel), ("-initrd", initramfs)),
+            ("-append", "console=ttyS0 quiet panic=-1 mitigations=off nokaslr no_timer_check"),
+            *(("-serial", f"file:{self._console}"), ("-serial", "stdio")),
+            ("-virtfs", f"local,path=/,mount_tag=host,readonly=on,{shares}"),
+            ("-virtfs", f"local,path={str(folder).replace(',', ',,')},mount_tag=lab,{shares}"),
+            ("-netdev", f"socket,id=cable,fd={cable.fileno()}"),
+            ("-device", f"virtio-net-pci,netdev=cable,romfile=,mac=52:54:00:00:00:{number:02x}"),
+        ]
+        # QEMU must not outlive a test run that is killed.
+        command = [require("setpriv", "util-linux"), "--pdeathsig=KILL"]
+        command += [require("qemu-system-x86_64", "qemu-system-x86"), "-nodefaults", "-no-reboot"]
+        self._qemu = subprocess.Popen(
+            [*command, *(str(word) for option in options for word in option)],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            bufsize=0,
+            pass_fds=[cable.fileno()],
+        )
+
+    def start(self, command: Sequence[str | Path], env: Mapping[str, str] | None = None) -> Job:
+        """Runs `command` as root in `SHARED`."""
+        assert self._qemu.stdin
+        name = f"job-{self.number}-{next(self._jobs)}"
+        variables = {"PATH": "/usr/sbin:/usr/bin:/sbin:/bin", "TMPDIR": "/run/tmp", **(env or {})}
+        words = ["env", "-i", *(f"{k}={v}" for k, v in variables.items()), *map(str, command)]
+        (self.folder / f"{name}.sh").write_text(f"cd {self.SHARED} && exec {shlex.join(words)}\n")
+        self._qemu.stdin.write(f"{name}\n".encode())
+        return Job(self, name)
+
+    def hear(self, word: str, timeout: float) -> str:
+        """Waits for the line of init.sh that starts with `word`, and gives the rest of it."""
+        assert self._qemu.stdout
+        deadline = time.monotonic() + timeout
+        while word not in self._heard:
+            if not select.select([self._qemu.stdout], [], [], max(deadline - time.monotonic(), 0))[
+                0
+            ]:
+                raise TimeoutError(self._report(f"did not say {word!r} in {timeout:g} s"))
+            if not (line := self._qemu.stdout.readline().decode(errors="replace")):
+                raise EOFError(self._report(f"ended, having said {self._heard}"))
+            first, _, rest = line.strip().partition(" ")
+            self._heard[first] = rest
+        return self._heard[word]
+
+    def console(self) -> str:
+        """The kernel's warnings and errors."""
+        return self._console.read_text(errors="replace") if self._console.exists() else ""
+
+    def _report(self, what: str) -> str:
+        return f"Guest {self.number} {what}. Its console:\n{self.console()[-3000:]}"
+
+    def close(self) -> None:
+        self._qemu.kill()
+        self._qemu.communicate()
+
+
+@contextmanager
+def cabled_guests(folder: Path) -> Iterator[Sequence[Guest]]:
+    """Two guests. Each has the device rxe0 on the cable between them, and rxe1 on no network."""
+    if platform.machine() != "x86_64":
+        raise LabUnavailable("The RDMA lab runs this host's programs, so it needs x86_64.")
+    require("rdma", "iproute2")
+    with ExitStack() as stack:
+        guests = []
+        for number, cable in enumerate(socket.socketpair(), 1):
+            with cable:
+                guests.append(stack.enter_context(closing(Guest(number, folder, cable))))
+        try:
+            jobs = []
+            for guest in guests:
+                guest.hear("ready", _BOOT_LIMIT)
+                jobs.append(guest.start(["sh", "-exc", _SET_UP.format(number=guest.number)]))
+            for job in jobs:
+                if job.wait(_BOOT_LIMIT):
+                    raise LabUnavailable(f"Soft-RoCE cannot be set up:\n{job.output()}")
+        except (TimeoutError, EOFError) as error:
+            raise LabUnavailable(f"The RDMA lab does not boot. {error}") from None
+        yield guests

@@ -1,0 +1,30 @@
+#!/bin/busybox sh
+# The guest's first process. It mounts the host's root read-only and the lab's folder on /run/lab,
+# then runs each job that the second serial port names, and answers with its exit status.
+set -e
+/bin/busybox --install -s /bin
+mount -t devtmpfs dev /dev
+for module in /modules/*; do insmod "$module"; done
+
+transport=trans=virtio,version=9p2000.L,msize=512000
+mount -t 9p -o "$transport,ro,cache=loose" host /host
+mount -t proc proc /host/proc
+mount -t sysfs sys /host/sys
+mount -t devtmpfs dev /host/dev
+mkdir /host/dev/shm
+mount -t tmpfs shm /host/dev/shm
+mount -t tmpfs run /host/run
+mkdir /host/run/lab
+mkdir -m 1777 /host/run/tmp
+mount -t 9p -o "$transport,cache=mmap" lab /host/run/lab
+
+exec 3<>/dev/ttyS1
+stty raw -echo <&3
+echo ready >&3
+while read -r job <&3; do
+    (
+        set +e
+        chroot /host /bin/sh "/run/lab/$job.sh" >"/host/run/lab/$job.log" 2>&1 </dev/null 3>&-
+        echo "$job $?" >&3
+    ) &
+done

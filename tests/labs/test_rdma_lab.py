@@ -1,0 +1,145 @@
+"""The built wheel on real verbs. Two guests boot once, and each runs pytest for itself."""
+
+import compileall
+import os
+import re
+import shutil
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+
+from ci.labs.rdma import Guest, cabled_guests
+
+LIMIT = 1800
+pytestmark = [pytest.mark.lab, pytest.mark.timeout(2 * LIMIT)]
+
+ROOT = Path(__file__).parents[2]
+CHECKS = Path(__file__).with_name("rdma_checks.py")
+SUITE = Path("tests/runtime/buffer")
+PORT = 7000
+PYTEST = [sys.executable, "-m", "pytest", "-p", "no:cacheprovider", "-p", "pytest_timeout"]
+
+
+def suite_files():
+    return [path.relative_to(ROOT) for path in sorted((ROOT / SUITE).glob("test_backend_*.py"))]
+
+
+def variables(folder):
+    return {
+        "PYTHONPATH": f"{folder}/site:{folder / SUITE}",
+        "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
+        "FERRULE_TEST_SCALE": "small",
+        "FERRULE_TEST_BACKENDS": "rdma",
+    }
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    """The wheel and the tests, compiled here, where that is twenty times faster."""
+    named = os.environ.get("FERRULE_WHEEL")
+    wheels = [named] if named else list(ROOT.glob("dist/ferrule-*-abi3-*_x86_64.whl"))
+    assert len(wheels) == 1, "run `ci/nox -s labs`, or set FERRULE_WHEEL"
+    folder = tmp_path_factory.mktemp("rdma")
+    folder.chmod(0o755)
+    with zipfile.ZipFile(wheels[0]) as wheel:
+        wheel.extractall(folder / "site")
+    # The test of `ferrule info` would otherwise spend minutes importing torch.
+    (folder / "site/torch.py").write_text("raise ModuleNotFoundError('not in the lab')\n")
+    shutil.copytree(ROOT / SUITE, folder / SUITE)
+    for file in ("pyproject.toml", "tests/runtime/conftest.py"):
+        shutil.copy(ROOT / file, folder / file)
+    shutil.copy(CHECKS, folder)
+    compileall.compile_dir(folder, quiet=1)
+    env = {**os.environ, **variables(folder)}
+    collect = [*PYTEST, "--collect-only", "-qq", CHECKS.name, *suite_files()]
+    subprocess.run(collect, cwd=folder, env=env, check=True)
+    return folder
+
+
+def start(guest, *command, **more):
+    settings = {"FERRULE_RDMA_DEVICES": "rxe0", "FERRULE_BUFFER_ADDRESS": guest.address}
+    return guest.start(command, {**variables(Guest.SHARED), **settings, **more})
+
+
+@pytest.fixture(scope="module")
+def guests(folder):
+    with cabled_guests(folder) as (first, second):
+        start(second, sys.executable, SUITE / "buffer_peers.py", second.address, PORT)
+        listening = f"until ss -Hltn sport = {PORT} | grep -q .; do sleep 0.5; done"
+        assert second.start(["sh", "-c", listening]).wait(LIMIT) == 0
+        yield first, second
+
+
+class Run:
+    """pytest in a guest, with its peers in the guest `far` if one is given."""
+
+    def __init__(self, guest, name, files, far=None, **more):
+        self.report = guest.folder / f"{name}.xml"
+        peer = {"FERRULE_TEST_PEER": f"{far.address}:{PORT}"} if far else {}
+        options = [f"--junitxml={self.report.name}", f"--basetemp=/run/tmp/{name}", "--tb=short"]
+        self.job = start(guest, *PYTEST, *options, "--durations=8", *files, **peer, **more)
+
+    def faults(self):
+        """What went wrong in each test that ran, by name. A skip counts."""
+        status = self.job.wait(LIMIT)
+        assert status in (0, 1) and self.report.exists(), self.job.output()
+        return {
+            case.get("name"): "".join(
+                f"{part.tag}: {part.text}\n"
+                for part in case
+                if part.tag in ("failure", "error", "skipped")
+            )
+            for case in ElementTree.parse(self.report).iter("testcase")
+        }
+
+
+def packets_sent(guest, device):
+    job = guest.start(["cat", f"/sys/class/infiniband/{device}/ports/1/hw_counters/sent_pkts"])
+    assert job.wait(LIMIT) == 0
+    return int(job.output())
+
+
+@pytest.fixture(scope="module")
+def checked(guests):
+    """These read the device's counters, so nothing else runs meanwhile."""
+    return Run(guests[0], "checks", [CHECKS.name], far=guests[1]).faults()
+
+
+@pytest.mark.parametrize("check", re.findall(r"^def test_(\w+)", CHECKS.read_text(), re.MULTILINE))
+def test_on_soft_roce(checked, check):
+    if fault := checked[f"test_{check}"]:
+        pytest.fail(fault, pytrace=False)
+
+
+@pytest.fixture(scope="module")
+def suites(guests):
+    """Both run at once. Each gives its faults, and the packets of a device that only it uses."""
+    first, second = guests
+    devices = {"guests": (second, "rxe0"), "processes": (first, "rxe1")}
+    before = {name: packets_sent(*device) for name, device in devices.items()}
+    runs = {
+        "guests": Run(first, "guests", suite_files(), far=second),
+        "processes": Run(first, "processes", suite_files(), FERRULE_RDMA_DEVICES="rxe1"),
+    }
+    return {
+        name: (run.faults(), packets_sent(*devices[name]) - before[name])
+        for name, run in runs.items()
+    }
+
+
+@pytest.mark.parametrize("between", ["processes", "guests"])
+def test_the_backend_suite_passes_between_two(suites, between):
+    faults, packets = suites[between]
+    if report := "".join(f"{name}\n{fault}" for name, fault in faults.items() if fault):
+        pytest.fail(report, pytrace=False)
+    assert sum("[rdma" in name for name in faults) > 50
+    assert packets > 5000
+
+
+def test_neither_kernel_met_a_fault(guests, checked, suites):
+    for guest in guests:
+        assert not re.search("BUG|Oops|Out of memory", guest.console()), guest.console()
