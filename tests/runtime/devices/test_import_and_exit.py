@@ -1,6 +1,5 @@
 """Importing costs nothing that shows, faults in native code are exceptions, and exit is clean."""
 
-import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -47,8 +46,6 @@ def outcome(program):
 
 
 def test_importing_starts_no_thread_loads_no_driver_and_prints_nothing():
-    if os.path.exists("/sys/class/infiniband"):
-        pytest.skip("needs a machine with no RDMA device")
     assert outcome(IMPORTS) == (0, "")
 
 

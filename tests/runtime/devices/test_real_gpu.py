@@ -5,6 +5,7 @@ Functions travel to the procs by value, and get the actor as `self` to keep tens
 
 import os
 import signal
+import subprocess
 import sys
 import warnings
 from pathlib import Path
@@ -158,7 +159,7 @@ def test_expandable_segments_fall_back_from_ipc(torch, gpus):
             warnings.simplefilter("always")
             handle.read_into(tensor).get()
     assert torch.equal(tensor.cpu(), torch.arange(COUNT, dtype=torch.int32))
-    assert "CUDA IPC is refused" in str(warned[0].message)
+    assert any("CUDA IPC is refused" in str(warning.message) for warning in warned)
 
 
 @pytest.fixture(params=[1, 2], ids=["one rank", "two ranks"])
@@ -258,8 +259,6 @@ def test_a_rank_that_is_late_or_dead_gives_an_error(gpus, procs, owner, monkeypa
 
 
 def test_the_manuals_program(gpus, tmp_path):
-    import subprocess
-
     if gpus < 2:
         pytest.skip("needs two GPUs")
     page = Path(__file__).parents[3] / "docs/gpu.md"
