@@ -1,27 +1,26 @@
-"""The receiving end of code that travels by value."""
+"""Code that travels by value: its bytecode and source, and the identity of its classes."""
 
 from __future__ import annotations
 
 import marshal
 import os
 import sys
-from weakref import WeakSet
+from _thread import RLock
+from functools import cache, lru_cache
+from weakref import WeakKeyDictionary, WeakSet, WeakValueDictionary
 
 from ferrule.actor._errors import SerializationError
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Iterator
+    from collections.abc import Callable, Iterator
     from types import CodeType
     from typing import Any
 
 #: Bytecode is only good within one minor version.
 PYTHON = f"{sys.version_info[0]}.{sys.version_info[1]}"
 #: The file name given to code from `python -c`.
-COMMAND = "<python -c>"
-
-_defined_here: WeakSet[type] = WeakSet()
-_received: WeakSet[type] = WeakSet()
+_COMMAND = "<python -c>"
 
 
 def nested(code: CodeType) -> Iterator[CodeType]:
@@ -29,6 +28,51 @@ def nested(code: CodeType) -> Iterator[CodeType]:
     for constant in code.co_consts:
         if isinstance(constant, type(code)):
             yield from nested(constant)
+
+
+@cache
+def _command() -> tuple[list[str], set[CodeType]]:
+    """The lines of `python -c`, and their code. `exec` gives its own code the same file name."""
+    index = len(sys.orig_argv) - len(sys.argv)
+    if sys.argv[:1] == ["-c"] and index > 0:
+        try:
+            source = sys.orig_argv[index]
+            whole = compile(source, "<string>", "exec", dont_inherit=True)
+            return source.splitlines(keepends=True), set(nested(whole))
+        except (SyntaxError, ValueError):
+            pass
+    return [], set()
+
+
+def _lines_of(filename: str) -> list[str]:
+    # Notebooks keep their cells in linecache. It takes 8 ms to import, so files are read directly.
+    if "linecache" in sys.modules:
+        import linecache
+
+        return linecache.getlines(filename)
+    try:
+        with open(filename, encoding="utf-8", errors="replace") as file:
+            return file.readlines()
+    except OSError:
+        return []
+
+
+@lru_cache(maxsize=1024)
+def _with_source(code: CodeType, filename: str) -> tuple[str, bytes, str, int, list[str]]:
+    lines, command = _command() if filename == "<string>" else ([], set())
+    if code in command:
+        filename = _COMMAND
+    else:
+        lines = [] if filename == "<string>" else _lines_of(filename)
+    numbers = [line for part in nested(code) for _, _, line in part.co_lines() if line]
+    first = code.co_firstlineno
+    # A statement's closing brackets may follow the last line that has an instruction.
+    last = max(numbers, default=first) + 2
+    return PYTHON, marshal.dumps(code), filename, first, lines[first - 1 : last]
+
+
+def reduce_code(code: CodeType) -> tuple[Any, ...]:
+    return _load_code, _with_source(code, code.co_filename)
 
 
 def _renamed(code: CodeType, filename: str) -> CodeType:
@@ -48,7 +92,7 @@ def _remember_source(filename: str, first: int, lines: list[str]) -> None:
     known[first - 1 : first - 1 + len(lines)] = lines
 
 
-def load_code(
+def _load_code(
     python: str, marshalled: bytes, filename: str, first: int, lines: list[str]
 ) -> object:
     if python != PYTHON:
@@ -63,15 +107,43 @@ def load_code(
     return code if code.co_filename == filename else _renamed(code, filename)
 
 
-def note_sent(cls: type) -> None:
-    if cls not in _received:
-        _defined_here.add(cls)
+# A class has one key throughout the job, so that it is one class in each process.
+_keys: WeakKeyDictionary[type, bytes] = WeakKeyDictionary()
+_classes: WeakValueDictionary[bytes, type] = WeakValueDictionary()
+_defined_here: WeakSet[type] = WeakSet()
+_lock = RLock()
 
 
-def fill_class(cls: type, parts: tuple[Any, Any]) -> None:
-    """cloudpickle knows a class that comes home, but would give it the copy's methods, which see
-    the globals as they were when it left."""
+def _new_lock() -> None:
+    global _lock
+    _lock = RLock()
+
+
+os.register_at_fork(after_in_child=_new_lock)
+
+
+def reduce_class(cls: type, make: Any, args: Any, fill: Any, state: Any) -> tuple[Any, ...]:
+    """Where `cls` is new, `make(*args)` gives it empty. Then `fill(cls, state)` completes it."""
+    with _lock:
+        if cls not in _keys:
+            _keys[cls] = os.urandom(16)
+            _classes[_keys[cls]] = cls
+            _defined_here.add(cls)
+        return _find_class, (_keys[cls], make, args), (fill, state), None, None, _fill_class
+
+
+def _find_class(key: bytes, make: Callable[..., type], args: tuple[Any, ...]) -> type:
+    cls = _classes.get(key)
+    if cls is None:
+        made = make(*args)
+        with _lock:
+            cls = _classes.setdefault(key, made)
+            _keys.setdefault(cls, key)
+    return cls
+
+
+def _fill_class(cls: type, parts: tuple[Any, Any]) -> None:
+    """A class that comes home keeps its methods: the copy's see the globals as they once were."""
     if cls not in _defined_here:
-        _received.add(cls)
         fill, state = parts
         fill(cls, state)

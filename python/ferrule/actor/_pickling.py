@@ -1,7 +1,7 @@
 """Values to a pickle and its out-of-band buffers.
 
 There are three tiers, since cloudpickle takes 30 ms to import: builtin values are pickled
-directly, importable ones by `_Light`, and only code that must travel by value needs cloudpickle.
+directly, importable ones and a script's plain code by `_Light`, and only the rest by cloudpickle.
 """
 
 from __future__ import annotations
@@ -9,6 +9,7 @@ from __future__ import annotations
 import sys
 from _pickle import PickleBuffer, Pickler, loads
 from io import BytesIO
+from types import CodeType, FunctionType, ModuleType
 
 from ferrule._native import tensor as bridge
 from ferrule._native.channel import dump_plain
@@ -20,8 +21,6 @@ if TYPE_CHECKING:
     from typing import Any, TypeAlias
 
     Buffers: TypeAlias = list[memoryview] | None
-
-_FUNCTION = type(lambda: None)
 
 
 def _tensor(memory: Any, dtype: str, shape: Any, device: str, grad: bool, state: Any) -> Any:
@@ -72,13 +71,25 @@ def reduce_memory(value: object) -> Any:
 
 
 class _Light(Pickler):
+    """Raises on what it is not sure of."""
+
+    _namespaces: dict[int, dict[str, Any]] | None = None
+
     def reducer_override(self, value: Any) -> Any:
-        if isinstance(value, (type, _FUNCTION)):
-            module = sys.modules.get(value.__module__)
-            if value.__module__ == "__main__" or module is None:
-                raise LookupError("this must travel by value")
-            return NotImplemented
-        return reduce_memory(value)
+        if isinstance(value, (type, FunctionType)):
+            if value.__module__ not in sys.modules:
+                raise LookupError("this needs cloudpickle")
+            if value.__module__ != "__main__":
+                return NotImplemented
+        elif type(value).__module__ in ("typing", "dataclasses"):
+            raise LookupError("pickle would look a TypeVar up by name, and copy a sentinel")
+        elif not isinstance(value, (CodeType, ModuleType)):
+            return reduce_memory(value)
+        from ferrule.actor._script import reduce_from_script
+
+        if self._namespaces is None:
+            self._namespaces = {}
+        return reduce_from_script(value, self._namespaces)
 
 
 def _dump(value: object, buffers: list[PickleBuffer] | None) -> bytes:

@@ -27,8 +27,12 @@ def _close_inherited() -> None:
 
 
 def _leave_terminal() -> None:
-    """In a background group of the client's terminal, a proc that opened it would be stopped."""
+    """In a background group of the client's terminal, a proc that opened it would be stopped.
+
+    Without a terminal the agent stays in the client's session, which the kernel schedules as one.
+    """
     try:
+        os.close(os.open("/dev/tty", os.O_RDONLY | os.O_NONBLOCK))
         os.setpgid(0, os.getpgid(os.getppid()))
         os.setsid()
     except OSError:

@@ -4,6 +4,7 @@ It loads the Ferrule that it is part of, and the matching cloudpickle, without p
 that holds them on the path: that may be another Python's site-packages.
 """
 
+import gc
 import os
 import sys
 
@@ -23,9 +24,13 @@ def main() -> None:
         del sys.path[0]
     finder = _Finder()
     sys.meta_path.insert(0, finder)  # type: ignore[arg-type]
-    if sys.argv[1] == "proc":
-        from ferrule.alloc._proc_main import run_proc
+    # Imports make no garbage, and looking for it is a tenth of the time to start and to exit.
+    gc.disable()
+    from ferrule.alloc._proc_main import run_proc
 
+    gc.freeze()
+    gc.enable()
+    if sys.argv[1] == "proc":
         run_proc(finder.homes)
     else:
         from ferrule.alloc._agent_main import run_agent

@@ -37,14 +37,31 @@ def _take_path(path: list[str], prefixes: tuple[str, str] | None) -> None:
         sys.path[:0] = ours
 
 
-def _collect_logging() -> None:
+def _collect_logging(logging: Any) -> None:
     """Through the handler of last resort, so that the user's own `basicConfig` still works."""
-    import logging
-
     logging.getLogger().setLevel(logging.INFO)
     if logging.lastResort is not None:
         logging.lastResort.setLevel(logging.NOTSET)
         logging.lastResort.setFormatter(logging.Formatter(logging.BASIC_FORMAT))
+
+
+class _AwaitLogging:
+    """An import hook, since importing `logging` up front would add 12 ms to every proc."""
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> object:
+        if name != "logging":
+            return None
+        others = (finder.find_spec(name, None) for finder in sys.meta_path if finder is not self)  # type: ignore[comparison-overlap]
+        spec: Any = next(filter(None, others))
+        execute = spec.loader.exec_module
+
+        def execute_and_collect(module: Any) -> None:
+            execute(module)
+            if module.__name__ == name:
+                _collect_logging(module)
+
+        spec.loader.exec_module = execute_and_collect
+        return spec
 
 
 def run_proc(homes: list[str]) -> None:
@@ -57,5 +74,8 @@ def run_proc(homes: list[str]) -> None:
         os.chdir(config["cwd"])
     except OSError as error:
         print(f"ferrule: staying in {os.getcwd()}: {error}", file=sys.stderr)
-    _collect_logging()
+    if "logging" in sys.modules:
+        _collect_logging(sys.modules["logging"])
+    else:
+        sys.meta_path.insert(0, _AwaitLogging())  # type: ignore[arg-type]
     proc.serve()

@@ -1,5 +1,6 @@
 """No orphans and no litter, however things end."""
 
+import errno
 import gc
 import os
 import signal
@@ -214,3 +215,19 @@ def test_descriptors_and_threads_return_to_where_they_began(host, proc):
     until(lambda: within(count(), here))
     until(lambda: within(watcher.run.call_one(count).get(LONG), there))
     watcher.stop().get(LONG)
+
+
+def test_a_proc_that_reads_the_clients_terminal_is_not_suspended(programs):
+    source = """
+        os.close(os.open(os.ttyname(0), os.O_RDWR))
+        os.close(os.open("/dev/tty", os.O_RDWR))
+        worker = this_host().spawn_procs().spawn("worker", Worker)
+        print(repr(worker.run.call_one(lambda: open("/dev/tty").read(1)).exception().exception))
+    """
+    ours, theirs = os.openpty()
+    try:
+        out, _ = programs.run(source, stdin=theirs, start_new_session=True)
+    finally:
+        os.close(ours)
+        os.close(theirs)
+    assert out.startswith(f"OSError({errno.ENXIO},")

@@ -1,7 +1,9 @@
 """Where classes come from, and what procs inherit."""
 
 import ast
+import dis
 import glob
+import inspect
 import os
 import shutil
 import subprocess
@@ -18,6 +20,8 @@ from ferrule.actor import (
     setup_torch_elastic_env,
     setup_torch_elastic_env_async,
 )
+from ferrule.actor._code import nested
+from ferrule.actor._script import NEWEST, global_names
 from ferrule.alloc import LocalAllocator, ProcessAllocator
 
 UNGUARDED = """
@@ -45,6 +49,66 @@ def test_classes_from_main_need_no_guard_and_show_their_source(programs, file):
     assert (out.count("main runs"), err) == (1, "")
     assert "return helper(x)" in out
     assert "return FACTOR // x  # the line that fails" in out
+
+
+PLAIN_CODE = """
+    import xml.dom.minicompat
+    unused, calls = open(os.devnull), 0
+    class Box:
+        "Holds one value."
+        kind = "box"
+        def __init__(self, value): self.value = value
+    def factorial(n: int = 4, *, times=1) -> int:
+        global calls
+        calls += 1
+        return times if n < 2 else n * factorial(n - 1, times=times)
+    def adder(k): return lambda x: x + k
+    add_two = adder(2)
+    class Plain(Worker):
+        def __init__(self):
+            super().__init__(5)
+            self.unused = xml.dom.minicompat.__name__
+        @endpoint
+        def work(self, box):
+            facts = factorial(), calls, add_two(self.total), self.unused, factorial.__annotations__
+            return Box([*facts, type(box) is Box, box.kind, Box.__doc__])
+    def loaded(): return "cloudpickle" in sys.modules
+    plain = this_host().spawn_procs().spawn("plain", Plain)
+    box = plain.work.call_one(Box(0)).get()
+    print(type(box) is Box, box.value, loaded(), plain.run.call_one(loaded).get())
+"""
+
+
+@pytest.mark.parametrize(
+    "extra",
+    [
+        "class Extra: size = property(lambda self: 1)",
+        "class Extra: __slots__ = ('size',)",
+        "import dataclasses; Extra = dataclasses.make_dataclass('Extra', [('size', int, 1)])",
+        "import typing; Extra = typing.TypeVar('Extra')",
+    ],
+    ids=["property", "slots", "dataclass", "TypeVar"],
+)
+def test_plain_code_needs_no_cloudpickle_and_mixes_with_code_that_does(programs, extra):
+    more = f"""    {extra}
+    print(plain.run.call_one(lambda: Extra.__name__).get(), loaded())
+    box = plain.work.call_one(Box(0)).get()
+    print(type(box) is Box, box.value[5])
+    """
+    out, _ = programs.run(PLAIN_CODE + more, file="script.py")
+    hints = {"n": int, "return": int}
+    facts = [24, 4, 7, "xml.dom.minicompat", hints, True, "box", "Holds one value."]
+    loaded = sys.version_info[:2] > NEWEST
+    assert out.splitlines() == [f"True {facts} {loaded} {loaded}", "Extra True", "True True"]
+
+
+@pytest.mark.skipif(sys.version_info[:2] > NEWEST, reason="this bytecode is left to cloudpickle")
+def test_the_globals_that_code_uses_are_those_that_dis_finds():
+    many = "def f():\n global a, b\n a = " + "+".join(f"g{n}.x" for n in range(400)) + "\n del b"
+    for source in (many, inspect.getsource(textwrap)):
+        code = compile(source, "source", "exec")
+        found = [i for part in nested(code) for i in dis.get_instructions(part)]
+        assert global_names(code) == [i.argval for i in found if i.opname.endswith("_GLOBAL")]
 
 
 CELLS = [
