@@ -74,6 +74,8 @@ def test_a_project_can_allow_a_finding(audit, tmp_path):
     assert "libtorch.so" in allowing("needed", "other/*", 1)
     assert "libtorch.so" in allowing("rpath", "*", 1)
     assert "Did you mean 'needed'" in allowing("neded", "*", 2)
+    config.write_text("[tool.ferule]\nstrict = true")
+    assert "sets nothing in [tool.ferrule]" in audit(wheel, "--config", config, status=1)
 
 
 def test_repeats_are_grouped_to_fit_a_screen(audit, tmp_path):

@@ -27,6 +27,8 @@ def run(args: argparse.Namespace) -> int:
         raise UsageError("--json and --markdown were both given.", "Choose one.")
     config = load_config(args.config) if args.config else Config()
     check_allowances(config.allow)
+    if args.config and config == Config():
+        print(plain(f"note: {args.config} sets nothing in [tool.ferrule]"), file=sys.stderr)
     show = render_markdown if args.markdown else render
     results, status = [], 0
     for path in args.wheels:
