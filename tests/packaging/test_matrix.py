@@ -148,14 +148,27 @@ def test_counts_and_reports(matrix, tmp_path):
         (PASSES + "def test_a(): import os; os.abort()", [], "killed"),
         (PASSES + "import atexit, os; atexit.register(os._exit, 3)", [], "status 3"),
         (PASSES + "def test_a(): import time; time.sleep(99)", ["--timeout=2"], "did not finish"),
-        (PASSES, ["--pytest-args=-o pythonpath=."], "not the wheel"),
+        (f"import sys; sys.modules['demo'] = __import__('source')\n{PASSES}", [], "not the wheel"),
     ],
 )
 def test_a_cell_fails_as_a_whole(source, arguments, said, matrix):
-    (matrix.project / "pytest.ini").touch()
-    (matrix.project / "demo.py").write_text("VERSION = '1.0'")
+    (matrix.project / "tests/source.py").write_text("VERSION = '1.0'")
     assert said in matrix(source, *arguments, status=1)["cells"][0]["problem"]
     assert said in ElementTree.parse(matrix.out / "junit.xml").find(".//error").get("message")
+
+
+@pytest.mark.slow
+def test_a_suite_with_several_conftests_and_its_sources_on_the_path(matrix):
+    (matrix.project / "pytest.ini").write_text("[pytest]\npythonpath = src\n")
+    for name, text in {
+        "src/demo.py": "VERSION = 'source'",
+        "tests/conftest.py": "import demo",
+        "tests/inner/conftest.py": "",
+        "tests/inner/test_inner.py": PASSES,
+    }.items():
+        (matrix.project / name).parent.mkdir(exist_ok=True)
+        (matrix.project / name).write_text(text)
+    assert matrix(PASSES)["cells"][0]["passed"] == 2
 
 
 @pytest.mark.slow

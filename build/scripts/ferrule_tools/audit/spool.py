@@ -19,13 +19,13 @@ class Layout:
     """Where an ELF file is likely to keep its tables and its code, judging by its first chunk."""
 
     def __init__(self, first: bytes) -> None:
-        self._tables: list[tuple[int, float]] = [(0, float("inf"))]
+        self._tables: list[tuple[int, float]] = [(0, _HEAD)]
         self._code: list[tuple[int, float]] = []
         try:
             header = Header(io.BytesIO(first))
         except ElfError:  # the program headers were moved to the end, or the file is broken
             return
-        self._tables = [(0, _HEAD), (header.sections_at or 1 << 64, float("inf"))]
+        self._tables.append((header.sections_at or 1 << 64, float("inf")))
         # The dynamic section is writable, and so are the segments to which patchelf moves tables.
         for segment in header.of_type(PT_LOAD)[:64]:
             span = (segment.offset, segment.offset + segment.size)

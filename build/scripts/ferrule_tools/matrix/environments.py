@@ -34,7 +34,9 @@ class Environment:
 
     def variables(self) -> dict[str, str]:
         """Ours, without whatever would let another Python's packages or options in."""
-        foreign = ("PYTHONPATH", "PYTHONHOME", "PYTEST_ADDOPTS", "PYTEST_PLUGINS", "VIRTUAL_ENV")
+        foreign = ["PYTHONPATH", "PYTHONHOME", "PYTEST_ADDOPTS", "PYTEST_PLUGINS", "VIRTUAL_ENV"]
+        # uv compiles nothing, so with this set every process of every test would compile anew.
+        foreign.append("PYTHONDONTWRITEBYTECODE")
         env = {key: value for key, value in os.environ.items() if key not in foreign}
         path = os.pathsep.join([str(self.executable.parent), env.get("PATH", os.defpath)])
         return {**env, "PATH": path, "PYTHONNOUSERSITE": "1"}

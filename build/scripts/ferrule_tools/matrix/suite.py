@@ -57,8 +57,7 @@ class Suite:
             }
             command: list[str | Path] = [env.executable, "-m", "pytest", self.tests, "-q"]
             command += ["-p", PLUGIN, "-p", "no:cacheprovider", f"--junitxml={junit}"]
-            # `append` keeps a source tree beside the tests from hiding the installed wheel.
-            command += ["--import-mode=append", "--continue-on-collection-errors", *self.arguments]
+            command += ["--continue-on-collection-errors", *self.arguments]
             variables = {**env.variables(), **(mixed or {})}
             variables["FERRULE_MATRIX_ORDERS"] = json.dumps(orders)
             start, ending = time.monotonic(), ""

@@ -13,6 +13,35 @@ _ORDERS = json.loads(os.environ["FERRULE_MATRIX_ORDERS"])
 _left_out: Counter[str] = Counter()
 _outcomes: dict[str, str] = {}
 _skips: Counter[str] = Counter()
+_PREFIX = Path(sys.prefix).resolve()
+_PACKAGES = {module.partition(".")[0] for module in _ORDERS["modules"]}
+
+
+def _put_sources_last() -> None:
+    """pytest puts a project's folders first on sys.path, where its sources would hide the wheel.
+
+    `--import-mode=append` would do this too, but fails on a suite with two conftest.py files.
+    """
+    sys.path.sort(
+        key=lambda entry: (
+            _PREFIX not in Path(entry).resolve().parents
+            and any(Path(entry, name + end).exists() for name in _PACKAGES for end in ("", ".py"))
+        )
+    )
+
+
+class _BeforeImport:
+    @staticmethod
+    def find_spec(name: str, *_: object) -> None:
+        if name in _PACKAGES:
+            _put_sources_last()
+
+
+sys.meta_path.insert(0, _BeforeImport)
+
+
+def pytest_collection_finish() -> None:
+    _put_sources_last()  # for the processes that tests start
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -57,7 +86,6 @@ def _record(report: Any) -> None:
 
 def pytest_sessionfinish() -> None:
     files = (getattr(sys.modules.get(name), "__file__", None) for name in _ORDERS["modules"])
-    prefix = Path(sys.prefix).resolve()
-    strays = [file for file in files if file and prefix not in Path(file).resolve().parents]
+    strays = [file for file in files if file and _PREFIX not in Path(file).resolve().parents]
     summary = {"outcomes": _outcomes, "skips": _skips, "left_out": _left_out, "strays": strays}
     Path(_ORDERS["summary"]).write_text(json.dumps(summary))
