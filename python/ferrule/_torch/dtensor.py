@@ -83,6 +83,19 @@ def _split(placement: Any, ndim: int) -> Split:
     )
 
 
+def _check_order(tensor: Any) -> None:
+    """Newer torch can record, beside the placements, that they apply in another order."""
+    spec = tensor._spec
+    if not getattr(spec, "use_strided_shard_as_shard_order", False):
+        for entry in getattr(spec, "shard_order", None) or ():
+            dims = getattr(entry, "mesh_dims", ())
+            if len(dims) > 1 and list(dims) != sorted(dims):
+                raise FerruleValueError(
+                    f"The DTensor is sharded in a special order, {spec.shard_order}, which its "
+                    "placements do not show. Call redistribute() first."
+                )
+
+
 def _chunk(length: int, parts: int, index: int, balanced: bool) -> tuple[int, int]:
     if balanced:
         size, extra = divmod(length, parts)
@@ -135,6 +148,7 @@ def shard_of(tensor: Any, meshes: dict[int, Any]) -> Shard:
     ranks, mesh_shape, coordinate, shard.world = meshes[id(mesh)]
     shape = shard.shape = tuple(tensor.shape)
     splits = tuple(_split(placement, len(shape)) for placement in tensor.placements)
+    _check_order(tensor)
     split_dims = tuple(dim for dim, split in enumerate(splits) if split)
     shard.layout, shard.group = (mesh_shape, splits), (ranks, mesh_shape, split_dims)
     shard.count = 1

@@ -27,6 +27,7 @@ from ferrule.store._errors import (
 )
 from ferrule.store._lifecycle import initialize, shutdown
 from ferrule.store._slices import LocalShard, TensorSlice
+from ferrule.store._spmd import initialize_spmd
 from ferrule.store._strategy import HostStrategy, LocalRankStrategy, Strategy
 from ferrule.store._tracker import LatencyTracker, Record
 
@@ -54,6 +55,7 @@ __all__ = [
     "get_batch",
     "get_state_dict",
     "initialize",
+    "initialize_spmd",
     "keys",
     "latest",
     "put",

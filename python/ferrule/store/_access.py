@@ -44,6 +44,11 @@ class Mapped:
         #: The offsets of the large extents whose pages this process has faulted in.
         self.written: set[int] = set()
 
+    def __del__(self) -> None:
+        # Unmapping lets go of the GIL. A daemon thread that does so inside native code, such as
+        # the view's destructor, aborts an interpreter that is exiting. So the mapping goes last.
+        del self.view
+
 
 class Access:
     """One call's use of the volumes. Add copies that all go one way, then `run` them."""

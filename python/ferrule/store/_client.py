@@ -35,6 +35,9 @@ if TYPE_CHECKING:
     from ferrule.store._registry import StoreInfo
     from ferrule.store._tracker import Trace
 
+#: Each keeps a segment alive.
+_MOST_SPARES = 4
+
 _clients: dict[str, Client] = {}
 #: By store: this process's last call of initialize or shutdown.
 _turns: dict[str, Future[None]] = {}
@@ -50,7 +53,7 @@ class Client:
         #: By segment. The controller says when to forget one.
         self.memory: dict[int, Memory] = {}
         #: Room for the next small put, by volume asked for and size class.
-        self.spares: dict[tuple[int, int], Location] = {}
+        self._spares: dict[tuple[int, int], Location] = {}
         #: The tickets of views that have been collected.
         self.released: list[int] = []
         self.bytes_read = self.bytes_written = self.message_bytes = self.round_trips = 0
@@ -133,6 +136,20 @@ class Client:
         with self.lock:
             self._tickets += 1
             return self._tickets
+
+    def take_spare(self, kind: tuple[int, int]) -> Location | None:
+        with self.lock:
+            return self._spares.pop(kind, None)
+
+    def keep_spare(self, kind: tuple[int, int], spare: Location) -> tuple[int, int] | None:
+        """Gives the kind of one that must go back to make room."""
+        with self.lock:
+            self._spares[kind] = spare
+            if len(self._spares) <= _MOST_SPARES:
+                return None
+            oldest = next(iter(self._spares))
+            del self._spares[oldest]
+            return oldest
 
     def volume_for(self, rank: int) -> int:
         volume = self._volumes.get(rank)
@@ -246,6 +263,8 @@ def _resume(client: Client, turn: Future[None]) -> None:
 def _finish_changes() -> None:
     for name in list(_clients):
         settle(unfinished_changes(name), None if grace_period() >= 1 else 0)
+    for client in list(_clients.values()):
+        client.memory.clear()
 
 
 def _after_fork() -> None:

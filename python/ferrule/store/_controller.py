@@ -37,8 +37,9 @@ class Controller(Actor):
         intake = self._intake = Intake(directory)
         handlers: list[Callable[..., Any]] = [
             *(directory.open, directory.latest, directory.exists, directory.keys),
-            *(directory.delete, directory.stats),
+            *(directory.delete, self.stats),
             *(intake.reserve, intake.refused, intake.commit, intake.commit_spare),
+            intake.return_spare,
         ]
         self._handlers = {handler.__name__: handler for handler in handlers}
         #: Messages, volumes' answers, deaths and deadlines each come on a thread of their own.
@@ -76,6 +77,12 @@ class Controller(Actor):
         self._directory.abandon_reads(session)
         self._intake.abandon_writes(session)
         self._directory.news += self._waiting
+
+    def stats(self, session: Session) -> dict[str, Any]:
+        stats = self._directory.stats()
+        for row, volume in zip(stats["volumes"], self._volumes, strict=True):
+            row.update(host=volume.hostname, pid=volume.pid)
+        return stats
 
     @endpoint
     def finish(self, message: bytes) -> None:

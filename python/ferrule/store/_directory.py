@@ -164,10 +164,9 @@ class Directory:
             if key in self.rounds and self.rounds[key].in_step():
                 del self.rounds[key]
 
-    def stats(self, session: Session) -> dict[str, Any]:
+    def stats(self) -> dict[str, Any]:
         volumes = [
             {
-                "name": pool.name,
                 "alive": not pool.lost,
                 "bytes_stored": pool.stored,
                 "bytes_allocated": sum(segment.size for segment in pool.segments),

@@ -129,8 +129,10 @@ class Intake:
             if round <= write.rounds.committed:
                 return write, [False] * len(offers)
         history = self._directory.histories.get(key, _NO_HISTORY)
-        if label is not None and history.is_past(label) and history.is_late_replica(label, seat):
-            return write, [False] * len(offers)
+        if label is not None and history.is_past(label):
+            empty = not any(claim and claim[0] and claim[2] for _, _, claim in offers)
+            if history.is_late_replica(label, seat) or (empty and history.find(label)):
+                return write, [False] * len(offers)
         self._check_label(key, label)
         draft = write.draft = history.drafts.get((label, round)) or Draft(label, round, sharding)
         draft.check(key, layout, offers)
@@ -256,6 +258,9 @@ class Intake:
         pool.fill(extent, nbytes)
         self._publish(key, label, [Part(extent, table, None, session)])
         return self._spare(session, volume, nbytes)
+
+    def return_spare(self, session: Session, kind: tuple[int, int]) -> None:
+        free(session.spares.pop(kind))
 
     def abort(self, session: Session, ticket: int, touched: bool = True) -> None:
         """If the writer knew where its memory is, bytes may yet arrive there: it is not reused."""

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 from ferrule._errors import FerruleTypeError, FerruleValueError
 from ferrule._settings import size
 from ferrule.actor import ProcMesh, this_host
@@ -17,9 +19,12 @@ from ferrule.store._volume import Volume, VolumeInfo
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable, Sequence
+    from collections.abc import Callable
 
     from ferrule._future import Future
+
+#: For each store that all ranks started together: how they stop it together.
+collective_stops: dict[str, Callable[[], None]] = {}
 
 
 class Options:
@@ -72,16 +77,12 @@ def initialize(
 
     def start() -> None:
         if mesh is None:
-            procs = volume_procs(store_name, volumes)
-            assemble(options, [procs], [procs])
+            procs = this_host().spawn_procs({"volumes": volumes}, name=f"{store_name}-volume")
+            assemble(options, procs, [procs])
         else:
-            assemble(options, [mesh.flatten("volumes").slice(volumes=slice(volumes))], [])
+            assemble(options, mesh.flatten("volumes").slice(volumes=slice(volumes)), [])
 
     return in_turn(store_name, start)
-
-
-def volume_procs(name: str, count: int) -> ProcMesh:
-    return this_host().spawn_procs({"volumes": count}, name=f"{name}-volume")
 
 
 def in_turn(name: str, work: Callable[[], None]) -> Future[None]:
@@ -97,15 +98,15 @@ def in_turn(name: str, work: Callable[[], None]) -> Future[None]:
     return future
 
 
-def assemble(options: Options, meshes: Sequence[ProcMesh], owned: list[ProcMesh]) -> None:
-    """Puts a volume in each proc of `meshes`. On failure, leaves nothing running."""
+def assemble(options: Options, mesh: ProcMesh, owned: list[ProcMesh]) -> None:
+    """Puts a volume in each proc of `mesh`. On failure, leaves nothing running."""
     name, actors = options.name, []
     try:
         stores = registry().get()
         if not isinstance(stores.find.call_one(name).get(), StoreInfo):
             owned.insert(0, this_host().spawn_procs(name=f"{name}-controller"))
-            actors = [mesh.spawn(f"{name}-volume", Volume) for mesh in meshes]
-            volumes = _describe(actors)
+            actors.append(mesh.spawn(f"{name}-volume", Volume))
+            volumes = _describe(actors[0])
             controller = owned[0].spawn(
                 f"{name}-controller", Controller, volumes, options.capacity, options.keep
             )
@@ -122,13 +123,8 @@ def assemble(options: Options, meshes: Sequence[ProcMesh], owned: list[ProcMesh]
         raise
 
 
-def _describe(actors: list[Volume]) -> list[VolumeInfo]:
-    volumes: list[VolumeInfo] = []
-    for mesh, reply in [(mesh, mesh.describe.call()) for mesh in actors]:
-        for point, (proc, place, host, user, socket) in reply.get():
-            name = f"volume {len(volumes)} ({place})"
-            volumes.append(VolumeInfo(mesh.slice(**point), proc, name, host, user, socket))
-    return volumes
+def _describe(mesh: Volume) -> list[VolumeInfo]:
+    return [VolumeInfo(mesh.slice(**at), *facts) for at, facts in mesh.describe.call().get()]
 
 
 def _stop(volumes: list[Volume], procs: list[ProcMesh]) -> None:
@@ -140,11 +136,11 @@ def _stop(volumes: list[Volume], procs: list[ProcMesh]) -> None:
 def shutdown(store_name: str = DEFAULT_NAME) -> Future[None]:
     """Ends the store and frees its memory. Views stay valid, and a mesh that was given goes on."""
     check_name(store_name)
+    return in_turn(store_name, collective_stops.pop(store_name, partial(dismantle, store_name)))
 
-    def stop() -> None:
-        store = registry().get().remove.call_one(store_name).get()
-        if not isinstance(store, StoreInfo):
-            raise no_store(store_name, store)
-        _stop([volume.actor for volume in store.volumes], store.procs)
 
-    return in_turn(store_name, stop)
+def dismantle(name: str) -> None:
+    store = registry().get().remove.call_one(name).get()
+    if not isinstance(store, StoreInfo):
+        raise no_store(name, store)
+    _stop([volume.actor for volume in store.volumes], store.procs)

@@ -74,7 +74,7 @@ class _Put:
         kind = spare = None
         if len(packages) == 1 and packages[0].sharding is None:
             kind = volume, size_class(packages[0].parts[0].nbytes)
-            spare = client.spares.pop(kind, None)
+            spare = client.take_spare(kind)
         if spare is None:
             spare = yield from self._reserve_and_commit(volume)
         else:
@@ -83,8 +83,8 @@ class _Put:
                 trace.end("metadata")
             yield from self._write([(key, packages[0].parts[0], spare)])
             spare = yield from client.ask(trace, "commit_spare", volume, key, label, nbytes, table)
-        if kind is not None and spare is not None:
-            client.spares[kind] = spare
+        if kind and spare and (oldest := client.keep_spare(kind, spare)):
+            yield from client.ask(trace, "return_spare", oldest)
         if trace:
             trace.end("commit")
 

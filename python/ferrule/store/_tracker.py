@@ -43,7 +43,7 @@ class Record(NamedTuple):
 
     @property
     def gbps(self) -> float:
-        """Gigabytes a second."""
+        """The phase's bytes over its time, in gigabytes a second."""
         return _rate(self.bytes, self.seconds)
 
 

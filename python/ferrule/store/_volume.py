@@ -14,7 +14,7 @@ from time import sleep
 from typing import NamedTuple
 
 from ferrule._native import segment
-from ferrule.actor import Actor, endpoint, this_proc
+from ferrule.actor import Actor, current_rank, endpoint, this_proc
 from ferrule.actor._job import start_thread
 from ferrule.buffer import RDMABuffer, host_id
 from ferrule.store import _sharing
@@ -33,11 +33,17 @@ _STEP = 256 << 20
 class VolumeInfo(NamedTuple):
     actor: Volume
     proc: ProcMesh
-    #: For messages.
-    name: str
+    rank: int
+    hostname: str
+    pid: int
+    #: Equal for processes that can share memory.
     host: str
     user: int
     socket: str
+
+    @property
+    def name(self) -> str:
+        return f"volume {self.rank} (pid {self.pid} on {self.hostname})"
 
 
 class Volume(Actor):
@@ -64,9 +70,9 @@ class Volume(Actor):
             return os.dup(self._segments[id][0])
 
     @endpoint
-    def describe(self) -> tuple[ProcMesh, str, str, int, str]:
-        place = f"pid {os.getpid()} on {os.uname().nodename}"
-        return this_proc(), place, host_id(), os.geteuid(), self._socket
+    def describe(self) -> tuple[ProcMesh, int, str, int, str, int, str]:
+        place = current_rank().rank, os.uname().nodename, os.getpid()
+        return this_proc(), *place, host_id(), os.geteuid(), self._socket
 
     @endpoint
     def create(self, sizes: list[tuple[int, int]]) -> str:

@@ -1,0 +1,142 @@
+"""One store for ranks that torchrun has already started."""
+
+from __future__ import annotations
+
+import atexit
+import os
+import sys
+from contextlib import suppress
+
+from ferrule._errors import FerruleError, FerruleTimeoutError
+from ferrule.actor import Actor, SupervisionError, endpoint, get_or_spawn_controller
+from ferrule.actor._job import job
+from ferrule.store import _lifecycle
+from ferrule.store._checks import DEFAULT_NAME
+from ferrule.store._errors import StoreError, listing
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+    from ferrule._future import Future
+    from ferrule.actor import Port, ProcMesh
+    from ferrule.store._strategy import Strategy
+
+#: A rank that exits takes its volume along, so it first gives the others this long to finish. It
+#: is short because a rank may be exiting with an error that the others are waiting on.
+_SECONDS_AT_EXIT = 30.0
+#: By store: how often this process has started it.
+_starts: dict[str, int] = {}
+
+
+class Meetings(Actor):
+    """In rank 0. Each topic is met on once, and has one outcome."""
+
+    def __init__(self) -> None:
+        self._arrived: dict[str, dict[int, Port[None]]] = {}
+        self._outcomes: dict[str, Exception | None] = {}
+        self._listeners: dict[str, list[Port[Exception | None]]] = {}
+
+    @endpoint(explicit_response_port=True)
+    def meet(self, port: Port[None], topic: str, rank: int, size: int) -> None:
+        arrived = self._arrived.setdefault(topic, {})
+        arrived[rank] = port
+        if len(arrived) == size:
+            # Rank 0 last, since it may exit as soon as it hears.
+            for waiter in sorted(arrived, reverse=True):
+                arrived[waiter].send(None)
+
+    @endpoint
+    def absent(self, topic: str, size: int) -> list[int]:
+        return sorted(set(range(size)) - self._arrived[topic].keys())
+
+    @endpoint
+    def announce(self, topic: str, outcome: Exception | None) -> None:
+        self._outcomes[topic] = outcome
+        for port in self._listeners.pop(topic, ()):
+            port.send(outcome)
+
+    @endpoint(explicit_response_port=True)
+    def hear(self, port: Port[Exception | None], topic: str) -> None:
+        if topic in self._outcomes:
+            port.send(self._outcomes[topic])
+        else:
+            self._listeners.setdefault(topic, []).append(port)
+
+
+class _Ranks:
+    """The life of one store, as one rank sees it."""
+
+    def __init__(self, options: _lifecycle.Options, mesh: ProcMesh, timeout: float) -> None:
+        self._options, self._mesh, self._timeout = options, mesh, timeout
+        self._rank, self._pid = job().point.rank, os.getpid()
+        self._start = _starts[options.name] = _starts.get(options.name, 0) + 1
+
+    def _topic(self, call: str) -> str:
+        return f"{call} {self._options.name} {self._start}"
+
+    def _meet(self, call: str, timeout: float) -> Meetings:
+        meetings = get_or_spawn_controller("ferrule.store.meetings", Meetings).get()
+        topic, size = self._topic(call), len(self._mesh)
+        try:
+            meetings.meet.call_one(topic, self._rank, size).get(timeout)
+        except FerruleTimeoutError:
+            absent = listing(map(str, meetings.absent.call_one(topic, size).get()))
+            raise FerruleTimeoutError(
+                f"After {timeout:g} s these ranks have not called {call}(): {absent}. Every rank "
+                "must call it."
+            ) from None
+        return meetings
+
+    def _together(self, call: str, work: Callable[[], None]) -> None:
+        """Once all have come, rank 0 does the work and all get its outcome."""
+        meetings, topic = self._meet(call, self._timeout), self._topic(call)
+        outcome: Exception | None = None
+        if self._rank == 0:
+            try:
+                work()
+            except FerruleError as error:
+                outcome = error
+            meetings.announce.call_one(topic, outcome).get()
+        else:
+            try:
+                outcome = meetings.hear.call_one(topic).get()
+            except SupervisionError as error:
+                if call != "shutdown":
+                    outcome = StoreError(f"Rank 0 ended before it had started the store. {error}")
+        if outcome is not None:
+            raise outcome
+
+    def start(self) -> None:
+        options = self._options
+        self._together("initialize_spmd", lambda: _lifecycle.assemble(options, self._mesh, []))
+        _lifecycle.collective_stops[options.name] = self._stop
+        atexit.register(self._linger)
+
+    def _stop(self) -> None:
+        atexit.unregister(self._linger)
+        self._together("shutdown", lambda: _lifecycle.dismantle(self._options.name))
+
+    def _linger(self) -> None:
+        if self._pid == os.getpid() and getattr(sys, "last_value", None) is None:
+            with suppress(FerruleError):
+                self._meet("shutdown", min(self._timeout, _SECONDS_AT_EXIT))
+
+
+def initialize_spmd(
+    strategy: Strategy | None = None,
+    capacity: int | str | None = None,
+    keep: int = 1,
+    *,
+    timeout: float = 300.0,
+    store_name: str = DEFAULT_NAME,
+) -> Future[None]:
+    """Gives the ranks that torchrun started one store, with a volume in each rank.
+
+    Every rank calls it, before any other use of actors, and later `shutdown()`. Each waits up to
+    `timeout` seconds for the others. Across hosts, all need the same `FERRULE_KEY_FILE`.
+    """
+    from ferrule.alloc import join_ranks
+
+    options = _lifecycle.Options(store_name, strategy, capacity, keep)
+    return _lifecycle.in_turn(store_name, _Ranks(options, join_ranks(timeout), timeout).start)
