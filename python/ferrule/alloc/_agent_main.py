@@ -5,7 +5,6 @@ from __future__ import annotations
 import _signal  # type: ignore[import-not-found]
 import os
 
-from ferrule._native.channel import adopt_orphans
 from ferrule.actor._job import job
 from ferrule.alloc._children import ProcessAgent
 from ferrule.alloc._launch import AGENT_INBOX, LIFELINE, read_config
@@ -41,7 +40,6 @@ def _leave_terminal() -> None:
 
 def serve(config: dict[str, Any], lifeline: int = LIFELINE) -> None:
     """Serves until the lifeline closes or a signal says to end, and leaves nothing behind."""
-    adopt_orphans()
     os.set_inheritable(lifeline, False)
     woken, wake = os.pipe2(os.O_CLOEXEC | os.O_NONBLOCK)
     _signal.set_wakeup_fd(wake, warn_on_full_buffer=False)

@@ -1,7 +1,8 @@
 """The agent whose procs are child processes.
 
 It adopts every orphan below it, so nothing that a proc starts can outlive that proc, not even a
-daemon in a session of its own.
+daemon in a session of its own. Where it cannot adopt, as under qemu-user, it finds them by a mark
+in their environment, and misses a daemon that has dropped that.
 """
 
 from __future__ import annotations
@@ -12,13 +13,14 @@ import sys
 from _heapq import heappop, heappush
 from time import monotonic, sleep
 
+from ferrule._native.channel import adopt_orphans
 from ferrule.actor._job import job
 from ferrule.alloc._agent import Agent, Record
 from ferrule.alloc._launch import command, describe_status, job_config, launch
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable
+    from collections.abc import Callable, Iterable
     from typing import Any
 
 _SIGKILL, _SIGTERM = 9, 15
@@ -51,6 +53,11 @@ def _children() -> list[int]:
     return [int(p) for p, stat in stats if stat and int(stat.rpartition(b")")[2].split()[1]) == me]
 
 
+def _bears_mark(pid: int, records: Iterable[Record]) -> bool:
+    environ = set(_read(f"/proc/{pid}/environ").split(b"\0"))
+    return any(f"{_MARK}={record.id}".encode() in environ for record in records)
+
+
 class ProcessAgent(Agent):
     """Its endpoints run on the actor's thread, and `watch` on the main one."""
 
@@ -63,6 +70,11 @@ class ProcessAgent(Agent):
         self._pipes: dict[int, tuple[Record, int]] = {}
         self._output = select.epoll()
         self._timers: list[tuple[float, int, Callable[[], object]]] = []
+        try:
+            adopt_orphans()
+            self._adopts = True
+        except OSError:
+            self._adopts = False
 
     def launch(self, record: Record, surroundings: dict[str, Any]) -> None:
         here, own = job(), self._config
@@ -204,19 +216,29 @@ class ProcessAgent(Agent):
         self.note_end(record, f"its proc ({where}) {how}", signal, code)
         self._dying.append(record)
 
+    def _orphans(self) -> list[int]:
+        """The processes below this one that no living proc accounts for."""
+        if not self._adopts:
+            everyone = (int(name) for name in os.listdir("/proc") if name.isdigit())
+            return [pid for pid in everyone if _bears_mark(pid, self._dying)]
+        living = [record for record, _ in self._alive.values()]
+        return [
+            pid
+            for pid in _children()
+            if not (
+                pid in self._alive or os.getpgid(pid) in self._alive or _bears_mark(pid, living)
+            )
+        ]
+
     def _kill_orphans(self) -> bool:
-        """Kills the adopted processes that no living proc accounts for. Says if there were any."""
-        marks = {f"{_MARK}={record.id}".encode() for record, _ in self._alive.values()}
+        """Says if there were any."""
         found = False
-        for pid in _children():
-            if pid in self._alive or os.getpgid(pid) in self._alive:
-                continue
-            if marks.isdisjoint(_read(f"/proc/{pid}/environ").split(b"\0")):
-                try:
-                    os.kill(pid, _SIGKILL)
-                    found = True
-                except PermissionError:
-                    pass
+        for pid in self._orphans():
+            try:
+                os.kill(pid, _SIGKILL)
+                found = True
+            except (PermissionError, ProcessLookupError):
+                pass
         return found
 
     def kill_everything(self) -> None:
@@ -224,6 +246,7 @@ class ProcessAgent(Agent):
         self.lock.acquire()
         for pid in self._alive:
             _kill(-pid, _SIGKILL)
+        self._dying += [record for record, _ in self._alive.values()]
         self._alive.clear()
         deadline = monotonic() + 10
         while self._kill_orphans() and monotonic() < deadline:

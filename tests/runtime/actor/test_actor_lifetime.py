@@ -1,9 +1,11 @@
 """No orphans and no litter, however things end."""
 
+import ctypes
 import errno
 import gc
 import os
 import signal
+import sys
 import threading
 
 import pytest
@@ -99,9 +101,12 @@ def test_stop_ends_an_actor_that_ignores_sigterm_and_its_children(host, configur
         import subprocess
 
         command = ["sleep", "1000"]
-        daemon = subprocess.Popen(command, start_new_session=True, env={"PATH": os.defpath})
+        daemon = subprocess.Popen(command, start_new_session=True, env=environ)
         return os.getpid(), subprocess.Popen(command).pid, daemon.pid
 
+    # PR_GET_CHILD_SUBREAPER. Without it, a daemon is known only by its environment.
+    can_adopt = ctypes.CDLL(None).prctl(37, ctypes.byref(ctypes.c_int()), 0, 0, 0) == 0
+    environ = {"PATH": os.defpath} if can_adopt else None
     configure(stop_timeout=0.1)
     proc = host.spawn_procs(bootstrap=lambda: signal.signal(signal.SIGTERM, signal.SIG_IGN))
     worker = proc.spawn("worker", Worker)
@@ -115,19 +120,36 @@ def test_stop_ends_an_actor_that_ignores_sigterm_and_its_children(host, configur
     assert faults.empty()
 
 
-def test_stopping_a_slice_leaves_the_rest_and_its_daemons(host):
+REFUSING_PYTHON = f"""#!/bin/sh
+[ "$3" = agent ] || exec "{sys.executable}" "$@"
+exec "{sys.executable}" -c '
+import os, runpy, sys
+from ferrule._native import channel
+channel.adopt_orphans = lambda: os.close(-1)
+sys.argv = sys.argv[2:]
+runpy.run_path(sys.argv[0], run_name="__main__")' "$@"
+"""
+
+
+@pytest.mark.parametrize("adoption", ["allowed", "refused"])
+def test_stopping_a_slice_leaves_the_rest_and_its_daemons(tmp_path, adoption):
     def start_daemon():
         import subprocess
 
         script = "sleep 1000 >/dev/null 2>&1 & echo $!"
         return int(subprocess.check_output(["sh", "-c", script], start_new_session=True))
 
-    with host.spawn_procs({"n": 2}) as procs:
+    python = tmp_path / "python"
+    python.write_text(REFUSING_PYTHON)
+    python.chmod(0o755)
+    with ProcessAllocator(python if adoption == "refused" else None).allocate() as hosts:
+        procs = hosts.spawn_procs({"n": 2})
         workers = procs.spawn("workers", Worker)
         daemons = workers.run.call(start_daemon).get(LONG).values()
         procs.slice(n=0).stop().get(LONG)
         assert [is_running(pid) for pid in daemons] == [False, True]
         assert workers.slice(n=1).add.call_one().get(LONG) == 1
+    assert not is_running(daemons[1])
 
 
 def test_procs_die_with_their_agent_and_the_client_can_start_again(programs):
