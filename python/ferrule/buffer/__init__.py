@@ -16,7 +16,7 @@ from ferrule.buffer._errors import (
 from ferrule.buffer._handle import RDMABuffer, TCPBuffer
 from ferrule.buffer._memory import RawMemory
 from ferrule.buffer._owner import host_id, stats
-from ferrule.buffer._paths import is_rdma_available
+from ferrule.buffer._paths import get_rdma_backend, is_ibverbs_available, is_rdma_available
 
 __all__ = [
     "Backend",
@@ -33,7 +33,9 @@ __all__ = [
     "TransferError",
     "TransferTimeoutError",
     "UnavailableError",
+    "get_rdma_backend",
     "host_id",
+    "is_ibverbs_available",
     "is_rdma_available",
     "register_backend",
     "stats",

@@ -38,35 +38,33 @@ class RDMAAction:
     def read_remote(
         self,
         dst: object,
-        buffer: RDMABuffer,
+        src: RDMABuffer,
         offset: int = 0,
         shape: Sequence[int] | None = None,
         strides: Sequence[int] | None = None,
         itemsize: int = 1,
     ) -> RDMAAction:
-        """Adds a read that fills `dst`."""
-        _check_handle(buffer, "read_remote(dst, buffer)")
+        """Adds a read from the buffer `src` that fills `dst`."""
+        _check_handle(src, "read_remote(dst, src), src")
         block, finish = _memory.for_destination(dst)
-        self._add(
-            make_step(buffer, block, False, offset, _memory.strided(shape, strides, itemsize))
-        )
+        self._add(make_step(src, block, False, offset, _memory.strided(shape, strides, itemsize)))
         if finish:
             self._finishes.append(finish)
         return self
 
     def write_remote(
         self,
-        buffer: RDMABuffer,
+        dst: RDMABuffer,
         src: object,
         offset: int = 0,
         shape: Sequence[int] | None = None,
         strides: Sequence[int] | None = None,
         itemsize: int = 1,
     ) -> RDMAAction:
-        """Adds a write of all of `src`."""
-        _check_handle(buffer, "write_remote(buffer, src)")
+        """Adds a write of all of `src` to the buffer `dst`."""
+        _check_handle(dst, "write_remote(dst, src), dst")
         block = _memory.for_source(src)
-        self._add(make_step(buffer, block, True, offset, _memory.strided(shape, strides, itemsize)))
+        self._add(make_step(dst, block, True, offset, _memory.strided(shape, strides, itemsize)))
         self._writes = True
         return self
 
@@ -90,9 +88,9 @@ class RDMAAction:
         return len(self._steps)
 
 
-def _check_handle(buffer: object, call: str) -> None:
+def _check_handle(buffer: object, argument: str) -> None:
     if not isinstance(buffer, RDMABuffer):
         raise FerruleTypeError(
-            f"In {call}, buffer must be an RDMABuffer or TCPBuffer, not {type(buffer).__name__}. "
+            f"In {argument} must be an RDMABuffer or TCPBuffer, not {type(buffer).__name__}. "
             "The destination comes first."
         )

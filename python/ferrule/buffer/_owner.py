@@ -6,7 +6,7 @@ from ferrule._errors import FerruleValueError
 from ferrule._native import transfer
 from ferrule.buffer import _paths, _process, _settings
 from ferrule.buffer._backend import Added, Exposure
-from ferrule.buffer._errors import UnavailableError
+from ferrule.buffer._errors import AbsentError, UnavailableError
 from ferrule.buffer._route import refusal
 
 TYPE_CHECKING = False
@@ -47,19 +47,19 @@ def offer(
 
 
 def _contact(paths: list[Path], forced: str | None) -> Contact:
-    refusals = {}
+    refusals: dict[str, tuple[str, bool]] = {}
     table = None
     try:
         table = transfer.table_descriptor()
     except UnavailableError as error:
-        refusals["local"] = str(error)
+        refusals["local"] = str(error), False
     for path in paths:
         try:
             path.serve()
         except UnavailableError as error:
-            refusals[path.name] = str(error).rstrip(".")
+            refusals[path.name] = str(error).rstrip("."), isinstance(error, AbsentError)
     if forced in refusals:
-        raise refusal(paths[0], refusals[paths[0].name])
+        raise refusal(paths[0], refusals[paths[0].name][0])
     owner = (transfer.process_id(), transfer.host_id(), _process.current.pid, table, *_listener())
     return owner, tuple(refusals.items())
 

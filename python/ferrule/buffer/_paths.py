@@ -130,3 +130,13 @@ def is_rdma_available() -> bool:
     except UnavailableError:
         return False
     return True
+
+
+def is_ibverbs_available() -> bool:
+    """Monarch's name for `is_rdma_available`."""
+    return is_rdma_available()
+
+
+def get_rdma_backend() -> str:
+    """What carries bytes between hosts, in Monarch's words: "ibverbs" or "tcp"."""
+    return "ibverbs" if is_rdma_available() else "tcp"

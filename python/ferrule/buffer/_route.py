@@ -12,8 +12,10 @@ if TYPE_CHECKING:
 
     from ferrule.buffer._paths import Path
 
-    # The arguments of `transfer.Owner`, then the backends that it cannot serve, with the reasons.
-    Contact = tuple[tuple[int, str, int, int | None, str, str | None], tuple[tuple[str, str], ...]]
+    # A backend that the owner cannot serve, with the reason and whether it is merely absent.
+    Refusal = tuple[str, tuple[str, bool]]
+    # The arguments of `transfer.Owner`, then its refusals.
+    Contact = tuple[tuple[int, str, int, int | None, str, str | None], tuple[Refusal, ...]]
 
 
 class Route:
@@ -26,7 +28,7 @@ class Route:
         self.on_device = on_device
         self.owner = transfer.Owner(*contact[0])
         self.is_own = contact[0][0] == transfer.process_id()
-        self.passed_over = {name: f"in the owner: {why}" for name, why in contact[1]}
+        self.passed_over: dict[str, str] = {}
         self._connected: set[Path] = {_paths.TCP}
 
     def choose(self, forced: str | None, tickets: Container[str]) -> Path:
@@ -38,11 +40,10 @@ class Route:
                 continue
             if path not in self._connected:
                 try:
-                    path.connect(self)
+                    self._connect(path)
                 except UnavailableError as error:
                     self.pass_over(path, error)
                     continue
-                self._connected.add(path)
             return path
         raise AssertionError("tcp is never passed over")
 
@@ -50,14 +51,18 @@ class Route:
         if path.ticketed and path.name not in tickets:
             raise refusal(path, "the owner did not offer this buffer through it")
         if path not in self._connected:
-            if why := dict(self.contact[1]).get(path.name):
-                raise refusal(path, f"in the owner: {why}")
             try:
-                path.connect(self)
+                self._connect(path)
             except UnavailableError as error:
                 raise refusal(path, error) from None
-            self._connected.add(path)
         return path
+
+    def _connect(self, path: Path) -> None:
+        if refused := dict(self.contact[1]).get(path.name):
+            why, absent = refused
+            raise (AbsentError if absent else UnavailableError)(f"in the owner: {why}")
+        path.connect(self)
+        self._connected.add(path)
 
     def pass_over(self, path: Path, error: UnavailableError) -> None:
         why = str(error).rstrip(".")

@@ -388,4 +388,6 @@ if __name__ == "__main__":
     if len(sys.argv) == 3:
         _host_agents(sys.argv[1], int(sys.argv[2]))
     else:
-        _obey(socket.socket(fileno=int(sys.argv[1])))
+        # As a global it stays open while the process finishes its writes at exit.
+        line = socket.socket(fileno=int(sys.argv[1]))
+        _obey(line)

@@ -101,10 +101,12 @@ def test_a_stepped_memoryview_is_a_src_and_a_dst(peer):
         assert peer.contents(handle) == pattern(30, 1)[::3]
 
 
-def test_read_only_buffers_refuse_writes(peer, register, tmp_path):
+def test_read_only_buffers_refuse_writes(peer, register, backend, tmp_path):
     (tmp_path / "file").write_bytes(b"constant")
     with open(tmp_path / "file", "rb") as file:
-        mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        # Linux 6.1 cannot pin a shared mapping that is read-only for a NIC.
+        flags = mmap.MAP_PRIVATE if backend == "rdma" else mmap.MAP_SHARED
+        mapping = mmap.mmap(file.fileno(), 0, flags, mmap.PROT_READ)
     guarded = register(bytearray(b"constant"), readonly=True)
     for handle in (register(b"constant"), register(mapping), guarded):
         assert handle.readonly

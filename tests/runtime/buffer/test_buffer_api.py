@@ -29,6 +29,17 @@ def test_the_rdma_module_has_the_same_names():
     )
 
 
+def test_monarchs_names_and_keywords():
+    has_device = ferrule.rdma.is_ibverbs_available()
+    assert has_device == ferrule.rdma.is_rdma_available()
+    assert ferrule.rdma.get_rdma_backend() == ("ibverbs" if has_device else "tcp")
+    first, second = bytearray(2), bytearray(2)
+    with RDMABuffer(b"ab") as source, RDMABuffer(second) as target:
+        action = RDMAAction().read_remote(dst=first, src=source).write_remote(dst=target, src=b"cd")
+        action.submit().get()
+    assert (first, second) == (b"ab", b"cd")
+
+
 def test_importing_is_light_and_starts_nothing():
     done = _python("""
         import os, sys

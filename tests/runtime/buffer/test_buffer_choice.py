@@ -15,6 +15,7 @@ from ferrule.buffer import (
     UnavailableError,
     _paths,
 )
+from ferrule.buffer._errors import AbsentError
 
 NEXT = "rdma" if buffer.is_rdma_available() else "tcp"
 pytestmark = pytest.mark.filterwarnings("error::ferrule.buffer.FallbackWarning")
@@ -191,6 +192,20 @@ def test_a_backend_that_fails_on_first_use_is_passed_over_once(faulty):
         assert "not faulty: no queue pair" in handle.explain()
     assert (memory == pattern(LARGE), faulty.attempts, len(seen)) == (True, 1, 1)
     assert faulty.revoked == [LARGE]
+
+
+@pytest.mark.parametrize(("error", "warned"), [(UnavailableError, 1), (AbsentError, 0)])
+def test_a_backend_that_the_owner_cannot_serve_is_reported_once(faulty, error, warned):
+    def serve():
+        raise error("memlock is too low")
+
+    _paths.by_name["faulty"].serve = serve
+    with RDMABuffer(b"x") as handle, warnings.catch_warnings(record=True) as seen:
+        warnings.simplefilter("always")
+        for _ in range(2):
+            handle.read_into(bytearray(1)).get()
+        assert "not faulty: in the owner: memlock is too low" in handle.explain()
+    assert ["memlock" in str(warning.message) for warning in seen] == [True] * warned
 
 
 def test_a_forced_backend_that_fails_on_first_use_is_an_error(faulty):

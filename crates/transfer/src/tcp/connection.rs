@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 
 use ferrule_zmq_sys::{Ending, KeyPair, Kind as SocketKind, Message, Monitor, Setting};
 
+use super::haste::Haste;
 use super::wire::{self, Request};
 use super::{context, new_socket, peer_timeout};
 use crate::error::no_descriptor;
@@ -17,7 +18,7 @@ use crate::janitor::{self, IDLE};
 use crate::process::{descriptor_limit, has_other_loopback, lock, random};
 use crate::{Context, Error, Kind, Owner, PerProcess, Result};
 
-/// How long a wait goes on between looks at the deadline and at the connection's health.
+/// The longest that a wait goes on between looks at the deadline and at the connection's health.
 const SLICE_MS: i32 = 20;
 /// No slice counts as more silence than this: we may have been the ones who were stopped.
 const LONGEST_SLICE: Duration = Duration::from_millis(250);
@@ -83,8 +84,7 @@ pub struct Connection {
     owner: Arc<Owner>,
     id: u64,
     last_used: Instant,
-    /// Whether the last reply that was timed came soon enough to wait for on a caller's thread.
-    pub near: bool,
+    pub haste: Haste,
 }
 
 impl Connection {
@@ -95,7 +95,9 @@ impl Connection {
             return None;
         }
         let idle = pool.idle.get_mut(&(owner.id, owner.address))?;
-        std::iter::from_fn(|| idle.pop()).find(Self::is_sound)
+        // One that has broken unseen is found out by its first request, which is then repeated.
+        let recent = |connection: &Self| connection.last_used.elapsed() < Duration::from_millis(5);
+        std::iter::from_fn(|| idle.pop()).find(|it| recent(it) || it.is_sound())
     }
 
     pub fn get(owner: &Arc<Owner>, context: &Context) -> Result<Self> {
@@ -144,7 +146,7 @@ impl Connection {
             owner: owner.clone(),
             id,
             last_used: Instant::now(),
-            near: false,
+            haste: Haste::default(),
         })
     }
 
@@ -212,15 +214,16 @@ impl Connection {
 
     /// Waits for the next reply. The inner error is the owner's.
     pub fn reply(&self, context: &Context) -> Result<Result<Message>> {
-        let mut silence = Duration::ZERO;
+        let (mut silence, mut milliseconds) = (Duration::ZERO, 2);
         loop {
             context.check()?;
             let slice = Instant::now();
-            if let Some(reply) = self.poll(SLICE_MS)? {
+            if let Some(reply) = self.poll(milliseconds)? {
                 return Ok(reply);
             }
             silence += slice.elapsed().min(LONGEST_SLICE);
             self.check_open(silence)?;
+            milliseconds = SLICE_MS.min(2 * milliseconds);
         }
     }
 }

@@ -19,8 +19,6 @@ use crate::{Context, Item, Result};
 pub const CHUNK: usize = wire::MAX_PAYLOAD;
 /// The chunks in flight on one connection.
 const WINDOW: usize = 8;
-/// A caller's own thread waits for a reply only from an owner that answers within this time.
-const NEAR: Duration = Duration::from_micros(500);
 
 struct InFlight {
     connection: usize,
@@ -73,8 +71,11 @@ impl Exchange {
     /// Sends a transfer of one chunk, and says whether it was done within a millisecond.
     pub fn try_finish(&mut self, items: &[Item]) -> Result<bool> {
         self.fill_window(items)?;
-        let connection = &self.connections[0];
-        match connection.poll(connection.near.into())? {
+        let connection = &mut self.connections[0];
+        let mut haste = connection.haste;
+        let reply = haste.wait(|milliseconds| connection.poll(milliseconds))?;
+        connection.haste = haste;
+        match reply {
             Some(reply) => self.accept(items, reply).map(|()| true),
             None => Ok(false),
         }
@@ -126,7 +127,9 @@ impl Exchange {
     fn accept(&mut self, items: &[Item], reply: Result<Message>) -> Result<()> {
         let chunk = self.in_flight.pop_front().expect("a reply was awaited");
         if self.sent == 1 {
-            self.connections[0].near = chunk.sent.elapsed() < NEAR;
+            self.connections[0]
+                .haste
+                .note_round_trip(chunk.sent.elapsed());
         }
         let reply = reply?;
         let reads = || chunk.pieces.iter().filter(|piece| !items[piece.item].write);

@@ -6,6 +6,7 @@ mod exchange;
 mod fork;
 #[cfg(test)]
 mod fuzz;
+mod haste;
 mod server;
 mod wire;
 
