@@ -3,7 +3,7 @@
 //! A round trip through libzmq wakes six threads in turn, and waking an idle core is most of the
 //! cost of each. A caller that keeps its core for a moment cut 4 KiB over loopback from 85 to
 //! 115 µs down to 50 to 65. Where that does not pay, on busy cores or with a distant owner, it is
-//! tried ever more rarely.
+//! tried only now and then.
 
 #![forbid(unsafe_code)]
 
@@ -12,8 +12,10 @@ use std::time::{Duration, Instant};
 use crate::Result;
 
 const SPIN: Duration = Duration::from_micros(150);
-/// After this many misses in a row, one transfer in 128 spins.
-const MOST_MISSES: u32 = 7;
+/// The kernel takes several turns to move libzmq's threads off a spinning core.
+const MISSES_IN_A_ROW: u32 = 16;
+/// The waits that then do not spin, which keeps the waste to about 2 µs for each.
+const RESTS: u32 = 1024;
 /// The caller sleeps, for a millisecond, only for an owner that answered within this time.
 const NEAR: Duration = Duration::from_micros(500);
 
@@ -43,8 +45,10 @@ impl Haste {
                     return Ok(Some(reply));
                 }
             }
-            self.misses = MOST_MISSES.min(self.misses + 1);
-            self.rests = (1 << self.misses) - 1;
+            self.misses += 1;
+            if self.misses == MISSES_IN_A_ROW {
+                (self.misses, self.rests) = (0, RESTS);
+            }
         }
         poll(self.near.into())
     }
@@ -69,7 +73,7 @@ mod tests {
         let mut haste = Haste::default();
         assert!(!spins(&mut haste));
         haste.note_round_trip(Duration::ZERO);
-        let count = (0..1280).filter(|_| spins(&mut haste)).count();
-        assert!((1..=16).contains(&count), "{count}");
+        let count = (0..2000).filter(|_| spins(&mut haste)).count();
+        assert!((1..=32).contains(&count), "{count}");
     }
 }
