@@ -100,6 +100,42 @@ def test_an_empty_action_and_no_timeout():
     assert memory == b"b"
 
 
+def test_threads_race_to_start_to_wait_and_to_drop():
+    """In a new process, so that they also race to set everything up. With no GIL they really do."""
+    done = _python("""
+        import sys, threading
+        from ferrule.buffer import RDMABuffer, stats
+        sys.setswitchinterval(1e-5)
+        count, shared, calls = 4, {}, []
+        barrier = threading.Barrier(count, timeout=100)
+        def work(me):
+            for turn in range(30):
+                barrier.wait()
+                memory, copy = bytearray([turn]) * 300_000, bytearray(300_000)
+                handle = RDMABuffer(memory, ["local", "tcp"][turn % 2])
+                shared[me] = handle, handle.read_into(copy)
+                barrier.wait()
+                for _, read in list(shared.values()):
+                    read.add_done_callback(calls.append)
+                    read.get()
+                assert copy == memory
+                copy.clear()
+                barrier.wait()
+                for other, _ in list(shared.values()):
+                    other.drop().get()
+                barrier.wait()
+                memory.clear()
+        threading.excepthook = lambda failure: (print(failure), barrier.abort())
+        threads = [threading.Thread(target=work, args=[me]) for me in range(count)]
+        for thread in threads:
+            thread.start()
+        for thread in threads:
+            thread.join()
+        print(len(calls), stats()["buffers"])
+    """)
+    assert (done.stdout, done.stderr) == ("480 0\n", "")
+
+
 def test_giving_up_on_a_wait_leaves_the_transfer_running(launch):
     owner = launch("tcp")
     handle, memory = owner.offer(100), bytearray(100)
