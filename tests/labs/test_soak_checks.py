@@ -9,7 +9,7 @@ import threading
 import numpy as np
 import pytest
 
-from ci import memcheck
+from ci.memcheck.__main__ import reports
 from ci.soak import census
 from ci.soak.values import Quarantine, WrongValueError, check, words
 
@@ -55,4 +55,4 @@ def test_memcheck_keeps_the_reports_with_our_module_on_a_stack():
         return f"<error><what>Invalid read</what><stack>{frame}</stack></error>"
 
     log = f"<valgrindoutput>{error('/bin/python')}{error('/x/ferrule/_native.abi3.so')}<error><wh"
-    assert memcheck.reports(log) == ["Invalid read\n  copy"]
+    assert reports(log) == ["Invalid read\n  copy"]

@@ -182,10 +182,11 @@ def faulty(monkeypatch):
     return backend
 
 
-def test_a_backend_that_fails_on_first_use_is_passed_over_once(faulty):
-    memory = bytearray(LARGE)
-    with RDMABuffer(pattern(LARGE)) as handle, warnings.catch_warnings(record=True) as seen:
-        warnings.simplefilter("always")
+def test_a_backend_that_fails_on_first_use_is_passed_over_once(faulty, monkeypatch):
+    memory, seen = bytearray(LARGE), []
+    # This warning comes from another thread, which `catch_warnings` does not cover with no GIL.
+    monkeypatch.setattr(warnings, "warn", lambda *warning, **_: seen.append(warning))
+    with RDMABuffer(pattern(LARGE)) as handle:
         assert handle.backend == "faulty"
         for _ in range(3):
             handle.read_into(memory).get()
