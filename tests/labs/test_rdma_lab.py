@@ -54,7 +54,8 @@ def folder(tmp_path_factory):
         shutil.copy(ROOT / file, folder / file)
     shutil.copy(CHECKS, folder)
     compileall.compile_dir(folder, quiet=1)
-    env = {**os.environ, **variables(folder)}
+    # Collecting also leaves the bytecode of pytest and hypothesis, and the rewritten assertions.
+    env = {**os.environ, **variables(folder), "PYTHONDONTWRITEBYTECODE": ""}
     collect = [*PYTEST, "--collect-only", "-qq", CHECKS.name, *suite_files()]
     subprocess.run(collect, cwd=folder, env=env, check=True)
     return folder
@@ -81,7 +82,7 @@ class Run:
         self.report = guest.folder / f"{name}.xml"
         peer = {"FERRULE_TEST_PEER": f"{far.address}:{PORT}"} if far else {}
         options = [f"--junitxml={self.report.name}", f"--basetemp=/run/tmp/{name}", "--tb=short"]
-        self.job = start(guest, *PYTEST, *options, "--durations=8", *files, **peer, **more)
+        self.job = start(guest, *PYTEST, *options, f"--timeout={LIMIT}", *files, **peer, **more)
 
     def faults(self):
         """What went wrong in each test that ran, by name. A skip counts."""
