@@ -12,6 +12,7 @@ from xml.etree import ElementTree
 
 import pytest
 
+from ci.labs import LabUnavailable
 from ci.labs.rdma import Guest, cabled_guests
 
 LIMIT = 1800
@@ -139,6 +140,19 @@ def test_the_backend_suite_passes_between_two(suites, between):
         pytest.fail(report, pytrace=False)
     assert sum("[rdma" in name for name in faults) > 50
     assert packets > 5000
+
+
+@pytest.mark.parametrize(
+    ("name", "words"), [("absent.deb", "is not a file"), ("cut.deb", "cannot make its image")]
+)
+def test_a_kernel_that_cannot_be_used_is_the_reason_given(
+    guests, tmp_path, monkeypatch, name, words
+):
+    (tmp_path / "cut.deb").write_text("!<arch>\n")
+    monkeypatch.setenv("FERRULE_LAB_KERNEL", str(tmp_path / name))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    with pytest.raises(LabUnavailable, match=words), cabled_guests(tmp_path):
+        pass
 
 
 def test_neither_kernel_met_a_fault(guests, checked, suites):

@@ -130,10 +130,11 @@ def cabled_guests(folder: Path) -> Iterator[Sequence[Guest]]:
         raise LabUnavailable("The RDMA lab runs this host's programs, so it needs x86_64.")
     require("rdma", "iproute2")
     with ExitStack() as stack:
-        guests = []
-        for number, cable in enumerate(socket.socketpair(), 1):
-            with cable:
-                guests.append(stack.enter_context(closing(Guest(number, folder, cable))))
+        ends = [stack.enter_context(end) for end in socket.socketpair()]
+        guests = [
+            stack.enter_context(closing(Guest(number, folder, end)))
+            for number, end in enumerate(ends, 1)
+        ]
         try:
             jobs = []
             for guest in guests:
