@@ -4,7 +4,6 @@ The image is conda-forge's packages on glibc 2.28, laid out as PyPA's manylinux 
 keeps it in a private store, and pulls nothing.
 """
 
-import io
 import os
 import resource
 import shutil
@@ -20,8 +19,8 @@ from ferrule_tools.errors import ToolError
 from ferrule_tools.progress import step
 
 _IMAGE = "localhost/ferrule-manylinux"
-_UTILITIES = "bash coreutils diffutils findutils gawk grep gzip sed tar"
-_WHICH = b'#!/bin/sh\ncommand -v "$1"\n'
+_UTILITIES = "bash coreutils diffutils findutils gawk grep gzip sed tar which"
+_COMPILER_RUNTIME = ("libgcc_s.so.1", "libstdc++.so.6")
 _PROCESSES = 4096
 _CERTIFICATES = "/etc/ssl/certs/ca-certificates.crt"
 # The settings by which this machine reaches its registries.
@@ -81,7 +80,7 @@ def _private_podman(scratch: Path) -> dict[str, str]:
 
 
 def _make_image(tarball: Path) -> Path:
-    system = conda_environment("image", [*_UTILITIES.split(), "sysroot_linux-64=2.28"])
+    system = conda_environment("image", [*_UTILITIES.split(), "libstdcxx", "sysroot_linux-64=2.28"])
     (sysroot,) = system.glob("*-conda-linux-gnu/sysroot")
     pythons = {
         # cibuildwheel runs its own helpers with 3.9.
@@ -90,8 +89,9 @@ def _make_image(tarball: Path) -> Path:
     }
     links = {
         "bin": "usr/bin",
-        "lib64": f"{sysroot}/lib64",
-        "usr/lib64": f"{sysroot}/lib64",
+        "lib64": "usr/lib64",
+        **{f"usr/lib64/{library.name}": str(library) for library in (sysroot / "lib64").iterdir()},
+        **{f"usr/lib64/{name}": f"{system}/lib/{name}" for name in _COMPILER_RUNTIME},
         "usr/bin/sh": f"{system}/bin/bash",
         "usr/bin/ldd": f"{sysroot}/usr/bin/ldd",
         **{f"usr/bin/{program.name}": str(program) for program in (system / "bin").iterdir()},
@@ -105,9 +105,6 @@ def _make_image(tarball: Path) -> Path:
             link = tarfile.TarInfo(name)
             link.type, link.linkname = tarfile.SYMTYPE, target
             tar.addfile(link)
-        which = tarfile.TarInfo("usr/bin/which")
-        which.size, which.mode = len(_WHICH), 0o755
-        tar.addfile(which, io.BytesIO(_WHICH))
         folder = tarfile.TarInfo("tmp")
         folder.type, folder.mode = tarfile.DIRTYPE, 0o1777
         tar.addfile(folder)
