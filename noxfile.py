@@ -12,6 +12,9 @@ from ci.bootstrap import ROOT, tools_python
 nox.options.default_venv_backend = "none"
 nox.options.sessions = ["lint", "tests"]
 
+# The tests start thousands of interpreters, and each would compile all that it imports.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+
 DIST = ROOT / "dist"
 
 
@@ -40,7 +43,7 @@ def build(session: nox.Session) -> Path:
 
 def pytest(session: nox.Session, *args: str) -> None:
     built = build(session)
-    python = environment(session, "tests", built)
+    python = environment(session, session.name, built)
     session.run(python, "-m", "pytest", *args, env={"FERRULE_WHEEL": str(built)})
 
 
@@ -91,6 +94,14 @@ def bench(session: nox.Session) -> None:
 def soak(session: nox.Session) -> None:
     """Run the runtime under load and faults, for 20 minutes or `-- --seconds N`."""
     session.run(environment(session, "tests", build(session)), "-m", "ci.soak", *session.posargs)
+
+
+@nox.session
+def memcheck(session: nox.Session) -> None:
+    """Run the FFI and memory code under valgrind."""
+    session.run(
+        environment(session, "tests", build(session)), "-m", "ci.memcheck", *session.posargs
+    )
 
 
 @nox.session

@@ -21,7 +21,11 @@ from ferrule_tools.venvs import make_venv, uv
 _EMULATED = "3.12"
 _QUICK = ("-m", "not (gpu or lab or slow or mixed or torch)")
 # Every library that chooses its instructions at run time: the copies, the ciphers and libsodium.
-_CPU_DEPENDENT = ("tests/runtime/test_whole_runtime.py",)
+_CPU_DEPENDENT = (
+    "tests/runtime/buffer/test_backend_transfers.py",
+    "tests/runtime/remote/test_remote_static.py",
+    "tests/runtime/store/test_store_values.py",
+)
 
 _GIL_IS_OFF = (
     "import ferrule.actor, ferrule.buffer, ferrule.store, sys; assert not sys._is_gil_enabled()"
