@@ -111,7 +111,7 @@ def test_a_device_that_no_provider_serves_is_reported(info, sysfs):
     assert f"newer than {version}" in problem
 
 
-def test_a_transfer_passes_over_efa_and_says_why(sysfs):
+def test_a_transfer_passes_over_efa_with_one_warning(sysfs):
     add_device(sysfs, "rdmap0s6", "efa", "7: unspecified")
     program = """
 import warnings
@@ -126,6 +126,7 @@ with RDMABuffer(b"abc") as handle:
     env = {**os.environ, "SYSFS_PATH": str(sysfs)}
     done = subprocess.run([sys.executable, "-c", program], env=env, capture_output=True, text=True)
     assert re.match("False abc tcp: .*\nnot rdma: .*rdmap0s6: it has no reliable", done.stdout)
+    assert done.stderr.count("FallbackWarning") == 1
 
 
 @pytest.mark.parametrize(
