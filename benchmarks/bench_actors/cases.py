@@ -4,7 +4,7 @@ import json
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict
 from functools import partial
@@ -60,10 +60,10 @@ class Job:
 
 
 @contextmanager
-def _running(procs: int) -> Iterator[dict[str, Job]]:
+def _running(procs: int, systems: Sequence[str] = SYSTEMS) -> Iterator[dict[str, Job]]:
     with ExitStack() as stack:
         jobs = {}
-        for system in SYSTEMS:
+        for system in systems:
             jobs[system] = Job(system, procs)
             stack.callback(jobs[system].stop)
         yield jobs
@@ -100,11 +100,7 @@ def _race(case: str, unit: str, seconds: Mapping[str, float], factor: int) -> Ro
 
 def one_proc() -> Iterator[Row]:
     with _running(1) as jobs:
-        trip = _in_turns(jobs, "round_trip", 1000, turns=25)
-        yield _race("Round trip to another process", "µs", trip, 12)
-        goal, most = "at most 1.5 times the floor", 1.5e6 * trip[FLOOR]
-        pair = {system: trip[system] for system in (FERRULE, FLOOR)}
-        yield _row("The same, against the floor", "µs", pair, goal, lambda ours: ours <= most)
+        yield _race("Round trip to another process", "µs", _in_turns(jobs, "round_trip", 1000), 12)
         yield _race("Pipelined calls", "a second", _in_turns(jobs, "pipelined", 5), 20)
 
         time.sleep(0.5)
@@ -117,6 +113,17 @@ def one_proc() -> Iterator[Row]:
 
         yield _row("Awaited round trip to an async endpoint", "µs", _in_turns(jobs, "awaited", 500))
         yield _row("Call with a 64 MiB array", "ms", _in_turns(jobs, "large", 2, turns=4))
+
+
+def against_the_floor() -> Iterator[Row]:
+    # One start of a job can be a quarter slower than the next for as long as it runs.
+    starts = []
+    for _ in range(11):
+        with _running(1, [FERRULE, FLOOR]) as jobs:
+            starts.append(_in_turns(jobs, "round_trip", 1000))
+    trip = {system: median(start[system] for start in starts) for system in (FERRULE, FLOOR)}
+    case, goal = "Round trip, over 11 starts of each", "at most 1.5 times the floor"
+    yield _row(case, "µs", trip, goal, lambda us: us <= 1.5e6 * trip[FLOOR])
 
 
 def eight_procs() -> Iterator[Row]:
@@ -174,7 +181,7 @@ def scaling() -> Iterator[Row]:
 
 
 if __name__ == "__main__":
-    groups = [one_proc, eight_procs, start_and_exit, importing, scaling]
+    groups = [against_the_floor, one_proc, eight_procs, start_and_exit, importing, scaling]
     for group in groups:
         if not sys.argv[1:] or group.__name__ in sys.argv[1:]:
             for row in group():

@@ -225,9 +225,8 @@ class ProcessAgent(Agent):
         return [
             pid
             for pid in _children()
-            if not (
-                pid in self._alive or os.getpgid(pid) in self._alive or _bears_mark(pid, living)
-            )
+            if pid not in self._alive
+            and not (os.getpgid(pid) in self._alive or _bears_mark(pid, living))
         ]
 
     def _kill_orphans(self) -> bool:

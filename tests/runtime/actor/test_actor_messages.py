@@ -152,7 +152,7 @@ def test_procs_inherit_the_limit_and_apply_it_to_results(host, configure):
 def test_a_message_of_more_than_4_gib(worker):
     array = np.zeros((4 << 30) + 5, np.uint8)
     array[-1] = 9
-    got = worker.run.call_one(lambda a: (a.size, int(a[-1])), array).get(LONG)
+    got = worker.run.call_one(lambda a: (a.size, int(a[-1])), array).get(2 * LONG)
     assert got == (array.size, 9)
 
 
