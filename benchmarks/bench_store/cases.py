@@ -3,17 +3,17 @@
 import json
 import os
 import sys
+import time
 from collections.abc import Callable, Iterator
 from dataclasses import asdict
 from importlib.util import find_spec
-from itertools import count
-from typing import Any
+from statistics import median
 
 import torch
 
 from benchmarks.bench_store import peers, values
 from benchmarks.bench_store.values import LARGE
-from benchmarks.harness import Row, interleaved
+from benchmarks.harness import Row, interleaved, median_seconds
 from ferrule import store
 from ferrule.actor import Actor, endpoint, this_host
 
@@ -61,14 +61,22 @@ def state_dict() -> Iterator[Row]:
 
 
 def fresh() -> Iterator[Row]:
-    source, numbers, kept = values.matrix(), count(), []
-    title = "256 MiB, put into memory never used before"
-    cases: dict[str, tuple[str, Work]] = {
-        "fresh put": (title, lambda: store.put(f"k{next(numbers)}", source).get())
-    }
-    yield from against(
-        "first touch", 1.25, cases, lambda: kept.append(values.first_touch(source)), 5
-    )
+    """Each segment is freed before the next is made: in a virtual machine, pages that the guest
+    has never used cost seven times more, on both sides, and would hide the difference."""
+    source, pid = values.matrix(), store.stats().get()["volumes"][0]["pid"]
+    floors, puts = [], []
+    for _ in range(9):
+        start = time.perf_counter()
+        with values.first_touch(source):
+            floors.append(time.perf_counter() - start)
+        puts.append(median_seconds(lambda: store.put("k", source).get(), repeat=1, warmup=0))
+        store.delete("k").get()
+        while _segment_bytes(pid):
+            time.sleep(0.01)
+    floor, put = median(floors[2:]) * 1e3, median(puts[2:]) * 1e3
+    title, others = "256 MiB, put into memory never used before", beside("fresh put", 1e3)
+    others = {"first touch": floor} | others
+    yield Row(title, "ms", put, others, "1.25 times first touch", put <= 1.25 * floor)
 
 
 def small() -> Iterator[Row]:
@@ -77,11 +85,19 @@ def small() -> Iterator[Row]:
         "put": lambda: store.put("k", source).get(),
         "get": lambda: store.get("k").get(),
     }
+    if "ray" in sys.modules:
+        works |= peers.ray_small(source)
+    # In turns of 200, since a wake-up's cost varies threefold with what else the machine does.
+    turns = [
+        {name: median_seconds(work, repeat=200) for name, work in works.items()} for _ in range(11)
+    ]
+    micros = {name: median(turn[name] for turn in turns) * 1e6 for name in works}
     for verb, factor, goal in ("put", 3, "3 times faster than Ray"), ("get", 1, "faster than Ray"):
-        micros = interleaved({verb: works[verb]}, repeat=2000, warmup=100)[verb] * 1e6
-        others = beside(f"small {verb}", 1e6)
-        met = micros * factor <= others["Ray"] if "Ray" in others else None
-        yield Row(f"4 KiB, {verb}", "µs", micros, others, goal, met)
+        ray = {"Ray": micros[f"Ray {verb}"]} if f"Ray {verb}" in micros else {}
+        met = micros[verb] * factor <= ray["Ray"] if ray else None
+        yield Row(
+            f"4 KiB, {verb}", "µs", micros[verb], ray | beside(f"small {verb}", 1e6), goal, met
+        )
 
 
 def reshard() -> Iterator[Row]:
@@ -169,19 +185,28 @@ def _segment_bytes(pid: int) -> int:
     return total
 
 
+def measure(case: Callable[[], Iterator[Row]]) -> list[Row]:
+    store.initialize().get()
+    rows = list(case())
+    store.shutdown().get()
+    return rows
+
+
 def main(*args: str) -> None:
+    everything = [large, state_dict, fresh, small, reshard, many, memory]
+    cases = [case for case in everything if case.__name__ in args] or everything
+    rows: dict[object, list[Row]] = {}
     if "--alone" not in args:
+        PEERS["DCP"] = peers.checkpoint_times()
         if find_spec("ray") is None:
             print("Ray is not installed, so its figures are left out.", file=sys.stderr)
         else:
-            PEERS["Ray"] = peers.ray_times()
-        PEERS["DCP"] = peers.checkpoint_times()
-    cases: list[Any] = [large, state_dict, fresh, small, reshard, many, memory]
-    for case in [case for case in cases if case.__name__ in args] or cases:
-        store.initialize().get()
-        for row in case():
+            with peers.ray_running():
+                rows[small] = measure(small)
+                PEERS["Ray"] = peers.ray_times()
+    for case in cases:
+        for row in rows.get(case) or measure(case):
             print(json.dumps(asdict(row)), flush=True)
-        store.shutdown().get()
 
 
 if __name__ == "__main__":

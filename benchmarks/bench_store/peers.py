@@ -1,9 +1,10 @@
 """The median seconds of Ray's object store and of torch.distributed.checkpoint, by case."""
 
 import os
-import socket
 import tempfile
 import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -25,33 +26,38 @@ def _state_dicts() -> dict[str, tuple[dict[str, Any], int]]:
     }
 
 
-def ray_times() -> Times:
-    interfaces = [name for _, name in socket.if_nameindex()]
+@contextmanager
+def ray_running() -> Iterator[None]:
     routes = Path("/proc/net/route").read_text().splitlines()[1:]
     if routes or not Path(os.environ["HOME"], "ray_bootstrap_config.yaml").exists():
-        raise RuntimeError(f"Ray must run in its own network namespace, not on {interfaces}.")
+        raise RuntimeError("Ray must not reach the network: run `python -m benchmarks store`.")
     import ray
 
     ray.init(num_cpus=1, include_dashboard=False, object_store_memory=2 << 30, log_to_driver=False)
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            return _ray_cases(ray)
+            yield
     finally:
         ray.shutdown()
 
 
-def _ray_cases(ray: Any) -> Times:
+def ray_small(tensor: Any) -> dict[str, Callable[[], object]]:
+    import ray
+
+    ref = ray.put(tensor)
+    return {"Ray put": lambda: ray.put(tensor), "Ray get": lambda: ray.get(ref)}
+
+
+def ray_times() -> Times:
+    import ray
+
     matrix, kept = values.matrix(), []
     times = {"fresh put": median_seconds(lambda: kept.append(ray.put(matrix)), repeat=3, warmup=0)}
     kept.clear()
     for name, (state, repeat) in _state_dicts().items():
         if name != "small":
             times.update(_ray_pair(ray, name, state, repeat))
-    tensor = values.small()
-    times["small put"] = median_seconds(lambda: ray.put(tensor), repeat=2000, warmup=100)
-    ref = ray.put(tensor)
-    times["small get"] = median_seconds(lambda: ray.get(ref), repeat=2000, warmup=100)
     rows = [ray.put(half) for half in matrix.chunk(2)]
     columns = [torch.zeros_like(quarter).contiguous() for quarter in matrix.chunk(4, 1)]
 

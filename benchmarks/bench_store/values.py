@@ -24,7 +24,7 @@ def small() -> Any:
 
 def model() -> dict[str, Any]:
     width = 768
-    layer: list[tuple[int, ...]] = [(width,)] * 6 + [(3 * width,), (4 * width,)]
+    layer: list[tuple[int, ...]] = [*[(width,)] * 6, (3 * width,), (4 * width,)]
     layer += [(width, 3 * width), (width, width), (width, 4 * width), (4 * width, width)]
     shapes = [(50257, width), (1024, width), (width,), (width,), *layer * 12]
     halves = (half.clone() for shape in shapes for half in torch.ones(shape).chunk(2))
@@ -41,7 +41,7 @@ def memcpy(nbytes: int) -> Callable[[], object]:
 
 
 def first_touch(source: Any) -> mmap.mmap:
-    """The caller keeps the result, so that freeing it is not timed."""
+    """The caller closes the result, so that freeing it is not timed."""
     fd = segment.create(LARGE)  # Not every Python has os.memfd_create.
     memory = mmap.mmap(fd, LARGE)
     os.close(fd)

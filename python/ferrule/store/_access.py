@@ -10,6 +10,8 @@ from ferrule._native import segment
 from ferrule._native import tensor as bridge
 from ferrule._torch import tensors
 from ferrule.actor import SupervisionError
+from ferrule.actor._job import job
+from ferrule.actor._sites import site_of
 from ferrule.buffer import BufferDroppedError, OwnerLostError, RDMAAction
 from ferrule.store import _sharing
 from ferrule.store._arrays import TENSOR, cut, over
@@ -71,6 +73,15 @@ class Access:
         info = self._client.store.volumes[volume]
         return info.host == self._client.host and info.user == os.geteuid() and SHARED_MEMORY.get()
 
+    def _address_of(self, volume: int) -> str | None:
+        """The IP address at which this process reaches a volume's host, if that is another."""
+        name, here = self._client.store.volumes[volume].proc._only("A volume").site, job()
+        if name == here.address.site or name not in here.routes:
+            return None
+        site = site_of(name)
+        site.reached._wait(None)
+        return None if site.lost else site.reached.get()[0]
+
     def _lost(self, volume: int, cause: BaseException) -> VolumeLostError:
         keys = dict.fromkeys(repr(key) for key, place in self._keys if place[0] == volume)
         name = self._client.store.volumes[volume].name
@@ -111,7 +122,9 @@ class Access:
         client = self._client
         opened: dict[int, Memory] = {}
         replies = {
-            volume: client.store.volumes[volume].actor.expose.call_one(list(segments))
+            volume: client.store.volumes[volume].actor.expose.call_one(
+                list(segments), self._address_of(volume)
+            )
             for volume, segments in volumes.items()
             if not self.can_map(volume)
         }
@@ -130,14 +143,11 @@ class Access:
         if not client.closed:
             client.memory.update(opened)
 
-    def prefault(self, place: Location, nbytes: int) -> bool:
-        """Whether this process had never written there."""
+    def prefault(self, place: Location, nbytes: int) -> None:
         memory, offset = self._memory[place[1]], place[3]
-        if not isinstance(memory, Mapped) or offset in memory.written:
-            return False
-        memory.written.add(offset)
-        segment.prefault(bridge.describe(memoryview(memory.mapping)[offset : offset + nbytes]))
-        return True
+        if isinstance(memory, Mapped) and offset not in memory.written:
+            memory.written.add(offset)
+            segment.prefault(bridge.describe(memoryview(memory.mapping)[offset : offset + nbytes]))
 
     def write(self, local: Local, place: Location, offset: int, form: Form) -> None:
         memory, view, offset = self._memory[place[1]], local.view, place[3] + offset

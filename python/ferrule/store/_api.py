@@ -52,7 +52,7 @@ def put(
 def put_batch(
     entries: Mapping[str, Any], version: int | None = None, *, store_name: str = DEFAULT_NAME
 ) -> Future[None]:
-    """Stores several keys. They become visible together, or none does."""
+    """Stores several keys. Those that are not sharded become visible together, or none does."""
     if not isinstance(entries, Mapping):
         raise FerruleTypeError(f"entries is a dict of keys and values, not {_kind(entries)}.")
     values = {checked_key(key): value for key, value in entries.items()}

@@ -54,10 +54,10 @@ class Client:
         self.memory: dict[int, Memory] = {}
         #: Room for the next small put, by volume asked for and size class.
         self._spares: dict[tuple[int, int], Location] = {}
-        #: The tickets of views that have been collected.
+        #: The tickets that the controller has yet to be told are done with.
         self.released: list[int] = []
         self.bytes_read = self.bytes_written = self.message_bytes = self.round_trips = 0
-        self.lock = allocate_lock()
+        self.lock, self._sending = allocate_lock(), allocate_lock()
         self._id = self._tickets = 0
         self._volumes: dict[int, int] = {}
         #: By key: the last put or delete, while it is under way.
@@ -71,7 +71,7 @@ class Client:
             self.store = yield from look_up(self.name)
             controller = self.store.controller
             yield (joined := controller.join.call_one(job().address.site, _age()))
-            self._request, self._finish = controller.request, controller.finish
+            self._request, [self._link] = controller.request, controller._links()
             self._id = joined.get()
             if threads := COPY_THREADS.get():
                 set_copy_threads(threads)
@@ -80,7 +80,7 @@ class Client:
             if isinstance(error, SupervisionError):
                 raise self._ended(error) from None
             raise
-        self.store.procs[0].ended().add_done_callback(lambda _: self.close())
+        self._link.ended.add_done_callback(lambda _: self.close())
         # Last registered, first run: before the job stops its procs.
         atexit.unregister(_finish_changes)
         atexit.register(_finish_changes)
@@ -173,9 +173,9 @@ class Client:
             trace.round_trips += round_trips
 
     def ask(self, trace: Trace | None, name: str, *args: object) -> Steps[Any]:
-        if self.released:
-            self.send_releases()
-        message = dumps((self._id, name, args), 5)
+        with self._sending:
+            released = self._take_released() if self.released else ()
+        message = dumps((self._id, released, name, args), 5)
         yield (reply := self._request.call_one(message))
         try:
             answer = reply.get()
@@ -192,18 +192,32 @@ class Client:
             raise result
         return result
 
-    def finish(self, trace: Trace | None, ticket: int) -> None:
-        """Lets go of what a ticket holds, without waiting."""
-        if not self.closed:
-            message = dumps((self._id, ticket), 5)
-            self._finish.broadcast(message)
-            self.count_messages(trace, len(message), 0)
+    def finish(self, trace: Trace | None, ticket: int, soon: bool = False) -> None:
+        """Lets go of what a ticket holds, without waiting. A message of its own would add a third
+        to a small get, so with `soon` it may go with the next one, or after a millisecond."""
+        self.released.append(ticket)
+        if soon:
+            background().notice(self)
+        else:
+            self.send_releases(trace)
 
-    def send_releases(self) -> None:
+    def _take_released(self) -> list[int]:
         with self.lock:
-            tickets = [self.released.pop() for _ in range(len(self.released))]
-        for ticket in tickets:
-            self.finish(None, ticket)
+            return [self.released.pop() for _ in range(len(self.released))]
+
+    def send_releases(self, trace: Trace | None = None) -> None:
+        # Under a lock, so that no later request gets ahead of it.
+        with self._sending:
+            tickets = self._take_released()
+            if tickets and not self.closed:
+                message = dumps((self._id, tickets), 5)
+                # Unlike a broadcast, this neither waits for room nor minds a store that has ended.
+                self._link.tell("finish", message)
+                self.count_messages(trace, len(message), 0)
+
+    def attend(self) -> None:
+        background().neglected.pop(self, None)
+        self.send_releases()
 
 
 class Hold:
@@ -271,7 +285,7 @@ def _after_fork() -> None:
     global _lock
     _lock = RLock()
     for client in list(_clients.values()):
-        client.lock = allocate_lock()
+        client.lock, client._sending = allocate_lock(), allocate_lock()
         client.close()
     _turns.clear()
 

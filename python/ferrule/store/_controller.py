@@ -86,20 +86,25 @@ class Controller(Actor):
 
     @endpoint
     def finish(self, message: bytes) -> None:
-        """Lets go of whatever a ticket holds."""
-        client, ticket = loads(message)
+        client, tickets = loads(message)
         with self._lock:
-            if session := self._directory.sessions.get(client):
+            self._finish(self._directory.sessions.get(client), tickets)
+            self._settle()
+
+    def _finish(self, session: Session | None, tickets: list[int]) -> None:
+        """Lets go of whatever these tickets hold."""
+        if session is not None:
+            for ticket in tickets:
                 self._directory.close(session, ticket)
                 self._intake.abort(session, ticket)
-                self._settle()
 
     @endpoint(explicit_response_port=True)
     def request(self, port: Port[bytes], message: bytes) -> None:
         """The client pickles for itself, and so knows the size of every message."""
-        client, name, args = loads(message)
+        client, finished, name, args = loads(message)
         with self._lock:
             session = self._directory.sessions.get(client)
+            self._finish(session, finished)
             self._answer(session, port, lambda: self._handlers[name](session, *args))
             self._settle()
 

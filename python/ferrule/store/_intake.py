@@ -109,7 +109,8 @@ class Intake:
         if label is not None and history.is_past(label):
             raise VersionError(
                 f"Cannot put version {label} of {key!r}: version {history.kept[-1].number} is "
-                "committed, and versions only go up. Use a larger version=, or delete the key."
+                "committed, and versions only go up. Use a larger version=, or delete the key. "
+                "If several ranks hold the same unsharded value, let one of them put it."
             )
 
     def _admit(self, session: Session, item: Item) -> tuple[Write, list[bool]]:

@@ -23,9 +23,13 @@ T = TypeVar("T")
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable, Generator
-    from typing import Any, TypeAlias
+    from typing import Any, Protocol, TypeAlias
 
     Steps: TypeAlias = Generator[Future[Any] | None, None, T]
+
+    class Chore(Protocol):
+        def attend(self) -> None: ...
+
 
 _THREADS = 4
 _TICK = 0.001
@@ -38,7 +42,7 @@ class Background:
     def __init__(self) -> None:
         #: `put` is safe even in a finalizer.
         self.tasks: SimpleQueue[Callable[[], object]] = SimpleQueue()
-        self.unclaimed: dict[Operation[Any], None] = {}
+        self.neglected: dict[Chore, None] = {}
         self._news: SimpleQueue[None] = SimpleQueue()
         self._asleep = True
         try:
@@ -48,8 +52,9 @@ class Background:
         except RuntimeError:
             pass  # Python 3.12 starts no thread at exit. There, each call is run by its waiter.
 
-    def notice(self, operation: Operation[Any]) -> None:
-        self.unclaimed[operation] = None
+    def notice(self, item: Chore) -> None:
+        """Attends to it after a tick, unless it has left `neglected` by then."""
+        self.neglected[item] = None
         if self._asleep:
             self._asleep = False
             self._news.put(None)
@@ -59,11 +64,11 @@ class Background:
             self._news.get()
             sleep(_TICK)
             self._asleep = True
-            self._adopt()
+            self._attend()
 
-    def _adopt(self) -> None:
-        for operation in self.unclaimed.copy():
-            operation._watch()
+    def _attend(self) -> None:
+        for item in self.neglected.copy():
+            item.attend()
 
     def _serve(self) -> None:
         while True:
@@ -100,7 +105,8 @@ class Operation(Future[T]):
 
     def start(self) -> Operation[T]:
         with self._baton:
-            self._step()
+            if not self._adopted:
+                self._step()
         if self._adopted:
             self._hand_over()
         elif not self._done:
@@ -144,12 +150,15 @@ class Operation(Future[T]):
     def _claim(self) -> None:
         if self._background is not Background.current:
             raise StoreError("This future was inherited through fork(). Make the call again here.")
-        self._background.unclaimed.pop(self, None)
+        self._background.neglected.pop(self, None)
 
     def _watch(self) -> None:
         self._claim()
         if not self._adopted:
             self._hand_over()
+
+    def attend(self) -> None:
+        self._watch()
 
     def _hand_over(self, _: object = None) -> None:
         self._adopted = True

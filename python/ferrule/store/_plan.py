@@ -54,7 +54,7 @@ def _meetings(held: Runs, wanted: Runs) -> list[tuple[int, int, int]]:
 def plan(held: Region, wanted: Region) -> list[Copy]:
     """The copies that bring each element of `wanted` that `held` has, once, and no other."""
     if not held:
-        return [((), (), ())]
+        return [] if wanted else [((), (), ())]
     along = []
     for have, want in zip(held, wanted, strict=True):
         meetings = _meetings(have, want)

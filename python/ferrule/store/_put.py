@@ -6,6 +6,7 @@ from ferrule._torch import dtensor, tensors
 from ferrule.store._access import LONG_FROM, Access
 from ferrule.store._checks import checked_version
 from ferrule.store._client import client_for
+from ferrule.store._collector import CollectorPaused
 from ferrule.store._errors import VolumeLostError
 from ferrule.store._packing import Package, has_dtensor
 from ferrule.store._pool import size_class
@@ -33,8 +34,9 @@ def start_put(
         label = checked_version(version)
         if cast is not None:
             tensors.check_floating(cast)
-        packages = [Package(key, value, label, cast) for key, value in values.items()]
-        put = _Put(client, trace, packages)
+        with CollectorPaused():
+            packages = [Package(key, value, label, cast) for key, value in values.items()]
+            put = _Put(client, trace, packages)
     except BaseException:
         # The other ranks may not have been refused, and the controller counts their rounds.
         if version is None and (sharded := [key for key in keys if has_dtensor(values[key])]):
@@ -116,8 +118,10 @@ class _Put:
             if part.nbytes >= LONG_FROM:
                 yield None
                 access.prefault(place, part.nbytes)
-            for local, offset, form in part.blocks:
-                access.write(local, place, offset, form)
+        with CollectorPaused():
+            for _, part, place in parts:
+                for local, offset, form in part.blocks:
+                    access.write(local, place, offset, form)
         if trace:
             trace.end("allocation", sum(part.nbytes for _, part, _ in parts))
         nbytes = yield from access.run(True, False, self._streams)

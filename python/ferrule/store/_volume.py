@@ -98,8 +98,13 @@ class Volume(Actor):
         return ""
 
     @endpoint
-    def expose(self, ids: list[int]) -> list[RDMABuffer]:
+    def expose(self, ids: list[int], address: str | None) -> list[RDMABuffer]:
         """Nothing is registered, and no port opened, until a client that cannot map asks."""
+        if address is not None:
+            from ferrule.alloc._network import advertise
+
+            # A proc that started before the job had other hosts knows only loopback.
+            advertise(address)
         for id in ids:
             if id not in self._buffers:
                 self._buffers[id] = RDMABuffer(_sharing.map_segment(*self._segments[id], False))

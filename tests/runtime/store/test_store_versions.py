@@ -207,6 +207,14 @@ def test_a_view_is_private_and_outlives_its_version(store, nbytes):
     until(lambda: store.stored() == nbytes)
 
 
+def test_a_reader_that_then_idles_lets_go_of_a_small_version(store, workers):
+    store.put("k", b"abc")
+    assert on(workers.slice(ranks=0), lambda: store.get("k")) == b"abc"
+    store.delete("k")
+    until(lambda: store.stored() == 0)
+    assert gc.isenabled()
+
+
 def test_a_view_outlives_the_store(new_store):
     store = new_store()
     store.put_state_dict({"w": filled(1)}, "k")
