@@ -101,3 +101,9 @@ def summary(usages: dict[int, Usage]) -> str:
         f"{sum(usage.threads.total() for usage in every)} threads, "
         f"{sum(usage.descriptors.total() for usage in every)} descriptors"
     )
+
+
+def growth(before: dict[int, Usage], after: dict[int, Usage], names: dict[int, str]) -> str:
+    grown = {pid: after[pid].memory - before[pid].memory for pid in after.keys() & before.keys()}
+    most = sorted(grown, key=grown.__getitem__, reverse=True)[:4]
+    return "; ".join(f"{names.get(pid, after[pid].command)} {grown[pid] >> 10} KiB" for pid in most)

@@ -1,5 +1,6 @@
 """One soak: a rehearsal, a count at rest, the long round, and another count."""
 
+import os
 import sys
 import threading
 import time
@@ -74,6 +75,7 @@ def _count(stage: Stage) -> dict[int, census.Usage]:
 
 def _leaks(stage: Stage, before: dict[int, census.Usage]) -> list[str]:
     names = {proc.pid: proc.name for proc in [*stage.steady, *stage.steady_store.volumes]}
+    names[os.getpid()] = "the client"
     deadline = time.monotonic() + PATIENCE
     while True:
         after = _count(stage)
@@ -86,6 +88,7 @@ def _leaks(stage: Stage, before: dict[int, census.Usage]) -> list[str]:
         if not found or time.monotonic() > deadline:
             _say(f"before: {census.summary(before)}")
             _say(f"after:  {census.summary(after)}")
+            _say(f"most growth: {census.growth(before, after, names)}")
             return found
         time.sleep(2)
 

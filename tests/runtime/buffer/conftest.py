@@ -18,7 +18,8 @@ ELSEWHERE = os.environ.get("FERRULE_TEST_PEER")
 def _variants():
     if chosen := os.environ.get("FERRULE_TEST_BACKENDS"):
         return chosen.split(",")
-    return ["local", "tcp", "curve", "procmem", *(["rdma"] if is_rdma_available() else [])]
+    documented = pytest.param("procmem", marks=pytest.mark.slow)
+    return ["local", "tcp", "curve", documented, *(["rdma"] if is_rdma_available() else [])]
 
 
 _PROBE = """

@@ -54,8 +54,10 @@ fn is_elsewhere(owner: &Owner) -> bool {
 }
 
 /// By owner, with the time of the last use.
-fn peers() -> &'static Mutex<HashMap<u128, (Arc<Peer>, Instant)>> {
-    static PEERS: PerProcess<Mutex<HashMap<u128, (Arc<Peer>, Instant)>>> = PerProcess::new();
+type Peers = HashMap<u128, (Arc<Peer>, Instant)>;
+
+fn peers() -> &'static Mutex<Peers> {
+    static PEERS: PerProcess<Mutex<Peers>> = PerProcess::new();
     PEERS.get(Mutex::default)
 }
 
