@@ -23,8 +23,8 @@ DEBIAN = Path("/usr/bin/python3")
 # Imports by name, so that PyInstaller bundles nothing on the runtime's behalf.
 WORK = """
 import importlib, os, sys
-parts = ("ferrule.actor", "ferrule.alloc", "ferrule.buffer")
-actor, alloc, buffer = map(importlib.import_module, parts)
+parts = ("ferrule.actor", "ferrule.alloc", "ferrule.buffer", "ferrule.store")
+actor, alloc, buffer, store = map(importlib.import_module, parts)
 
 class Holder(actor.Actor):
     @actor.endpoint
@@ -47,6 +47,11 @@ with host.spawn_procs(per_host={"procs": 2}) as procs:
         assert copy == b"from the actor" * 1000
         remote.write_from(b"back").get()
     heads, pids, prefixes, libcs = zip(*holders.report.call().get(timeout=120).values())
+    sys.modules["ferrule"].configure(python=named)
+    store.initialize(mesh=procs).get(timeout=120)
+    store.put("key", b"stored" * 100_000).get(timeout=120)
+    assert store.get("key").get(timeout=120) == b"stored" * 100_000
+    store.shutdown().get(timeout=120)
 assert heads == (b"back", b"back") and len({*pids, os.getpid()}) == 3
 print(f"worked in {prefixes[0]} on {libcs[0]}")
 """
