@@ -173,6 +173,13 @@ class _Control(Actor):
         logging.getLogger().setLevel(level)
 
     @endpoint
+    def advertise(self, ip: str) -> None:
+        """The job has gained other hosts, which reach this one at `ip`."""
+        from ferrule.alloc._network import advertise
+
+        advertise(ip)
+
+    @endpoint
     def quit(self) -> None:
         if not self.proc.bootstrap._done:
             self.proc.bootstrap._resolve(None)

@@ -36,8 +36,11 @@ def _reason(ticket: Ticket) -> str | None:
 class Site:
     """Tries all addresses at once, and keeps the first at which a holder of the key answers."""
 
-    def __init__(self, name: str, route: Route, secret: bytes, inbox: str = "") -> None:
+    def __init__(
+        self, name: str, route: Route, secret: bytes, inbox: str = "", label: str = ""
+    ) -> None:
         self._job, self._name, self._secret = job(), name, secret
+        self._host = f"its host {label}".rstrip()
         #: The address that works.
         self.reached: Future[tuple[str, int]] = Future()
         #: Why the host counts as lost, once it does. That is final.
@@ -61,13 +64,13 @@ class Site:
         if refusal is not None:
             self._refusals.append(f"{spell(address)}: {refusal}")
             if len(self._refusals) == len(self._probes):
-                self._lose(f"its host cannot be reached ({'; '.join(self._refusals)})")
+                self._lose(f"{self._host} cannot be reached ({'; '.join(self._refusals)})")
             return
         for other in self._probes:
             if other is not conn:
                 other.abort("another address answered first")
         ending = conn.ending()
-        lost = f"its host ({spell(address)}) is lost: "
+        lost = f"{self._host} ({spell(address)}) is lost: "
         self._job.watch(ending, lambda: self._lose(f"{lost}{_reason(ending)}"))
         self.reached._resolve(address)
 

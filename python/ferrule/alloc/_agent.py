@@ -98,11 +98,20 @@ class Agent(Actor):
     @endpoint
     def use_state_actor(self, address: Address, inbox: str) -> None:
         with self.lock:
+            if self._state is not None:
+                # A batch in flight comes back to the queue, ahead of what was written since.
+                self._state.conn.abort("another has taken its place")
             self._state = link_to(address, inbox, "The state actor")
             self._introduce()
             self._events += [("end", r.id, r.fate) for r in self.records.values() if r.fate]
-            self._in_flight = False
             self._forward()
+
+    @endpoint(explicit_response_port=True)
+    def state_actor_lost(self, port: Port[None], address: Address, inbox: str) -> None:
+        """Answers once that state actor cannot be reached from here."""
+        link_to(address, inbox, "The state actor").ended.add_done_callback(
+            lambda _: port.send(None)
+        )
 
     def _introduce(self) -> None:
         self._events[:0] = [event for record in self.records.values() for event in record.events()]
@@ -256,9 +265,9 @@ class Agent(Actor):
                     self._syncs += syncs
                     if self._state is not state:
                         self._introduce()
-                if self._state is state:
-                    self._in_flight = False
-                    self._state = state if reply._error is None else None
+                    else:
+                        self._state = None
+                self._in_flight = False
                 self._forward()
 
         state.ask("record", events).add_done_callback(acknowledged)

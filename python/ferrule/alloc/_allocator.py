@@ -18,6 +18,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Sequence
 
+    from ferrule._future import Future
     from ferrule.actor._job import Gate
     from ferrule.actor._shape import Extent
 
@@ -137,25 +138,45 @@ class Allocation:
         self._print_output(state)
 
     def _print_output(self, state: tuple[Address, str]) -> None:
+        while True:
+            link = self._state = link_to(*state, "The state actor")
+            for agent in self._agents[1:]:
+                self._keep_in_touch(agent, link)
+            self._print_from(link)
+            lost = link.address.node
+            living = [a for a in self._agents if not a.ended._done and a.address.node != lost]
+            if self._closed or not living or len(self.hosts) == 1:
+                return
+            # Its host is lost. The others carry on, with a new state actor on one of them.
+            state = self._wire(living)
+
+    def _print_from(self, state: Link) -> None:
         from time import sleep
 
-        link = self._state = link_to(*state, "The state actor")
         while not self._closed:
             try:
-                chunks, pause = link.ask("pull").get()
+                chunks, pause = state.ask("pull").get()
             except SupervisionError:
-                if self._closed or self.is_lost() or len(self.hosts) == 1:
-                    return
-                # Its host is lost. The others carry on, with a state actor in this process.
-                state = state_actor_here()
-                for agent in self._agents:
-                    agent.tell("use_state_actor", *state)
-                link = self._state = link_to(*state, "The state actor")
-                continue
+                return
             for stream, text in chunks:
                 _show(stream, text)
             if pause:
                 sleep(pause)
+
+    def _keep_in_touch(self, agent: Link, state: Link) -> None:
+        """A host may be cut off from the state actor while the client reaches both. Its procs
+        would stall on their output, so it gets a state actor of its own."""
+
+        def pinged(ping: Future[None]) -> None:
+            if ping._error is None and not self._closed:
+                own = link_to(*self._wire([agent]), "The state actor")
+                start_thread("output", lambda: self._print_from(own))
+
+        def reported(report: Future[None]) -> None:
+            if report._error is None:
+                state.ask(PING).add_done_callback(pinged)
+
+        agent.ask("state_actor_lost", state.address, state.inbox).add_done_callback(reported)
 
     def is_lost(self) -> bool:
         return all(agent.ended._done for agent in self._agents)

@@ -101,7 +101,7 @@ class Arrival:
         config["sealed"] = channel.seal_for(public, here.secret)
         route, self.own = self._ask(_frame(config), "listening")
         self.route = tuple(dict.fromkeys([*route, *entry.route]))
-        self.site = Site(self.name, entry.route or route, here.secret, CLIENT_INBOX)
+        self.site = Site(self.name, entry.route or route, here.secret, CLIENT_INBOX, self.label)
         self.site.reached._wait(None)
         if self.site.lost:
             raise AllocationError(

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 from ferrule.actor._job import Address, job
 from ferrule.actor._link import link_to
 from ferrule.actor._sites import answering
+from ferrule.actor._stopping import settle
 from ferrule.alloc._errors import AllocationError
 from ferrule.alloc._host_main import NETWORK_INBOX
 from ferrule.alloc._network import open_toward
@@ -20,6 +21,9 @@ if TYPE_CHECKING:
     from ferrule.actor._job import Route
     from ferrule.actor._link import Link
     from ferrule.alloc._arrival import Arrival
+
+#: How long a proc that holds the GIL may delay the start. It takes the news when it lets go.
+_BUSY_PROC = 2.0
 
 
 def _network_of(host: Arrival) -> Link:
@@ -54,11 +58,23 @@ def _choose_addresses(hosts: Sequence[Arrival]) -> dict[Arrival, str]:
     return {host: max(host.own, key=votes[host].__getitem__) for host in hosts}
 
 
+def _tell_earlier_procs() -> None:
+    """Procs that this process has already started on its own host serve buffers on loopback."""
+    here = job()
+    controls = [
+        link
+        for link in list(here.links.values())
+        if link.address.site == here.address.site and link.inbox == link.address.node
+    ]
+    settle([control.ask("advertise", here.advertised) for control in controls], _BUSY_PROC)
+
+
 def introduce(hosts: Sequence[Arrival]) -> None:
     here, first, chosen = job(), hosts[0], _choose_addresses(hosts)
     for host in hosts:
         assert host.site is not None
         open_toward(host.site.reached.get()[0])
+    _tell_earlier_procs()
     shared = {site: here.routes[site] for site in (here.address.site, here.root.site, first.name)}
     replies = [
         _network_of(host).ask("meet", {**shared, host.name: host.route}, chosen[host], first.name)

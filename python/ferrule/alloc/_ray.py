@@ -89,7 +89,10 @@ def _holder_class() -> type:
 
             module: dict[str, Any] = {"__name__": "ferrule_child"}
             exec(compile(source, "<ferrule child>", "exec"), module)
-            self.child = module["Child"]([argv[0] or sys.executable, *argv[1:]])
+            # Ray kills an actor's own children as it ends. An agent that is a grandchild lives to
+            # see its input close, and to kill what its procs have started.
+            shield = ["/bin/sh", "-c", '"$@"; exit $?', "ferrule"]
+            self.child = module["Child"]([*shield, argv[0] or sys.executable, *argv[1:]])
 
         def call(self, method: str, *args: object) -> Any:
             return getattr(self.child, method)(*args)

@@ -10,7 +10,7 @@ from queue import Empty, SimpleQueue
 from time import monotonic
 from typing import TYPE_CHECKING
 
-from ferrule._errors import FerruleTypeError
+from ferrule._errors import FerruleTypeError, FerruleValueError
 from ferrule.actor._errors import with_output
 from ferrule.actor._host_mesh import Host
 from ferrule.actor._job import Address, Gate, job, new_id, start_thread
@@ -20,7 +20,7 @@ from ferrule.alloc._allocator import Allocator, Placement
 from ferrule.alloc._arrival import Arrival, Cargo
 from ferrule.alloc._bundle import Workspace, runtime_bundle, workspace_bundle, workspace_roots
 from ferrule.alloc._errors import AllocationError
-from ferrule.alloc._initializer import Initializer, words
+from ferrule.alloc._initializer import Initializer
 from ferrule.alloc._launch import AGENT_INBOX
 from ferrule.alloc._lines import printable
 from ferrule.alloc._meeting import introduce
@@ -59,7 +59,12 @@ class RemoteAllocator(Allocator):
         # The values may be secrets, so the error shows none.
         if not all(isinstance(text, str) for pair in self.env.items() for text in pair):
             raise FerruleTypeError("The names and values in env= are strings.")
-        (self.interface,) = words("interface", [interface or ""])
+        for name, value in self.env.items():
+            if not name or "=" in name or "\0" in name + value:
+                raise FerruleValueError(f"{name!r} cannot name a variable, or its value has a NUL.")
+        if not isinstance(interface, (str, type(None))):
+            raise FerruleTypeError(f"interface is the name of a network interface: {interface!r}.")
+        self.interface = interface
 
     def start_hosts(self) -> Placement:
         return _Hosts(self)
