@@ -41,7 +41,8 @@ class Client:
 
     def call(self, function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
         assert self._process.stdin is not None and self._process.stdout is not None
-        pickle.dump((function, args, kwargs), self._process.stdin)
+        # Twice, so that a request that cannot be unpickled is still read to its end.
+        pickle.dump(pickle.dumps((function, args, kwargs)), self._process.stdin)
         self._process.stdin.flush()
         result: T
         try:
@@ -84,7 +85,7 @@ def _serve() -> None:
     os.dup2(2, 1)
     while requests.peek(1):
         try:
-            function, args, kwargs = pickle.load(requests)
+            function, args, kwargs = pickle.loads(pickle.load(requests))
             reply = pickle.dumps(("", function(*args, **kwargs)))
         except BaseException:
             reply = pickle.dumps((traceback.format_exc(), None))

@@ -115,7 +115,7 @@ class Host:
         """Starts a server, and returns its log."""
         log = self.folder / f"{name}.log"
         with log.open("wb") as file:
-            self.start(*argv, env=env, stdout=file, stderr=file)
+            self.start(*argv, env=env, stdout=file, stderr=file, start_new_session=True)
         return log
 
     def processes(self) -> dict[int, list[str]]:

@@ -34,3 +34,10 @@ def host_python(folder: Path) -> Path:
             if not unwanted and not (packages / entry.name).is_symlink():
                 (packages / entry.name).symlink_to(entry)
     return folder / "bin/python3"
+
+
+def conda_python(name: str, spec: str) -> str:
+    """Another CPython, with no packages."""
+    from ferrule_tools.conda import conda_environment
+
+    return str(conda_environment(name, [spec]) / "bin/python")

@@ -1,9 +1,11 @@
 """A real Ray: its head, with no CPU to offer, on the client's host, and a node on each other.
 
 Ray asks cloud metadata addresses at start, even with usage statistics off, unless its home has a
-bootstrap file. So each home gets one, and no host of a lab has a route to such an address.
+bootstrap file, so each home gets one. It also looks for a route to a public DNS server, to learn
+its own address. No host of a lab has a route to either.
 """
 
+import re
 from collections.abc import Sequence
 from importlib.util import find_spec
 from pathlib import Path
@@ -12,6 +14,16 @@ from ci.labs import LabUnavailable
 from ci.labs.network import Host, Network, wait_until
 
 _PORT = 6379
+# A node gives up if its Python helpers take 15 s to start, so it runs as few as it can.
+_EVERY_NODE = (
+    "--block",
+    "--disable-usage-stats",
+    "--include-log-monitor=false",
+    "--num-gpus=0",
+    "--object-store-memory=100000000",
+)
+_HEAD = "--head", f"--port={_PORT}", "--num-cpus=0", "--include-dashboard=false", "--no-monitor"
+_OUTCOME = re.compile("Ray runtime started|Traceback")
 
 
 def start_ray(network: Network, nodes: Sequence[Host], python: Path) -> dict[str, str]:
@@ -21,25 +33,24 @@ def start_ray(network: Network, nodes: Sequence[Host], python: Path) -> dict[str
     client = network.client
     environ = {
         "RAY_USAGE_STATS_ENABLED": "0",
-        "RAY_TMPDIR": str(network.folder),
+        # Each host's own: nodes that start together in one folder pick the same socket's name.
+        "RAY_TMPDIR": client.environ["HOME"],
         # Workers that start before they are wanted only take the CPU from those that are.
         "RAY_enable_worker_prestart": "0",
     }
 
     def start(host: Host, *options: str) -> Path:
         (host.home / "ray_bootstrap_config.yaml").write_text("{}\n")
-        command = python, "-m", "ray.scripts.scripts", "start", "--block", "--disable-usage-stats"
-        sizes = "--num-gpus=0", "--object-store-memory=100000000"
-        return host.serve(
-            "ray", *command, f"--node-ip-address={host.ip}", *sizes, *options, env=environ
-        )
+        command = python, "-m", "ray.scripts.scripts", "start", f"--node-ip-address={host.ip}"
+        return host.serve("ray", *command, *_EVERY_NODE, *options, env=environ)
 
-    def wait_for(log: Path) -> None:
-        wait_until(lambda: "Ray runtime started" in log.read_text(), f"Ray, in {log}", 180)
-
-    wait_for(
-        start(client, "--head", f"--port={_PORT}", "--num-cpus=0", "--include-dashboard=false")
-    )
+    _wait_for(start(client, *_HEAD))
     for log in [start(node, f"--address={client.ip}:{_PORT}", "--num-cpus=4") for node in nodes]:
-        wait_for(log)
+        _wait_for(log)
     return {**environ, "RAY_ADDRESS": f"{client.ip}:{_PORT}"}
+
+
+def _wait_for(log: Path) -> None:
+    if wait_until(lambda: _OUTCOME.search(log.read_text()), "Ray", 180)[0] == "Traceback":
+        logs = [log, *log.parent.glob("home/ray/session_2*/logs/raylet.err")]
+        raise RuntimeError("\n".join(["Ray did not start.", *(path.read_text() for path in logs)]))

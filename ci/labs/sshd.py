@@ -22,6 +22,7 @@ def start_sshd(network: Network) -> None:
         "HostKey": folder / "host",
         "AuthorizedKeysFile": home / "id_ed25519.pub",
         "PasswordAuthentication": "no",
+        "PermitUserEnvironment": "yes",
         "PidFile": "none",
         "UsePAM": "no",
         # /tmp, above the lab's folder, is open to all.
