@@ -173,7 +173,8 @@ def test_a_suite_with_several_conftests_and_its_sources_on_the_path(matrix):
 
 @pytest.mark.slow
 def test_every_cell_runs_when_one_cannot_be_made(matrix, capsys):
-    result = matrix(PASSES + "def test_fails(): 1/0", torch=f"none/3.99,{HERE}", status=1)
+    logged = f"open('{matrix.out}/none-3.99.log')  # as soon as that cell has ended\n"
+    result = matrix(f"{PASSES}{logged}def test_fails(): 1/0", torch=f"none/3.99,{HERE}", status=1)
     unmade, ran = result["cells"]
     assert "Could not install python-3.99" in unmade["problem"]
     assert (ran["passed"], ran["failed"]) == (1, 1)

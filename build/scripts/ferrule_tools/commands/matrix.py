@@ -55,8 +55,8 @@ def run(args: argparse.Namespace) -> int:
         arguments=arguments,
         timeout=args.timeout,
         discard=args.full,
+        after_each=lambda so_far: reports.write(so_far, args.out),
     )
-    reports.write(matrix, args.out)
     if args.page:
         reports.update_page(matrix, args.page)
     say(f"JUnit, Markdown and each cell's log are in {args.out}")

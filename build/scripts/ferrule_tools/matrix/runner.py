@@ -2,7 +2,7 @@
 
 import shutil
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -37,8 +37,9 @@ def run_matrix(
     arguments: Sequence[str] = (),
     timeout: float = 1800,
     discard: bool = False,
+    after_each: Callable[[Matrix], None] = lambda _: None,
 ) -> Matrix:
-    """Every cell runs, whatever became of the others."""
+    """Every cell runs, whatever became of the others. `after_each` gets the results so far."""
     if not tests.exists():
         raise UsageError(f"There are no tests at {tests}.", "Check --tests.")
     suite = Suite(tests.absolute(), Wheel(wheel).modules, arguments, timeout)
@@ -66,9 +67,11 @@ def run_matrix(
                     result.problem, result.log = failure.message, str(failure)
             _announce(result)
             matrix.results.append(result)
+            after_each(matrix)
         if ends and any("mixed" in result.left_out for result in matrix.results):
             matrix.results.append(_mixed(suite, kept.get(ends[0]), kept.get(ends[1])))
             _announce(matrix.results[-1])
+            after_each(matrix)
     return matrix
 
 
