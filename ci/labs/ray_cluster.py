@@ -14,7 +14,7 @@ from ci.labs import LabUnavailable
 from ci.labs.network import Host, Network, wait_until
 
 _PORT = 6379
-# A node gives up if its Python helpers take 15 s to start, so it runs as few as it can.
+# On a loaded machine a node gives up waiting for its Python helpers, so it runs as few as it can.
 _EVERY_NODE = (
     "--block",
     "--disable-usage-stats",

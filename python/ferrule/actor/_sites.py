@@ -77,6 +77,8 @@ class Site:
     def _lose(self, reason: str) -> None:
         with Job.lock:
             self.lost, links, self._links = reason, self._links, set()
+            # The site is remembered for good, and a connection keeps its buffers.
+            self._probes = []
         if not self.reached._done:
             self.reached._fail(ConnectionError(reason))
         for link in links:

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import marshal
 import os
+import threading
 from ast import literal_eval
 from collections.abc import Sequence
+from importlib.util import MAGIC_NUMBER
 from typing import TYPE_CHECKING, Any
 
 from ferrule import _native
@@ -16,7 +18,7 @@ from ferrule.actor._sites import Site
 from ferrule.alloc._bundle import Bundle, source_of
 from ferrule.alloc._errors import AllocationError
 from ferrule.alloc._host_main import CLIENT_INBOX
-from ferrule.alloc._landing import MARK
+from ferrule.alloc._landing import MARK, name_of
 from ferrule.alloc._lines import printable
 from ferrule.alloc._settings import HOST_CACHE, START_TIMEOUT
 
@@ -55,14 +57,21 @@ class Cargo:
             "cache": HOST_CACHE.get(),
             "timeout": START_TIMEOUT.get(),
         }
-        self._uploads: dict[tuple[str, ...], bytes] = {}
+        self._uploads: dict[tuple[object, ...], bytes] = {}
+        self._lock = threading.Lock()
 
-    def upload(self, names: list[str]) -> bytes:
-        """One copy serves all the hosts that lack the same bundles."""
-        with Job.lock:
-            if tuple(names) not in self._uploads:
-                self._uploads[tuple(names)] = _frame([self.bundles[n].content for n in names])
-            return self._uploads[tuple(names)]
+    def upload(self, names: list[str], magic: bytes) -> bytes:
+        """One copy serves all the hosts that lack the same bundles and have the same Python."""
+
+        def parcel(bundle: Bundle) -> tuple[str, bytes, bytes]:
+            bytecode = marshal.dumps(bundle.bytecode() if magic == MAGIC_NUMBER else {}, 4)
+            return name_of("", [], bytecode), bytecode, bundle.content
+
+        key = magic, *names
+        with self._lock:
+            if key not in self._uploads:
+                self._uploads[key] = _frame([parcel(self.bundles[name]) for name in names])
+            return self._uploads[key]
 
 
 class Arrival:
@@ -95,8 +104,8 @@ class Arrival:
         here, entry = job(), self.entry
         assert entry is not None
         offer = _frame({**cargo.offer, "installed": entry.installed})
-        (lacking,) = self._ask(cargo.program + offer, "lacks")
-        (public,) = self._ask(cargo.upload(lacking), "ready")
+        lacking, magic = self._ask(cargo.program + offer, "lacks")
+        (public,) = self._ask(cargo.upload(lacking, magic), "ready")
         config = {**cargo.config, "name": self.name, "route": entry.own}
         config["sealed"] = channel.seal_for(public, here.secret)
         route, self.own = self._ask(_frame(config), "listening")

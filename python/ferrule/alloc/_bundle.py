@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Iterator
-from importlib.util import find_spec
+from contextlib import suppress
+from importlib.util import MAGIC_NUMBER, cache_from_source, find_spec
 from types import ModuleType
 from typing import TypeAlias
 
 from ferrule._errors import FerruleTypeError, FerruleValueError
 from ferrule.alloc._errors import AllocationError
-from ferrule.alloc._landing import name_of
+from ferrule.alloc._landing import name_of, pyc_header
 from ferrule.alloc._settings import MAX_WORKSPACE_SIZE
 
 Source: TypeAlias = "str | os.PathLike[str] | ModuleType"
@@ -26,7 +27,7 @@ class Bundle:
 
     def __init__(self, kind: str, files: dict[str, str]) -> None:
         self.manifest: list[tuple[str, int, int]] = []
-        contents = []
+        self._files, contents = files, []
         for place, path in sorted(files.items()):
             try:
                 with open(path, "rb") as file:
@@ -37,6 +38,16 @@ class Bundle:
             self.manifest.append((place, len(contents[-1]), mode))
         self.content = b"".join(contents)
         self.name = name_of(kind, self.manifest, self.content)
+
+    def bytecode(self) -> dict[str, bytes]:
+        """What this Python has already compiled of it. Compiling is most of a bare host's start."""
+        found = {}
+        for place, path in self._files.items():
+            compiled = cache_from_source(path, optimization="") if place.endswith(".py") else ""
+            with suppress(OSError), open(compiled, "rb") as file:
+                if file.read(16) == pyc_header(MAGIC_NUMBER, path):
+                    found[place] = file.read()
+        return found
 
 
 def source_of(module: str) -> str:

@@ -22,6 +22,8 @@ if TYPE_CHECKING:
     Manifest = list[tuple[str, int, int]]
 
 MARK = "ferrule-says:"
+#: What importlib.util offers, without the time that importing it takes.
+_IMPORTER = sys.modules["_frozen_importlib_external"]
 #: A folder that no job has used for this many seconds is removed when another is added.
 _UNUSED_FOR = 30 * 86400
 
@@ -49,6 +51,13 @@ def name_of(kind: str, manifest: Manifest, content: bytes) -> str:
     digest = hashlib.sha256(ascii(manifest).encode())
     digest.update(content)
     return f"{kind}-{digest.hexdigest()[:32]}"
+
+
+def pyc_header(magic: bytes, source: str) -> bytes:
+    """How bytecode for this file begins, if it is up to date (PEP 552)."""
+    found = os.stat(source)
+    fields = 0, int(found.st_mtime), found.st_size
+    return magic + b"".join((field & 0xFFFFFFFF).to_bytes(4, "little") for field in fields)
 
 
 def _check(machine: str, suffix: str) -> None:
@@ -111,7 +120,14 @@ def _remove(folder: str) -> None:
     shutil.rmtree(folder, ignore_errors=True)
 
 
-def _store(folder: str, manifest: Manifest, content: bytes) -> None:
+def _store_bytecode(source: str, code: bytes) -> None:
+    path = _IMPORTER.cache_from_source(source, optimization="")
+    os.makedirs(os.path.dirname(path), exist_ok=True)
+    with open(path, "wb") as file:
+        file.write(pyc_header(_IMPORTER.MAGIC_NUMBER, source) + code)
+
+
+def _store(folder: str, manifest: Manifest, content: bytes, bytecode: dict[str, bytes]) -> None:
     """The folder appears whole or not at all, however many hosts share the disk and do this."""
     draft, rest = f"{folder}.{os.urandom(8).hex()}", memoryview(content)
     try:
@@ -120,6 +136,8 @@ def _store(folder: str, manifest: Manifest, content: bytes) -> None:
             with open(os.open(f"{draft}/{path}", os.O_WRONLY | os.O_CREAT, mode), "wb") as file:
                 file.write(rest[:size])
             rest = rest[size:]
+            if path in bytecode and not sys.pycache_prefix:
+                _store_bytecode(f"{draft}/{path}", bytecode[path])
         try:
             os.rename(draft, folder)
         except OSError:
@@ -169,11 +187,12 @@ def _fetch(manifests: dict[str, Manifest], chosen: str) -> dict[str, str]:
     """The folder of each kind of bundle."""
     cache = find_cache(chosen or os.environ.get("FERRULE_HOST_CACHE", "")) if manifests else ""
     lacking = [name for name in manifests if not _is_whole(f"{cache}/{name}", manifests[name])]
-    say("lacks", lacking)
-    for name, content in zip(lacking, hear(), strict=True):
-        if name_of(name.partition("-")[0], manifests[name], content) != name:
+    say("lacks", lacking, _IMPORTER.MAGIC_NUMBER)
+    for name, (check, bytecode, content) in zip(lacking, hear(), strict=True):
+        found = name_of(name.partition("-")[0], manifests[name], content), name_of("", [], bytecode)
+        if found != (name, check):
             raise Refusal(f"{name} was damaged on the way")
-        _store(f"{cache}/{name}", manifests[name], content)
+        _store(f"{cache}/{name}", manifests[name], content, marshal.loads(bytecode))
     for name in manifests:
         os.utime(f"{cache}/{name}")
         _lock(f"{cache}/{name}", exclusive=False)

@@ -1,6 +1,7 @@
 """Sending the runtime and the workspace, and what a host does with them."""
 
 import os
+import py_compile
 import shutil
 import time
 
@@ -54,6 +55,18 @@ def test_hosts_that_share_a_disk_fill_one_cache_and_mend_it(tmp_path, settings):
         assert evaluate(hosts, "load('mine').place") == ["mine.py"]
     assert sorted(cache.iterdir()) == [runtime, workspace]
     assert (runtime / "ferrule/__init__.py").stat().st_ino == inode
+
+
+def test_bytecode_is_sent_only_while_it_is_up_to_date(tmp_path):
+    project = make(tmp_path, "compiled.py", "edited.py")
+    for source in project.glob("*.py"):
+        py_compile.compile(source, invalidation_mode=py_compile.PycInvalidationMode.TIMESTAMP)
+    (project / "edited.py").write_text("place = 'new'")
+    engine = Here((), PYTHONDONTWRITEBYTECODE="1", **BARE)
+    with allocate(engine, [remote_kit, project]) as hosts:
+        cached = "os.path.exists(load('importlib.util').util.cache_from_source(m.__file__))"
+        each = f"[(m.place, {cached}) for m in map(load, ['compiled', 'edited'])]"
+        assert evaluate(hosts, each) == [[("compiled.py", True), ("new", False)]]
 
 
 def test_a_write_that_fails_leaves_nothing(tmp_path, settings):

@@ -10,10 +10,11 @@ from pathlib import Path
 
 import pytest
 import remote_kit
-from remote_kit import LONG, Runner, evaluate, ferrule_command, start_worker
+from remote_kit import LONG, Runner, evaluate, ferrule_command, start_worker, wait_until
 
 import ferrule
 from ferrule.actor import SupervisionError, attach_to_workers
+from ferrule.actor._job import job
 from ferrule.alloc import AllocationError, RemoteAllocator, Static
 from ferrule.alloc._network import parse_address
 
@@ -63,6 +64,7 @@ def test_a_worker_serves_jobs_side_by_side_and_keeps_nothing(worker, key_file, r
         assert len(set(evaluate(hosts, "os.getppid()"))) == 2
         assert len(children_of(worker)) == 3
     assert len(children_of(worker)) == 1 and is_alive(runner)
+    wait_until(lambda: not any(job().sites[host.address.site]._probes for host in hosts._members))
 
 
 def test_the_jobs_key_is_not_the_key_file(runner, key_file):
