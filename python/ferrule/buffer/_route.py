@@ -17,6 +17,9 @@ if TYPE_CHECKING:
     # The arguments of `transfer.Owner`, then its refusals.
     Contact = tuple[tuple[int, str, int, int | None, str, str | None], tuple[Refusal, ...]]
 
+# Nothing tells of an owner's end, so the oldest route goes. Its handles still hold it.
+_ROUTES_KEPT = 4096
+
 
 class Route:
     """What this process knows about reaching one owner's host memory, or its device memory."""
@@ -88,6 +91,11 @@ def refusal(path: Path, why: object) -> UnavailableError:
 
 
 def route_to(contact: Contact, on_device: bool) -> Route:
-    routes = _process.current.routes
-    key = (contact, on_device)
-    return routes.get(key) or routes.setdefault(key, Route(contact, on_device))
+    process, key = _process.current, (contact, on_device)
+    if route := process.routes.get(key):
+        return route
+    route = Route(contact, on_device)
+    with process.lock:
+        if len(process.routes) >= _ROUTES_KEPT:
+            del process.routes[next(iter(process.routes))]
+        return process.routes.setdefault(key, route)

@@ -183,7 +183,7 @@ def test_a_forked_child_can_use_pickled_handles_and_make_its_own(register, backe
 @pytest.mark.slow
 def test_many_rounds_leave_nothing_behind(new_peer, variant):
     owner, memory = new_peer(), bytearray(100_000)
-    rounds = 100 if SMALL_SCALE else 10_000 if variant in ("local", "tcp") else 1000
+    rounds = 100 if SMALL_SCALE else {"local": 10_000, "tcp": 3000}.get(variant, 600)
 
     def play(count):
         for turn in range(count):

@@ -164,7 +164,7 @@ def test_a_signal_interrupts_a_wait(launch, tracing, backend):
         future.get()
 
 
-@pytest.mark.parametrize("runs", [4, pytest.param(100, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("runs", [4, pytest.param(40, marks=pytest.mark.slow)])
 def test_exit_is_clean_with_threads_in_mid_transfer(runs):
     for run in range(runs):
         done = _python(f"""

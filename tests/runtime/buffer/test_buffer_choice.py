@@ -121,6 +121,15 @@ def test_an_owner_whose_pid_has_passed_on_is_lost(launch):
         launch().read(_of_another_process(handle, buffer.host_id(), handle._route.owner.address))
 
 
+def test_what_is_remembered_of_owners_is_bounded(monkeypatch):
+    monkeypatch.setattr(buffer._process.current, "routes", routes := {})
+    with RDMABuffer(b"x") as handle:
+        for number in range(5000):
+            _of_another_process(handle, f"host {number}", "127.0.0.1:1")
+        handle.read_into(memory := bytearray(1)).get()
+    assert (len(routes), memory) == (4096, b"x")
+
+
 def test_two_clones_of_one_virtual_machine_are_not_one_host(launch):
     """They agree on all but their addresses. With loopback down, the reader lacks the owner's."""
     reader = launch(wrapper=container("--net"))
