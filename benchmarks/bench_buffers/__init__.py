@@ -116,23 +116,18 @@ def _small(owner: Owner, monarch: float | None) -> Iterator[Row]:
     memory = touched(SMALL, 0)
     local, tcp = owner.buffers["local"], owner.buffers["tcp"]
 
-    def many(work: Callable[[], object]) -> Callable[[], None]:
-        def repeat() -> None:
-            for _ in range(SMALL_CALLS):
-                work()
-
-        return repeat
-
-    seconds = interleaved(
-        {
-            "local": many(lambda: local.read_into(memory).get()),
-            "process_vm_readv": many(_process_vm_readv(owner, memory)),
-            "tcp": many(lambda: tcp.read_into(memory).get()),
-            "raw TCP": many(_stream(owner.stream, memory)),
-        },
-        repeat=31,
-    )
-    us = {name: value * 1e6 / SMALL_CALLS for name, value in seconds.items()}
+    works: dict[str, Callable[[], object]] = {
+        "local": lambda: local.read_into(memory).get(),
+        "process_vm_readv": _process_vm_readv(owner, memory),
+        "tcp": lambda: tcp.read_into(memory).get(),
+        "raw TCP": _stream(owner.stream, memory),
+    }
+    # Single calls are timed, as Monarch's are.
+    turns = [
+        {name: median_seconds(work, repeat=SMALL_CALLS) for name, work in works.items()}
+        for _ in range(31)
+    ]
+    us = {name: statistics.median(turn[name] for turn in turns) * 1e6 for name in works}
     for backend, floor, factor in (("local", "process_vm_readv", 40), ("tcp", "raw TCP", 6)):
         others = {floor: us[floor], **({"Monarch": monarch * 1e6} if monarch else {})}
         met = us[backend] * factor <= monarch * 1e6 if monarch else None

@@ -87,6 +87,8 @@ impl Job {
 struct Lane {
     queue: VecDeque<Job>,
     runners: usize,
+    /// The jobs that its runners have in hand.
+    running: usize,
     swept: Instant,
 }
 
@@ -111,7 +113,8 @@ fn scheduler() -> &'static Scheduler {
 
 pub(crate) fn is_idle(owner: u128) -> bool {
     let lanes = &lock(&scheduler().state).lanes;
-    !lanes.contains_key(&LaneId::Transfers(owner))
+    let lane = lanes.get(&LaneId::Transfers(owner));
+    lane.is_none_or(|lane| lane.running == 0 && lane.queue.is_empty())
 }
 
 pub(crate) fn spawn(context: Context, work: Work) -> Arc<Operation> {
@@ -143,6 +146,7 @@ pub(crate) fn spawn(context: Context, work: Work) -> Arc<Operation> {
     let lane = state.lanes.entry(id).or_insert_with(|| Lane {
         queue: VecDeque::new(),
         runners: 0,
+        running: 0,
         swept,
     });
     lane.queue.push_back(job);
@@ -170,7 +174,13 @@ impl Scheduler {
             let mut again = None;
             while let Some(mut job) = self.next_job(id, again.take()) {
                 let step = job.context.check_deadline(Instant::now());
-                match step.and_then(|()| Error::catch(|| (job.work)(&job.context))) {
+                let step = step.and_then(|()| Error::catch(|| (job.work)(&job.context)));
+                // Before the caller is woken. If it found the lane busy, its next small transfer
+                // would come to a runner too, and so would every one after that.
+                if let Some(lane) = lock(&self.state).lanes.get_mut(&id) {
+                    lane.running -= 1;
+                }
+                match step {
                     Ok(Step::Again) => again = Some(job),
                     outcome => job.end(outcome.map(drop)),
                 }
@@ -187,6 +197,7 @@ impl Scheduler {
             .expect("a lane outlives its runners");
         lane.queue.extend(again);
         let job = lane.queue.pop_front();
+        lane.running += usize::from(job.is_some());
         if job.is_none() {
             lane.runners -= 1;
             if lane.runners == 0 {

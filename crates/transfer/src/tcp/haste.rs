@@ -1,9 +1,9 @@
 //! How a caller's own thread waits for the reply to a small transfer.
 //!
 //! A round trip through libzmq wakes six threads in turn, and waking an idle core is most of the
-//! cost of each. A caller that keeps its core for a moment cut 4 KiB over loopback from 85 to
-//! 115 µs down to 50 to 65. Where that does not pay, on busy cores or with a distant owner, it is
-//! tried only now and then.
+//! cost of each. A caller that keeps its core for a moment has cut 4 KiB over loopback from 85 µs
+//! to 55, and on busy cores has doubled it. So each connection times both ways, again and again,
+//! and takes the faster.
 
 #![forbid(unsafe_code)]
 
@@ -12,20 +12,20 @@ use std::time::{Duration, Instant};
 use crate::Result;
 
 const SPIN: Duration = Duration::from_micros(150);
-/// The kernel takes several turns to move libzmq's threads off a spinning core.
-const MISSES_IN_A_ROW: u32 = 16;
-/// The waits that then do not spin, which keeps the waste to about 2 µs for each.
-const RESTS: u32 = 1024;
-/// The caller sleeps, for a millisecond, only for an owner that answered within this time.
+/// A cycle of waits starts with a trial of sleeping, and then one of spinning.
+const CYCLE: usize = 512;
+/// The first half of a trial is not timed: the kernel takes some turns to move libzmq's threads.
+const TRIAL: usize = 24;
+/// The caller waits, for a millisecond at most, only for an owner that answered within this time.
 const NEAR: Duration = Duration::from_micros(500);
 
 /// What one connection has learned.
 #[derive(Clone, Copy, Default)]
 pub struct Haste {
     near: bool,
-    misses: u32,
-    /// Waits to go until the next spin.
-    rests: u32,
+    turn: usize,
+    /// The time that each of this cycle's trials took.
+    trials: [Duration; 2],
 }
 
 impl Haste {
@@ -33,24 +33,40 @@ impl Haste {
         self.near = time < NEAR;
     }
 
+    fn spins(&self) -> bool {
+        match self.turn / TRIAL {
+            trial @ (0 | 1) => trial == 1,
+            _ => self.trials[1] < self.trials[0],
+        }
+    }
+
+    fn note_wait(&mut self, time: Duration) {
+        if self.turn % TRIAL >= TRIAL / 2
+            && let Some(total) = self.trials.get_mut(self.turn / TRIAL)
+        {
+            // One long stall must not decide.
+            *total += time.min(2 * SPIN);
+        }
+        self.turn += 1;
+        if self.turn == CYCLE {
+            (self.turn, self.trials) = Default::default();
+        }
+    }
+
     /// `poll` waits for that many milliseconds.
     pub fn wait<T>(&mut self, mut poll: impl FnMut(i32) -> Result<Option<T>>) -> Result<Option<T>> {
-        if self.near && self.rests > 0 {
-            self.rests -= 1;
-        } else if self.near {
-            let started = Instant::now();
-            while started.elapsed() < SPIN {
-                if let Some(reply) = poll(0)? {
-                    self.misses = 0;
-                    return Ok(Some(reply));
-                }
-            }
-            self.misses += 1;
-            if self.misses == MISSES_IN_A_ROW {
-                (self.misses, self.rests) = (0, RESTS);
-            }
+        if !self.near {
+            return poll(0);
         }
-        poll(self.near.into())
+        let (started, mut reply) = (Instant::now(), None);
+        while reply.is_none() && self.spins() && started.elapsed() < SPIN {
+            reply = poll(0)?;
+        }
+        if reply.is_none() {
+            reply = poll(1)?;
+        }
+        self.note_wait(started.elapsed());
+        Ok(reply)
     }
 }
 
@@ -58,22 +74,17 @@ impl Haste {
 mod tests {
     use super::*;
 
-    fn spins(haste: &mut Haste) -> bool {
-        let mut polls = 0;
-        let never = |_| {
-            polls += 1;
-            Ok(None::<()>)
-        };
-        haste.wait(never).unwrap();
-        polls > 1
-    }
-
     #[test]
-    fn spinning_that_does_not_pay_becomes_rare() {
+    fn each_cycle_settles_on_the_faster_way() {
         let mut haste = Haste::default();
-        assert!(!spins(&mut haste));
-        haste.note_round_trip(Duration::ZERO);
-        let count = (0..2000).filter(|_| spins(&mut haste)).count();
-        assert!((1..=32).contains(&count), "{count}");
+        for (spinning, spins) in [(50, CYCLE - TRIAL), (180, TRIAL), (50, CYCLE - TRIAL)] {
+            let mut count = 0;
+            for _ in 0..CYCLE {
+                count += usize::from(haste.spins());
+                let micros = if haste.spins() { spinning } else { 90 };
+                haste.note_wait(Duration::from_micros(micros));
+            }
+            assert_eq!(count, spins);
+        }
     }
 }
