@@ -14,7 +14,9 @@ from ci.labs import LabUnavailable
 from ci.labs.network import Host, Network, wait_until
 
 _PORT = 6379
-# On a loaded machine a node gives up waiting for its Python helpers, so it runs as few as it can.
+# A node aborts if its Python helpers take 15 s to start, as they may on a loaded machine. So each
+# runs as few as it can, nodes start in turn, and each gets a second chance.
+_ATTEMPTS = 2
 _EVERY_NODE = (
     "--block",
     "--disable-usage-stats",
@@ -39,18 +41,22 @@ def start_ray(network: Network, nodes: Sequence[Host], python: Path) -> dict[str
         "RAY_enable_worker_prestart": "0",
     }
 
-    def start(host: Host, *options: str) -> Path:
+    def start(host: Host, *options: str) -> None:
         (host.home / "ray_bootstrap_config.yaml").write_text("{}\n")
         command = python, "-m", "ray.scripts.scripts", "start", f"--node-ip-address={host.ip}"
-        return host.serve("ray", *command, *_EVERY_NODE, *options, env=environ)
+        for _ in range(_ATTEMPTS):
+            log = host.serve("ray", *command, *_EVERY_NODE, *options, env=environ)
+            if _has_started(log):
+                return
+            wait_until(lambda: len(host.processes()) == 1, "the failed node to end")
+        logs = [log, *host.home.glob("ray/session_2*/logs/raylet.err")]
+        raise RuntimeError("\n".join(["Ray did not start.", *(path.read_text() for path in logs)]))
 
-    _wait_for(start(client, *_HEAD))
-    for log in [start(node, f"--address={client.ip}:{_PORT}", "--num-cpus=4") for node in nodes]:
-        _wait_for(log)
+    start(client, *_HEAD)
+    for node in nodes:
+        start(node, f"--address={client.ip}:{_PORT}", "--num-cpus=4")
     return {**environ, "RAY_ADDRESS": f"{client.ip}:{_PORT}"}
 
 
-def _wait_for(log: Path) -> None:
-    if wait_until(lambda: _OUTCOME.search(log.read_text()), "Ray", 180)[0] == "Traceback":
-        logs = [log, *log.parent.glob("home/ray/session_2*/logs/raylet.err")]
-        raise RuntimeError("\n".join(["Ray did not start.", *(path.read_text() for path in logs)]))
+def _has_started(log: Path) -> bool:
+    return wait_until(lambda: _OUTCOME.search(log.read_text()), "Ray", 180)[0] != "Traceback"

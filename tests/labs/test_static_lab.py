@@ -150,6 +150,14 @@ def test_hosts_use_volumes_on_the_clients_host_whenever_those_started(network):
         client.call(use_a_store_on_the_clients_host)
 
 
+def test_the_clients_tcp_encrypt_reaches_every_proc_and_the_store_works_with_it(network):
+    with lab.client_of(network, {"FERRULE_TCP_ENCRYPT": "1"}) as client:
+        client.call(lab.start, "Static", WORKERS)
+        assert client.call(lab.on_all, lab_actors.environment, "FERRULE_TCP_ENCRYPT") == ["1"] * 3
+        client.call(fill_store)
+        assert client.call(lab.on_host, 0, lab_store.get, "key2") == lab_store.BYTES
+
+
 def error_of_asking(caller, callee):
     with pytest.raises(ActorError) as raised:
         lab.probe(caller).ask.call_one(lab.probe(callee)).get(60)
