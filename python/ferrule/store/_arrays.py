@@ -82,8 +82,7 @@ class Local:
         if spec is not None:
             if spec.local_shape != view.shape:
                 raise FerruleValueError(f"A shard of shape {view.shape} cannot be {spec}.")
-            if spec.local_shape != spec.global_shape:
-                self.region, self.shape = box(spec.offsets, spec.local_shape), spec.global_shape
+            self.region, self.shape = box(spec.offsets, spec.local_shape), spec.global_shape
 
     def identity(self) -> tuple[Any, ...]:
         """Equal for tied weights."""

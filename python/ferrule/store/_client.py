@@ -9,6 +9,7 @@ from _pickle import dumps, loads
 from _thread import RLock, allocate_lock
 
 from ferrule._errors import FerruleValueError
+from ferrule._future import Future
 from ferrule._hints import TypeVar
 from ferrule._native.segment import set_copy_threads
 from ferrule.actor import SupervisionError
@@ -28,7 +29,6 @@ if TYPE_CHECKING:
     from collections.abc import Iterable, Sequence
     from typing import Any
 
-    from ferrule._future import Future
     from ferrule.store._access import Memory
     from ferrule.store._operation import Steps
     from ferrule.store._pool import Location
@@ -105,32 +105,53 @@ class Client:
         with self.lock:
             pending = self.changes
             earlier = [pending[key] for key in keys if key in pending] if pending else None
-            if earlier or not self._id:
-                steps = self._after(earlier or (), steps)
+            mine: list[Operation[T]] = []
             if changes:
-                steps = self._changing(keys, steps, mine := [])
-            operation = Operation(steps)
-            if changes:
+                if earlier or not self._id:
+                    steps = self._after(earlier or (), steps, (), None)
+                operation = Operation(self._changing(keys, steps, mine))
                 mine.append(operation)
                 pending.update(dict.fromkeys(keys, operation))
+            elif earlier or not self._id:
+                # Later changes must not get ahead of a read that has to wait its turn.
+                sent: Future[None] = Future()
+                pending.update(dict.fromkeys(keys, sent))
+                operation = Operation(self._after(earlier or (), steps, keys, sent))
+            else:
+                operation = Operation(steps)
         return operation.start()
 
-    def _after(self, earlier: Sequence[Future[Any]], steps: Steps[T]) -> Steps[T]:
-        yield after(self._connected)
-        self._connected.get()
-        for change in dict.fromkeys(earlier):
-            yield after(change)
+    def _after(
+        self,
+        earlier: Sequence[Future[Any]],
+        steps: Steps[T],
+        keys: Iterable[str],
+        sent: Future[None] | None,
+    ) -> Steps[T]:
+        try:
+            yield after(self._connected)
+            self._connected.get()
+            for change in dict.fromkeys(earlier):
+                yield after(change)
+            first = next(steps)
+        finally:
+            if sent is not None:
+                self._make_way(keys, sent)
+                sent._resolve(None)
+        yield first
         return (yield from steps)
 
-    def _changing(self, keys: Iterable[str], steps: Steps[T], mine: list[Future[T]]) -> Steps[T]:
+    def _make_way(self, keys: Iterable[str], finished: Future[Any]) -> None:
+        with self.lock:
+            for key in keys:
+                if self.changes.get(key) is finished:
+                    del self.changes[key]
+
+    def _changing(self, keys: Iterable[str], steps: Steps[T], mine: list[Operation[T]]) -> Steps[T]:
         try:
             return (yield from steps)
         finally:
-            with self.lock:
-                operation = mine.pop()
-                for key in keys:
-                    if self.changes.get(key) is operation:
-                        del self.changes[key]
+            self._make_way(keys, mine.pop())
 
     def ticket(self) -> int:
         with self.lock:

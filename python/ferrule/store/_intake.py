@@ -53,7 +53,7 @@ class Intake:
                 for offer, needed in zip(item[3], wanted, strict=True)
                 if needed
             )
-            self._check_capacity([item[0] for item in items], nbytes)
+            self._check_capacity([write for write, _ in admitted], nbytes)
         except StoreError:
             for key, label, sharding, _ in items:
                 if label is None and sharding and sharding[2] is not None:
@@ -132,19 +132,43 @@ class Intake:
         history = self._directory.histories.get(key, _NO_HISTORY)
         if label is not None and history.is_past(label):
             empty = not any(claim and claim[0] and claim[2] for _, _, claim in offers)
-            if history.is_late_replica(label, seat) or (empty and history.find(label)):
+            if history.is_late(label, seat, layout, empty):
                 return write, [False] * len(offers)
         self._check_label(key, label)
         draft = write.draft = history.drafts.get((label, round)) or Draft(label, round, sharding)
         draft.check(key, layout, offers)
         return write, [claim is not None and draft.wants(claim, seat) for _, _, claim in offers]
 
-    def _check_capacity(self, keys: list[str], nbytes: int) -> None:
+    def _superseded(self, writes: list[Write]) -> list[tuple[History, Draft]]:
+        return [
+            (history, draft)
+            for write in writes
+            if (history := self._directory.histories.get(write.key))
+            for draft in history.drafts.values()
+            if draft.precedes(write.label, write.draft.round if write.draft else 0)
+        ]
+
+    def _drop_superseded(self, writes: list[Write]) -> None:
+        """An incomplete version must not keep out the later one whose commit would free it."""
+        for history, draft in self._superseded(writes):
+            history.drop(draft)
+        for write in writes:
+            self._forget_if_empty(write.key)
+
+    def _check_capacity(self, writes: list[Write], nbytes: int) -> None:
         capacity = self._directory.capacity
         if capacity is None or not nbytes:
             return
         stored = self._directory.stored()
-        if stored + nbytes > capacity:
+        if stored + nbytes <= capacity:
+            return
+        stale = sum(
+            p.extent.nbytes for _, draft in self._superseded(writes) for p in draft.landed()
+        )
+        if stored - stale + nbytes <= capacity:
+            self._drop_superseded(writes)
+        else:
+            keys = [write.key for write in writes]
             raise StoreFullError(
                 f"The put of {_names(keys)} needs {amount(nbytes)}, but the store's capacity is "
                 f"{amount(capacity)} and it holds {amount(stored)}. An old version stays until "
@@ -157,7 +181,7 @@ class Intake:
         key, _, sharding, offers = item
         seat, draft = write.seat, write.draft
         for (nbytes, table, claim), needed in zip(offers, wanted, strict=True):
-            part = Part(pool.take(nbytes), table, claim, seat) if needed else None
+            part = Part(pool.take(nbytes), table, claim, seat, session) if needed else None
             write.parts.append(part)
             if draft is not None and part is not None:
                 draft.expect(part)
@@ -177,6 +201,8 @@ class Intake:
                 segment = part.extent.segment
                 if segment.refusal or segment.pool.lost:
                     self.abort(session, ticket, touched=False)
+                    if segment.refusal:
+                        self._drop_superseded(writes)
                     raise self._failure(write.key, segment.pool, segment.refusal)
                 if not segment.ready:
                     raise NotYet(segment.id, lambda: self._placed(session, ticket, writes, since))
@@ -199,8 +225,10 @@ class Intake:
                 if not write.sharded:
                     self._check_label(write.key, write.label)
                 for part in filter(None, write.parts):
-                    if part.extent.segment.pool.lost:
+                    if part.is_lost():
                         raise self._failure(write.key, part.extent.segment.pool)
+                if write.draft is not None and (lost := write.draft.forget_lost()):
+                    raise self._failure(write.key, lost.extent.segment.pool)
         except StoreError:
             self.abort(session, ticket, touched=False)
             raise
@@ -215,8 +243,10 @@ class Intake:
             return self._spare(session, volume, parts[0].extent.nbytes)
         return None
 
-    def _publish(self, key: str, label: int | None, parts: list[Part], round: int = 0) -> None:
-        self._directory.history(key).publish(label, parts, self._directory.keep, round)
+    def _publish(
+        self, key: str, label: int | None, parts: list[Part], source: Draft | None = None
+    ) -> None:
+        self._directory.history(key).publish(label, parts, self._directory.keep, source)
         self._directory.news.append(key)
 
     def _land(self, write: Write, parts: list[Part]) -> None:
@@ -230,7 +260,7 @@ class Intake:
         if draft.is_complete():
             if write.rounds is not None:
                 write.rounds.committed = draft.round
-            self._publish(write.key, draft.label, draft.take_parts(), draft.round)
+            self._publish(write.key, draft.label, draft.take_parts(), draft)
 
     def _spare(self, session: Session, volume: int, nbytes: int) -> Location | None:
         place = volume, size_class(nbytes)
@@ -252,12 +282,12 @@ class Intake:
             if pool.lost:
                 raise self._failure(key, pool)
             self._check_label(key, label)
-            self._check_capacity([key], nbytes)
+            self._check_capacity([Write(key, label, session, False)], nbytes)
         except StoreError:
             free(extent)
             raise
         pool.fill(extent, nbytes)
-        self._publish(key, label, [Part(extent, table, None, session)])
+        self._publish(key, label, [Part(extent, table, None, session, session)])
         return self._spare(session, volume, nbytes)
 
     def return_spare(self, session: Session, kind: tuple[int, int]) -> None:

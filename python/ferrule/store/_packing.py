@@ -79,6 +79,7 @@ class Package:
             pickled = Local(dumps_whole(skeleton))
         except Exception as error:
             raise SerializationError(f"Cannot pickle the value of {key!r}: {error!r}") from error
+        _refuse_pickled_shards(key, pickled.data)
         self.parts[0].add(SKELETON, pickled, pickled.form, False)
         self._add(arrays, cast)
 
@@ -92,6 +93,8 @@ class Package:
             form = local.form if cast is None else _cast(local, cast)
             part, shard = common, local.shard
             name: Any
+            if self.label is None and shard is None and local.shape == local.view.shape:
+                local.region = None
             if shard is not None and shard.world > 1:
                 group, name, share, need = shard.group, shard.index, 1, shard.count
             elif shard is None and local.region is not None:
@@ -121,7 +124,9 @@ class Package:
         if common.rows:
             common.claim, needs[0] = (0, (), 1), 1
             self.parts = [common, *parts]
-        explicit = any(local.shard is None and local.region for _, _, local, _ in layout)
+        explicit = any(
+            local.shard is None and local.region is not None for _, _, local, _ in layout
+        )
         if explicit and self.label is None:
             raise VersionError(
                 f"The store cannot tell which slices of {self.key!r} belong together. Label each "
@@ -146,6 +151,16 @@ def describe(key: str, path: Path, value: Any, writable: bool, meshes: Any) -> L
         if not path:
             raise
         raise FerruleValueError(f"In {key!r}, at {spell(path)}: {error}") from None
+
+
+def _refuse_pickled_shards(key: str, pickled: bytes) -> None:
+    """Each rank would overwrite the key with its own shard. A pickle names the classes in it."""
+    for module, name in (b"torch.distributed.", b"DTensorSpec"), (b"store._slices", b"LocalShard"):
+        if name in pickled and module in pickled:
+            raise FerruleValueError(
+                f"The value of {key!r} has a DTensor or LocalShard inside an object, where the "
+                "store cannot shard it. Hold it in a dict, a list or a tuple."
+            )
 
 
 def _cast(local: Local, dtype: Any) -> Form:

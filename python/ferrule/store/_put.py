@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ferrule._torch import dtensor, tensors
+from ferrule._torch import tensors
 from ferrule.store._access import LONG_FROM, Access
 from ferrule.store._checks import checked_version
 from ferrule.store._client import client_for
@@ -23,6 +23,10 @@ if TYPE_CHECKING:
     from ferrule.store._packing import Part
     from ferrule.store._pool import Location
 
+#: By store and key: one item for each unlabelled put of shards that failed before the controller
+#: heard of it. The other ranks' may not have failed, and the controller counts their rounds.
+_unreported: dict[tuple[str, str], list[None]] = {}
+
 
 def start_put(
     call: str, store: str, values: dict[str, Any], version: int | None, cast: Any = None
@@ -38,20 +42,31 @@ def start_put(
             packages = [Package(key, value, label, cast) for key, value in values.items()]
             put = _Put(client, trace, packages)
     except BaseException:
-        # The other ranks may not have been refused, and the controller counts their rounds.
-        if version is None and (sharded := [key for key in keys if has_dtensor(values[key])]):
-            rank, _ = dtensor.rank_and_world()
-            client.run(client.ask(None, "refused", sharded, rank), sharded, changes=True)
+        if version is None:
+            _note_failure(store, [key for key in keys if has_dtensor(values[key])])
         raise
     if trace:
         trace.end("planning")
-    return client.run(put.steps(own_rank()), keys, changes=True)
+    future = client.run(put.steps(own_rank()), keys, changes=True)
+    if put.counted:
+        future.add_done_callback(
+            lambda _: _note_failure(store, [] if put.asked else [*put.counted])
+        )
+    return future
+
+
+def _note_failure(store: str, keys: list[str]) -> None:
+    for key in keys:
+        _unreported.setdefault((store, key), []).append(None)
 
 
 class _Put:
     def __init__(self, client: Client, trace: Trace | None, packages: list[Package]) -> None:
         self._client, self._trace, self._packages = client, trace, packages
         self._items = [package.item() for package in packages]
+        #: The keys whose rounds are counted, with this process's rank.
+        self.counted = {p.key: p.sharding[2] for p in packages if p.sharding and p.label is None}
+        self.asked = False
         others = [
             local.data
             for package in packages
@@ -63,6 +78,10 @@ class _Put:
 
     def steps(self, rank: int) -> Steps[None]:
         volume = self._client.volume_for(rank)
+        for key, seat in self.counted.items():
+            if failures := _unreported.pop((self._client.name, key), None):
+                yield from self._client.ask(self._trace, "refused", [key] * len(failures), seat)
+        self.asked = True
         try:
             yield from self._attempt(volume)
         except VolumeLostError:

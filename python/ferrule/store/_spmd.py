@@ -95,7 +95,7 @@ class _Ranks:
         if self._rank == 0:
             try:
                 work()
-            except FerruleError as error:
+            except Exception as error:
                 outcome = error
             meetings.announce.call_one(topic, outcome).get()
         else:

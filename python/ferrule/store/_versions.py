@@ -46,20 +46,27 @@ class Session:
 class Part:
     """What one writer stored in one extent."""
 
-    __slots__ = ("claim", "extent", "landed", "seat", "table")
+    __slots__ = ("claim", "extent", "landed", "seat", "table", "writer")
 
-    def __init__(self, extent: Extent, table: bytes, claim: Claim | None, seat: Seat) -> None:
+    def __init__(
+        self, extent: Extent, table: bytes, claim: Claim | None, seat: Seat, writer: Session
+    ) -> None:
         self.extent, self.table, self.claim, self.seat = extent, table, claim, seat
-        self.landed = False
+        self.writer, self.landed = writer, False
+
+    def is_lost(self) -> bool:
+        return self.extent.segment.pool.lost
 
 
 class Version:
     """It never changes, and its memory is not reused while anyone holds it (invariant 1)."""
 
-    __slots__ = ("holders", "number", "parts")
+    __slots__ = ("holders", "layout", "number", "parts")
 
     def __init__(self, number: int, parts: list[Part]) -> None:
         self.number, self.parts = number, parts
+        #: Empty unless it was put in shards.
+        self.layout = b""
         #: The key, while it keeps this version, and each reader.
         self.holders = 1
 
@@ -103,8 +110,25 @@ class Draft:
                     )
 
     def wants(self, claim: Claim, seat: Seat) -> bool:
-        """A replica is stored once, but a writer that puts again replaces its own shard."""
-        return claim not in self.claims or self.claims[claim].seat == seat
+        """A replica is stored once, but a writer replaces its own shard, or a dead writer's."""
+        old = self.claims.get(claim)
+        return old is None or old.seat == seat or not old.writer.alive or old.is_lost()
+
+    def precedes(self, label: int | None, round: int) -> bool:
+        """Whether the commit of that put would free this draft."""
+        if self.label is None:
+            return not round or self.round < round
+        return label is not None and self.label < label
+
+    def forget_lost(self) -> Part | None:
+        """Makes room for the shards on dead volumes to be put again, and gives one of them."""
+        lost = [
+            (claim, part) for claim, part in self.claims.items() if part.landed and part.is_lost()
+        ]
+        for claim, _ in lost:
+            self._lacking[claim[0]] += claim[2]
+            del self.claims[claim]
+        return lost[0][1] if lost else None
 
     def expect(self, part: Part) -> None:
         assert part.claim is not None
@@ -156,7 +180,7 @@ class Write:
 class History:
     """One key's readable versions, oldest first, and its drafts."""
 
-    __slots__ = ("drafts", "kept", "labels")
+    __slots__ = ("drafts", "kept", "labels", "last_sharded")
 
     def __init__(self) -> None:
         self.kept: list[Version] = []
@@ -164,6 +188,7 @@ class History:
         self.drafts: dict[tuple[int | None, int], Draft] = {}
         #: The highest label that each writer of shards has put.
         self.labels: dict[Seat, int] = {}
+        self.last_sharded = -1
 
     def find(self, number: int) -> Version | None:
         return next((version for version in self.kept if version.number == number), None)
@@ -171,23 +196,27 @@ class History:
     def is_past(self, label: int) -> bool:
         return bool(self.kept) and label <= self.kept[-1].number
 
-    def is_late_replica(self, label: int, seat: Seat) -> bool:
-        """For a label that is past: whether this writer was merely not needed to complete it."""
-        known = isinstance(seat, int) or self.find(label) is not None
-        return known and bool(self.labels) and self.labels.get(seat, -1) < label
+    def is_late(self, label: int, seat: Seat, layout: bytes, empty: bool) -> bool:
+        """For a label that is past: whether this shard was merely not needed to complete it."""
+        first_time, version = self.labels.get(seat, -1) < label, self.find(label)
+        if version is not None:
+            return version.layout == layout and (first_time or empty)
+        return first_time and isinstance(seat, int) and label < self.last_sharded
 
-    def publish(self, label: int | None, parts: list[Part], keep: int, round: int = 0) -> None:
+    def publish(
+        self, label: int | None, parts: list[Part], keep: int, source: Draft | None
+    ) -> None:
         """Makes a version visible, and frees what it supersedes."""
         number = label if label is not None else self.kept[-1].number + 1 if self.kept else 1
         self.kept.append(Version(number, parts))
         while len(self.kept) > keep:
             self.kept.pop(0).release()
+        if source is not None:
+            self.kept[-1].layout, self.last_sharded = source.layout, number
+            self.labels = {s: n for s, n in self.labels.items() if isinstance(s, int) or s.alive}
         for draft in list(self.drafts.values()):
-            if draft.label is not None:
-                superseded = draft.label <= number
-            else:
-                superseded = not round or draft.round <= round
-            if superseded:
+            superseded = draft.precedes(number + 1, source.round if source else 0)
+            if superseded or draft is source:
                 self.drop(draft)
 
     def drop(self, draft: Draft) -> None:

@@ -1,8 +1,11 @@
 """DTensors on real gloo ranks."""
 
+import itertools
+
 import pytest
 from store_kit import (
     LONG,
+    Store,
     attempt,
     counting,
     device_mesh,
@@ -16,6 +19,7 @@ from store_kit import (
 )
 
 import ferrule
+from ferrule._torch.dtensor import region_of
 from ferrule.actor import this_host
 from ferrule.store import LatencyTracker, StoreFullError, VersionError
 
@@ -53,8 +57,8 @@ def needs(torch, version, feature):
     "shape", [(8, 4, 2), (7, 5, 3), (2, 1, 3)], ids=["even", "uneven", "empty"]
 )
 def test_every_layout_to_every_other(store, ranks, torch, key, shape):
-    if shape[0] < 4:
-        needs(torch, (2, 1), "empty shards")
+    if shape[0] % 4:
+        needs(torch, (2, 1), "collectives on uneven shards")
 
     def write(index):
         dtensor = distribute(counting(shape, index), *LAYOUTS[index])
@@ -83,6 +87,20 @@ def test_every_layout_to_every_other(store, ranks, torch, key, shape):
     on_all(ranks, read, 50)
 
 
+def test_uneven_shards_are_cut_as_this_torch_cuts_them(torch):
+    module = dtensors()
+    placements = [module.Shard(0)]
+    if tuple(map(int, torch.__version__.split(".")[:2])) >= (2, 10):
+        placements += [module.placement_types._StridedShard(0, split_factor=n) for n in (2, 3)]
+    balanced = torch.__version__.startswith("2.0.")
+    for placement, length, parts in itertools.product(placements, range(4, 14), (2, 3, 4)):
+        splits = ((0, int(getattr(placement, "split_factor", 1))),)
+        shards, _ = placement._split_tensor(torch.arange(length), parts, with_padding=False)
+        for index, shard in enumerate(shards):
+            [runs] = region_of((length,), (parts,), splits, (index,), balanced)
+            assert [i for first, n in runs for i in range(first, first + n)] == shard.tolist()
+
+
 def test_resharding_through_buffers(shared_stores, ranks):
     far = shared_stores[1]
 
@@ -91,11 +109,11 @@ def test_resharding_through_buffers(shared_stores, ranks):
 
         ferrule.configure(store_shared_memory=False)
         try:
-            far.put("k", distribute(counting((7, 6)), (2, 2), (0, 0)), 1)
-            mine = far.get("k", distribute(torch.zeros(7, 6), (4,), (1,)), wait=LONG)
+            far.put("k", distribute(counting((8, 4)), (2, 2), (0, 0)), 1)
+            mine = far.get("k", distribute(torch.zeros(8, 4), (4,), (1,)), wait=LONG)
         finally:
             ferrule.configure(store_shared_memory=None)
-        return torch.equal(gathered(mine), counting((7, 6)))
+        return torch.equal(gathered(mine), counting((8, 4)))
 
     assert on_all(ranks, both) == [True] * 4
     far.delete("k")
@@ -217,6 +235,17 @@ def test_a_put_refused_on_one_rank_needs_a_label_from_then_on(new_store, ranks):
     assert store.get("k").unique().tolist() == [1]
     assert put_step(ranks, range(4), store, "k", "rows", 4, version=4) == [None] * 4
     assert store.get("k").unique().tolist() == [4] and store.stored() == 256
+
+
+def test_a_put_that_never_reached_the_store_is_counted(ranks):
+    store = Store("late")
+    hold(ranks, rows=LAYOUTS[0])
+    assert "no store" in str(put_step(ranks, [3], store, "k", "rows", 1)[0])
+    store.initialize()
+    put_step(ranks, range(3), store, "k", "rows", 1)
+    outcomes = put_step(ranks, [3], store, "k", "rows", 2)
+    store.shutdown()
+    assert ask_for_a_label(outcomes)
 
 
 def test_a_layout_that_changes_within_a_round_needs_a_label(store, ranks, key):

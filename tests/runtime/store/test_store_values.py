@@ -218,10 +218,13 @@ def test_shards_within_a_state_dict(any_store):
     for shard, spec in chunks(GRID, 2, 0):
         assert not any_store.exists("model")
         value = {"w": LocalShard(shard, spec), "bias": GRID[0], "step": 4}
+        value["short"] = LocalShard(
+            *block(np.ones(1), [min(spec.offsets[0], 1)], [int(not spec.offsets[0])])
+        )
         any_store.put_state_dict(value, "model", version=4)
     part, spec = block(GRID, (1, 2), (4, 3))
-    mine = {"w": LocalShard(part * 0, spec), "bias": GRID[0] * 0, "step": 0}
-    any_store.get_state_dict("model", mine)
+    mine = {"w": LocalShard(part * 0, spec), "bias": GRID[0] * 0, "step": 0, "short": None}
+    assert any_store.get_state_dict("model", mine)["short"].tolist() == [1]
     assert same(mine["w"].data, part) and same(mine["bias"], GRID[0]) and mine["step"] == 4
 
 
@@ -236,6 +239,8 @@ def test_slices_that_cannot_belong_together(store):
     bottom, spec = block(GRID.astype("f4"), (3, 0), (2, 7))
     with pytest.raises(VersionError, match="dtypes"):
         store.put("k", bottom, 1, tensor_slice_spec=spec)
+    with pytest.raises(ValueError, match="inside an object"):
+        store.put("k", collections.UserDict(w=LocalShard(bottom, spec)), 1)
     assert not store.exists("k")
 
 

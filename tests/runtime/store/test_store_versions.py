@@ -40,11 +40,14 @@ def test_a_reader_never_sees_two_steps_in_one_result(any_store, workers):
                 {**value, "whole": np.full(9, step), "step": step}, "m", None, step
             )
             store.latest("m", step - 1, wait=LONG)
+            if step % 10 == 0:
+                until(lambda step=step: store.get("seen", wait=LONG) >= step)
 
     writing, steps = workers.run.call(write, any_store), set()
     while 60 not in steps:
         got = any_store.get_state_dict("m", wait=LONG)
         steps.add(step := got.pop("step"))
+        any_store.put("seen", step)
         assert {int(n) for array in got.values() for n in (array.min(), array.max())} == {step}
         if writing.done():
             writing.get()
@@ -60,6 +63,8 @@ def test_a_batch_is_visible_all_at_once(store, workers):
     while got["b"] != 99:
         got = store.get_batch(["a", "b"], wait=LONG)
         assert got["a"] == got["b"]
+        if writing.done():
+            writing.get()
     writing.get(LONG)
 
 
@@ -102,6 +107,55 @@ def test_a_shard_put_again_replaces_itself_and_a_replica_is_stored_once(store, w
     put(1, 1)
     on(workers.slice(ranks=1), put, 1, 1)
     assert store.stored() == SIZE and (store.get("k") == 1).all()
+
+
+def put_half(store, version, index, number=None):
+    shard, spec = list(chunks(filled(number or version), 2, 0))[index]
+    store.put("k", shard, version, tensor_slice_spec=spec)
+
+
+def test_a_dead_writers_shard_is_replaced_by_a_new_one(store, new_procs):
+    writer = new_procs().spawn("writer", Worker)
+    top, spec = next(chunks(filled(111), 2, 0))
+    on(writer, lambda: store.put("k", top, 5, tensor_slice_spec=spec))
+    on(writer, stall, lambda: store.start("put", "other", filled(1)))
+    kill(writer)
+    until(lambda: store.stored() == MIB)
+    for index in 0, 1:
+        put_half(store, 5, index)
+    assert (store.get("k") == 5).all()
+
+
+def test_a_version_with_a_shard_on_a_dead_volume_does_not_replace_the_old(new_store, workers):
+    store = new_store(2)
+    store.put("k", filled(1), 1)
+    top, spec = next(chunks(filled(2), 2, 0))
+    on(workers.slice(ranks=1), lambda: store.put("k", top, 2, tensor_slice_spec=spec))
+    os.kill(store.volume_pids()[1], 9)
+    until(lambda: not store.stats()["volumes"][1]["alive"])
+    with pytest.raises(ConnectionError, match=r"'k'.*volume 1"):
+        put_half(store, 2, 1)
+    assert (store.get("k") == 1).all()
+    for index in 0, 1:
+        put_half(store, 2, index)
+    assert (store.get("k") == 2).all()
+
+
+def test_an_incomplete_version_gives_up_its_room(new_store):
+    store = new_store(capacity=2 * SIZE)
+    for version, index in (1, 0), (1, 1), (2, 0), (3, 0), (3, 1):
+        put_half(store, version, index)
+    assert (store.get("k") == 3).all() and store.stored() == SIZE
+
+
+def test_a_late_shard_of_another_layout_is_no_replica(store, workers):
+    for index in 0, 1:
+        put_half(store, 1, index)
+    shard, spec = block(np.zeros(4), [0], [2])
+    late = workers.slice(ranks=0).attempt.call_one(
+        lambda: store.put("k", shard, 1, tensor_slice_spec=spec)
+    )
+    assert isinstance(late.get(LONG), VersionError)
 
 
 def test_the_last_versions_stay_readable(new_store):
@@ -226,9 +280,10 @@ def test_a_view_outlives_the_store(new_store):
 def test_calls_run_unwaited_and_in_order(store, workers):
     for step in range(300):
         store.start("put", "k", np.array(step))
+    between = store.start("get", "k")
     store.start("delete", "k")
     store.start("put", "k", "last")
-    assert store.get("k") == "last"
+    assert (store.get("k"), between.get(LONG)) == ("last", 299)
     store.start("put", "unwaited", filled(4))
     assert on_all(workers, lambda: int(store.get("unwaited", wait=LONG)[0])) == [4, 4]
 
@@ -281,6 +336,6 @@ def test_a_reader_of_one_block_holds_the_whole_version(store):
     view = store.get("k", None, block(filled(0), [3], [5])[1], copy=False)
     store.put("k", filled(2))
     store.put("k", filled(3))
-    assert view.tolist() == [1] * 5
+    assert view.tolist() == [1] * 5 and store.stored() == 2 * SIZE
     del view
     until(lambda: store.stored() == SIZE)
