@@ -20,7 +20,8 @@ from ferrule_tools.progress import step
 
 _IMAGE = "localhost/ferrule-manylinux"
 _UTILITIES = "bash coreutils diffutils findutils gawk grep gzip sed tar which"
-_COMPILER_RUNTIME = ("libgcc_s.so.1", "libstdc++.so.6")
+# What the manylinux policy promises besides glibc, and PyPI's and conda's programs count on.
+_LIBRARIES = ("libgcc_s.so.1", "libstdc++.so.6", "libz.so.1")
 _PROCESSES = 4096
 _CERTIFICATES = "/etc/ssl/certs/ca-certificates.crt"
 # The settings by which this machine reaches its registries.
@@ -40,7 +41,7 @@ def rebuild_in_container(sdist: Path, wheel: Path) -> None:
         image = _make_image(scratch / "image.tar")
         with step("build with cibuildwheel, in a container") as current:
             print(f"  the log is {current.log}", file=sys.stderr)
-            settings = ["PATH=/usr/local/bin:/usr/bin:/bin", "LANG=C.UTF-8"]
+            settings = ["PATH=/usr/local/bin:/usr/bin:/bin", "LANG=C.UTF-8", "HOME=/root"]
             settings += [f"{v}={_CERTIFICATES}" for v in ("SSL_CERT_FILE", "CARGO_HTTP_CAINFO")]
             settings += [f"PIP_CERT={_CERTIFICATES}"]
             changes = [f"--change=ENV {setting}" for setting in settings]
@@ -80,7 +81,9 @@ def _private_podman(scratch: Path) -> dict[str, str]:
 
 
 def _make_image(tarball: Path) -> Path:
-    system = conda_environment("image", [*_UTILITIES.split(), "libstdcxx", "sysroot_linux-64=2.28"])
+    system = conda_environment(
+        "image", [*_UTILITIES.split(), "libstdcxx", "libzlib", "sysroot_linux-64=2.28"]
+    )
     (sysroot,) = system.glob("*-conda-linux-gnu/sysroot")
     pythons = {
         # cibuildwheel runs its own helpers with 3.9.
@@ -91,7 +94,8 @@ def _make_image(tarball: Path) -> Path:
         "bin": "usr/bin",
         "lib64": "usr/lib64",
         **{f"usr/lib64/{library.name}": str(library) for library in (sysroot / "lib64").iterdir()},
-        **{f"usr/lib64/{name}": f"{system}/lib/{name}" for name in _COMPILER_RUNTIME},
+        **{f"usr/lib64/{name}": f"{system}/lib/{name}" for name in _LIBRARIES},
+        "usr/lib/locale": f"{sysroot}/usr/lib/locale",
         "usr/bin/sh": f"{system}/bin/bash",
         "usr/bin/ldd": f"{sysroot}/usr/bin/ldd",
         **{f"usr/bin/{program.name}": str(program) for program in (system / "bin").iterdir()},
