@@ -42,6 +42,10 @@ class Placement:
     def release(self) -> None:
         """Ends the agents and gives the hosts back. It may come at any time, and twice."""
 
+    def is_lost(self) -> bool:
+        """Whether every agent is known to have ended, which a call can learn before its link."""
+        return False
+
 
 class Allocator:
     """A way to get hosts, and its own way to start their state actor."""
@@ -179,7 +183,7 @@ class Allocation:
         agent.ask("state_actor_lost", state.address, state.inbox).add_done_callback(reported)
 
     def is_lost(self) -> bool:
-        return all(agent.ended._done for agent in self._agents)
+        return self._placement.is_lost() or all(agent.ended._done for agent in self._agents)
 
     def close(self, grace: float) -> None:
         with self._closing:

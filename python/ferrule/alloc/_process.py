@@ -26,7 +26,7 @@ class AgentProcess:
 
     def __init__(self, python: str, name: str, config: dict[str, Any]) -> None:
         self._job, self._python = job(), python
-        self._reaped = False
+        self.reaped = False
         self._obituary = ""
         # Non-blocking at both ends: it is read only if the agent dies, and must never hold it up.
         self._output, writer = os.pipe2(os.O_CLOEXEC | os.O_NONBLOCK)
@@ -47,7 +47,7 @@ class AgentProcess:
     def end(self) -> None:
         """Returns when the agent, and so all that it started, has gone."""
         with self._job.lock:
-            reaped, self._reaped = self._reaped, True
+            reaped, self.reaped = self.reaped, True
         if reaped:
             return
         self._job.cut(self._lifeline)
@@ -78,6 +78,9 @@ class _OneHost(Placement):
 
     def release(self) -> None:
         self._agent.end()
+
+    def is_lost(self) -> bool:
+        return self._agent.reaped
 
 
 class ProcessAllocator(Allocator):
