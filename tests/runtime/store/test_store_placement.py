@@ -239,6 +239,8 @@ def test_many_rounds_leave_nothing_behind(new_store, new_procs, mapped, rounds):
         until(lambda: store.stored() == 0)
 
     def usage():
+        # The interpreter's cache of attribute names would pass for a slow leak.
+        (getattr(sys, "_clear_internal_caches", None) or sys._clear_type_cache)()
         pid = os.getpid()
         counts = len(os.listdir("/proc/self/fd")), mappings_of(pid), segments_of(pid)
         return (*counts, ferrule.buffer.stats()["buffers"]), sys.getallocatedblocks()
