@@ -2,9 +2,9 @@
 
 One client and one volume on one host, with float32 tensors. memcpy is libc's, on one thread,
 between memory that has been touched; the store's copy uses every core. Each figure is a median,
-taken in turns with its floor (at 4 KiB, with Ray). The state dict has the shapes of GPT-2's 148 parameters, each cut in
-two. A first touch is a memcpy into a new memfd. Ray has its zero-copy setting on, so its get is a
-view and a `copy_` into place; its small get is the view alone. DCP is
+taken in turns with its floor (at 4 KiB, with Ray). The state dict has the shapes of GPT-2's 148
+parameters, each cut in two. A first touch is a memcpy into a new memfd. Ray has its zero-copy
+setting on, so its get is a view and a `copy_` into place; its small get is the view alone. DCP is
 `torch.distributed.checkpoint` on tmpfs. All run in a network namespace of their own.
 """
 
