@@ -144,8 +144,8 @@ impl Communicator {
     }
 
     fn record(&self, py: Python<'_>, stream: usize) -> PyResult<Event> {
-        // SAFETY: as for `start`.
         self.with(py, |communicator| {
+            // SAFETY: as for `start`.
             unsafe { communicator.gpu.record(stream) }.map(Event)
         })
     }
