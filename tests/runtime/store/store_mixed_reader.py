@@ -21,7 +21,7 @@ class Reader(Actor):
     def pull(self, name):
         import torch
 
-        mine = {"w": distribute(torch.zeros(6, 7), (2,), (1,))}
+        mine = {"w": distribute(torch.zeros(7, 6), (2,), (1,))}
         store = Store(name)
         store.get_state_dict("model", mine, strict=False)
         got = store.get_state_dict("model")

@@ -21,7 +21,7 @@ def test_two_versions_of_torch_share_a_store(new_store, new_procs, make_group, t
         return {n: torch.arange(5).to(dtype) for n, dtype in enumerate(dtypes)}
 
     def write():
-        weight = distribute(counting((6, 7)), (3,), (0,))
+        weight = distribute(counting((7, 6)), (3,), (0,))
         store.put_state_dict({"w": weight, "rest": rest(), "step": 4}, "model")
 
     with ProcessAllocator(python=os.environ["MATRIX_NEWEST_PYTHON"]).allocate() as hosts:
@@ -32,7 +32,7 @@ def test_two_versions_of_torch_share_a_store(new_store, new_procs, make_group, t
 
         python, newest = readers.versions.call().get(LONG).values()[0]
         assert python != sys.version_info[:2] and newest != torch.__version__
-        expected = [(half.tolist(), 4) for half in counting((6, 7)).chunk(2, 1)]
+        expected = [(half.tolist(), 4) for half in counting((7, 6)).chunk(2, 1)]
         assert readers.pull.call(store.name).get(LONG).values() == expected
         reply = store.get_state_dict("reply")
         torch.testing.assert_close(reply, {n: tensor * 2 for n, tensor in rest().items()})
