@@ -260,6 +260,10 @@ impl Greeting {
                 pass_on(proc, &fd, &bytes).map_err(|_| turn_away(&fd, Verdict::NoSuchProc))?;
             }
             (Step::RemoteHello(cipher), _) => {
+                // The record's length is outside what the cipher vouches for.
+                if bytes[..2] != ((HELLO_LEN + TAG_LEN) as u16).to_le_bytes() {
+                    return Err(refused("a bad hello"));
+                }
                 let hello = hello(cipher.open(0, &bytes[2..], &mut [0; HELLO_LEN + TAG_LEN])?)?;
                 node.admit(
                     Stream {

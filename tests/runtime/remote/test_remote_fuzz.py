@@ -192,6 +192,13 @@ def test_no_changed_record_is_delivered(bench):
     fuzz(one_round, 150)
 
 
+def test_a_hello_of_another_stated_length_is_refused(bench):
+    def change(peer, records):
+        send_in_pieces(random.Random(0), peer, b"\xff" + records[1:])
+
+    assert bench.relay([b"message"], change)[1] == []
+
+
 def encode(kind, rank, id, parts):
     sized = b"".join(struct.pack("<Q", len(part)) + part for part in parts)
     return struct.pack("<BIQI", kind, rank, id, len(parts)) + sized
