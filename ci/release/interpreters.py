@@ -23,7 +23,7 @@ _QUICK = ("-m", "not (gpu or lab or slow or mixed or torch)")
 # Every library that chooses its instructions at run time: the copies, the ciphers and libsodium.
 _CPU_DEPENDENT = (
     "tests/runtime/buffer/test_backend_transfers.py",
-    "tests/runtime/remote/test_remote_static.py",
+    "tests/runtime/remote/test_remote_worker.py",
     "tests/runtime/store/test_store_values.py",
 )
 
