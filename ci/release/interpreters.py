@@ -1,10 +1,12 @@
 """Runs the runtime's tests on each wheel: natively, with the GIL off, and on emulated CPUs."""
 
 import os
+import re
 import shlex
 import shutil
 import sys
 import tempfile
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -109,7 +111,9 @@ def _test(
         current.run([python, "-c", proof], env=env, cwd=Path("/"))
         command = ["-m", "pytest", "-q", "-p", "no:cacheprovider", *tests, *arguments]
         output = current.run([python, *command], env=env, cwd=ROOT)
-        lines = output.splitlines()
-        say(
-            "\n".join(f"  {line}" for line in lines if line.startswith("SKIP") or line == lines[-1])
-        )
+        skips: Counter[str] = Counter()
+        for count, reason in re.findall(r"^SKIPPED \[(\d+)\] \S+ (.*)", output, re.MULTILINE):
+            skips[reason] += int(count)
+        for reason, count in skips.items():
+            say(f"  {count} skipped: {reason}")
+        say(f"  {output.splitlines()[-1]}")

@@ -2,6 +2,8 @@
 
 import importlib.util
 import os
+import subprocess
+import sys
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -31,3 +33,24 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(scope="session")
 def torch():
     return pytest.importorskip("torch", reason="needs torch")
+
+
+FORK_THEN_THREAD = """
+import os, threading
+first, second = threading.Event(), threading.Event()
+threads = [threading.Thread(target=event.wait, daemon=True) for event in (first, second)]
+for thread in threads:
+    thread.start()
+if child := os.fork():
+    os._exit(bool(os.waitpid(child, 0)[1]))
+threading.Thread(target=first.wait, daemon=True).start()
+threading.Thread(target=int).start()
+os._exit(0)
+"""
+
+
+@pytest.fixture(scope="session")
+def threads_after_fork():
+    """qemu-user 7.2 aborts when the fork of a process with threads starts one."""
+    if subprocess.run([sys.executable, "-c", FORK_THEN_THREAD], capture_output=True).returncode:
+        pytest.skip("needs clone() to start a thread after fork(), which crashes this emulator")

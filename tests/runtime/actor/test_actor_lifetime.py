@@ -68,6 +68,7 @@ def test_a_client_killed_while_its_procs_start_leaves_nothing(programs):
     until(lambda: not programs.alive())
 
 
+@pytest.mark.usefixtures("threads_after_fork")
 def test_a_forked_child_of_the_client_can_call_and_keeps_no_proc_alive(programs):
     client = programs.start("""
         worker = this_host().spawn_procs().spawn("worker", Worker)

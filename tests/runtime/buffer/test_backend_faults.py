@@ -75,6 +75,7 @@ def _write_and_return(sent):
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+@pytest.mark.usefixtures("threads_after_fork")
 def test_a_multiprocessing_child_finishes_its_writes(register):
     memory = bytearray(LARGE)
     sent = pickle.dumps(register(memory))
@@ -164,6 +165,7 @@ def test_an_inherited_future_is_refused(new_peer):
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+@pytest.mark.usefixtures("threads_after_fork")
 def test_a_forked_child_can_use_pickled_handles_and_make_its_own(register, backend):
     memory = bytearray(SIZE)
     handle = register(memory)

@@ -43,13 +43,13 @@ def test_monarchs_names_and_keywords():
 def test_importing_is_light_and_starts_nothing():
     done = _python("""
         import os, sys
-        before = set(sys.modules), os.listdir("/proc/self/fd")
+        before = set(sys.modules), os.listdir("/proc/self/fd"), os.listdir("/proc/self/task")
         import ferrule.buffer
         heavy = {"torch", "numpy", "asyncio", "cloudpickle", "typing", "ferrule.actor", "socket"}
-        print(heavy & set(sys.modules) - before[0], len(os.listdir("/proc/self/task")))
+        print(heavy & set(sys.modules) - before[0], os.listdir("/proc/self/task") == before[2])
         print(os.listdir("/proc/self/fd") == before[1])
     """)
-    assert (done.stdout, done.stderr) == ("set() 1\nTrue\n", "")
+    assert (done.stdout, done.stderr) == ("set() True\nTrue\n", "")
 
 
 BAD_CALLS = {

@@ -151,6 +151,14 @@ def test_a_server_that_lacks_the_key_is_not_believed(key_file):
     assert "is not Ferrule" in failure_of(serve_once(b"SSH-2.0-OpenSSH\r\n"), key_file)
 
 
+def has_ended(pid):
+    """A zombie has: where the worker cannot adopt orphans, it is for init to reap."""
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] == "Z"
+    except (FileNotFoundError, ProcessLookupError):
+        return True
+
+
 def test_a_worker_that_comes_late_is_waited_for_and_takes_its_procs_with_it(key_file, monkeypatch):
     monkeypatch.setattr(ferrule.actor, "unhandled_fault_hook", lambda failure: None)
     with socket.socket() as reserved:
@@ -167,7 +175,7 @@ def test_a_worker_that_comes_late_is_waited_for_and_takes_its_procs_with_it(key_
         finally:
             late.terminate()
             late.communicate(timeout=LONG)
-        assert late.returncode == 0 and not os.path.exists(f"/proc/{pid}")
+        assert late.returncode == 0 and has_ended(pid)
         with pytest.raises(SupervisionError):
             is_alive(runner)
 

@@ -310,6 +310,7 @@ def test_await_and_threads(store):
     assert seen == [1] * 200 and store.latest("shared") == 200
 
 
+@pytest.mark.usefixtures("threads_after_fork")
 def test_a_forked_child_is_a_client_of_its_own(store, workers):
     def fork():
         held["view"] = store.get("k", copy=False)
