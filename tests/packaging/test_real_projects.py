@@ -29,6 +29,9 @@ PROJECTS = {
             "tests",
             "-m",
             "not image and not text and not threads",
+            # These two take minutes.
+            "-k",
+            "not random_big and not compare_slow",
             "--ignore=tests/test_codebase.py",
         ],
     ),

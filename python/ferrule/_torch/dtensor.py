@@ -86,7 +86,9 @@ def _split(placement: Any, ndim: int) -> Split:
 def _check_order(tensor: Any) -> None:
     """Newer torch can record, beside the placements, that they apply in another order."""
     spec = tensor._spec
-    if not getattr(spec, "use_strided_shard_as_shard_order", False):
+    # An order that is derived from a strided shard is one that they do show. 2.10 has no flag.
+    strided = any(type(placement).__name__ == "_StridedShard" for placement in tensor.placements)
+    if not getattr(spec, "use_strided_shard_as_shard_order", strided):
         for entry in getattr(spec, "shard_order", None) or ():
             dims = getattr(entry, "mesh_dims", ())
             if len(dims) > 1 and list(dims) != sorted(dims):

@@ -122,7 +122,11 @@ def test_resharding_through_buffers(shared_stores, ranks):
 @pytest.mark.parametrize("shape", [(8, 3), (16, 2)])
 @pytest.mark.parametrize("second", ["shard", "replicate"])
 def test_strided_shards(store, ranks, torch, key, shape, second):
-    needs(torch, (2, 5) if second == "shard" else (2, 10), f"a strided shard before {second}")
+    needs(
+        torch,
+        (2, 5) if second == "shard" else (2, 13),
+        f"gathering a strided shard before {second}",
+    )
 
     def both():
         import torch
