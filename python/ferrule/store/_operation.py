@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import os
 import sys
-from _queue import SimpleQueue
+from _queue import Empty, SimpleQueue
 from _thread import allocate_lock
 from time import monotonic, sleep
 
@@ -33,6 +33,9 @@ if TYPE_CHECKING:
 
 _THREADS = 4
 _TICK = 0.001
+#: Without the GIL, an object is freed only once the thread that made it runs again. A view that a
+#: sleeping thread made would hold its version for ever, so there the threads wake now and then.
+_NAP = 1.0 if "t" in sys.abiflags else None
 
 
 class Background:
@@ -73,7 +76,9 @@ class Background:
     def _serve(self) -> None:
         while True:
             try:
-                self.tasks.get()()
+                self.tasks.get(timeout=_NAP)()
+            except Empty:
+                pass
             except BaseException as error:
                 sys.excepthook(type(error), error, error.__traceback__)
 
