@@ -5,8 +5,8 @@ import re
 from collections.abc import Iterator
 from html import escape
 
-_PEER = re.compile(r"Monarch|Ray|auditwheel|checkpoint")
-_LABELS, _SIDE, _WIDTH, _ROW = 430, 110, 940, 20
+_PEER = re.compile(r"Monarch|Ray|DCP|auditwheel")
+_LABELS, _SIDE, _WIDTH, _ROW = 430, 90, 960, 20
 
 
 def _number(text: str) -> float:
@@ -21,7 +21,7 @@ def leads(page: str) -> Iterator[tuple[str, str, float]]:
         beside = re.findall(r"(?:^|; )(.+?) ([\d,.e+-]+) \([^()]+x\)", others)
         peers = [(name, _number(value)) for name, value in beside if _PEER.search(name)]
         if peers and ours > 0:
-            power = -1 if unit.endswith("/s") else 1
+            power = -1 if unit == "a second" else 1
             lead, name = min(((value / ours) ** power, name) for name, value in peers)
             yield case.replace("`", ""), name, lead
 
