@@ -41,11 +41,12 @@ def draw(page: str) -> str:
     ]
     for index, (case, peer, lead) in enumerate(bars):
         top, end = _ROW * (index + 2), level + math.log10(lead) * scale
+        label = f"{lead:{',.0f' if lead >= 100 else '.3g'}}x {escape(peer)}"
         parts += [
             f'<text x="{_LABELS - 8}" y="{top + 12}" text-anchor="end">{escape(case)}</text>',
             f'<rect x="{min(level, end):.1f}" y="{top}" width="{abs(end - level):.1f}" '
             f'height="{_ROW - 5}" fill="{"#2b6cb0" if lead >= 1 else "#c05621"}"/>',
-            f'<text x="{max(level, end) + 5:.1f}" y="{top + 12}">{lead:.3g}x {escape(peer)}</text>',
+            f'<text x="{max(level, end) + 5:.1f}" y="{top + 12}">{label}</text>',
         ]
     parts.append(f'<path d="M{level:.1f} {_ROW * 1.7}V{height - _ROW}" stroke="black"/></svg>')
     return "\n".join(parts) + "\n"
