@@ -26,16 +26,26 @@ _QUICK = ("-m", "not (gpu or lab or slow or mixed or torch)")
 _CPU_DEPENDENT = (
     "tests/runtime/buffer/test_backend_transfers.py",
     "tests/runtime/remote/test_remote_worker.py",
-    "tests/runtime/store/test_store_values.py",
 )
 
 _GIL_IS_OFF = (
     "import ferrule.actor, ferrule.buffer, ferrule.store, sys; assert not sys._is_gil_enabled()"
 )
 _IS_ARM = "import platform; assert platform.machine() == 'aarch64'"
-_HAS_NO_AVX = (
-    "from numpy._core._multiarray_umath import __cpu_features__ as has; assert not has['AVX']"
-)
+# The bytes are a function that returns ECX of CPUID's leaf 1, where bit 28 is AVX. The store's own
+# tests need numpy, whose BLAS can be pinned to the real CPU, so its streaming copy is tried here.
+_HAS_NO_AVX = """
+import ctypes, mmap, os
+from ferrule import store
+code = mmap.mmap(-1, 4096, prot=mmap.PROT_READ | mmap.PROT_WRITE | mmap.PROT_EXEC)
+code.write(bytes.fromhex("53 b801000000 0fa2 89c8 5b c3"))
+cpuid = ctypes.CFUNCTYPE(ctypes.c_uint32)(ctypes.addressof(ctypes.c_char.from_buffer(code)))
+assert not cpuid() >> 28 & 1, "this CPU has AVX"
+data = os.urandom(40 << 20)
+store.initialize().get()
+store.put("data", data).get()
+assert store.get("data").get() == data
+"""
 
 
 def run_natively(wheel: Path, extra: Sequence[str]) -> None:
