@@ -146,6 +146,9 @@ class _FromAgent(Future[dict[str, "Any"]]):
     def _take(self, reply: Future[dict[str, Any]]) -> None:
         if reply._error is None:
             self._resolve(reply._value)
+        elif isinstance(reply._error, SupervisionError) and reply._error.stopped:
+            # The question crossed with the shutdown, which is no failure.
+            self._resolve({"reason": "its hosts were shut down", "stopped": True})
         else:
             self._resolve({"reason": f"its proc ended with its agent. {reply._error}"})
 

@@ -12,6 +12,7 @@ import pytest
 from actor_kit import LONG, Worker, is_running, read_proc, until
 
 from ferrule.actor import SupervisionError
+from ferrule.actor._link import _FromAgent
 from ferrule.alloc import AllocationError, ProcessAllocator
 
 #: Two procs, each with a daemon in a session of its own, and each busy for good.
@@ -182,6 +183,14 @@ def test_shutdown_ends_the_agent_and_every_proc(faults):
     assert faults.empty()
     with pytest.raises(SupervisionError, match="shut down"):
         hosts.spawn_procs().initialized.get(LONG)
+
+
+def test_a_proc_whose_agent_is_shut_down_before_it_answers_has_not_failed():
+    hosts = ProcessAllocator().allocate()
+    [agent] = hosts._allocation._agents
+    hosts.shutdown().get(LONG)
+    fate = _FromAgent(agent.ask("fate", "a proc")).get(LONG)
+    assert fate == {"reason": "its hosts were shut down", "stopped": True}
 
 
 def test_async_with_and_shutdown_context(programs):
