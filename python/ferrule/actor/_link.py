@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 UNLIMITED = (1 << 63) - 1
 #: The reason given by an inbox that was closed on purpose.
 STOPPED = "it was stopped"
+_SHUT_DOWN = {"reason": "its hosts were shut down", "stopped": True}
 
 
 def make_head(endpoint: str, extent: Any = None, sender: Address | None = None) -> bytes:
@@ -107,7 +108,7 @@ class Link:
         if outcome[0] == BYE or self._never_started:
             return resolved({"reason": reason, "stopped": reason == STOPPED})
         if {address.node, address.agent and address.agent[0]} & self.job.released:
-            return resolved({"reason": "its hosts were shut down", "stopped": True})
+            return resolved(_SHUT_DOWN)
         if address.agent is not None and not (site and site.lost):
             return _FromAgent(agent_of(address).ask("fate", address.id))
         if address.node in self.job.obituaries:
@@ -148,7 +149,7 @@ class _FromAgent(Future[dict[str, "Any"]]):
             self._resolve(reply._value)
         elif isinstance(reply._error, SupervisionError) and reply._error.stopped:
             # The question crossed with the shutdown, which is no failure.
-            self._resolve({"reason": "its hosts were shut down", "stopped": True})
+            self._resolve(_SHUT_DOWN)
         else:
             self._resolve({"reason": f"its proc ended with its agent. {reply._error}"})
 
