@@ -15,7 +15,7 @@ import pytest
 from ci.labs import LabUnavailable
 from ci.labs.rdma import Guest, cabled_guests
 
-LIMIT = 1800
+LIMIT = 1200
 pytestmark = [pytest.mark.lab, pytest.mark.timeout(2 * LIMIT)]
 
 ROOT = Path(__file__).parents[2]
@@ -70,10 +70,17 @@ def start(guest, *command, **more):
 @pytest.fixture(scope="module")
 def guests(folder):
     with cabled_guests(folder) as (first, second):
-        start(second, sys.executable, SUITE / "buffer_peers.py", second.address, PORT)
+        peers = start(second, sys.executable, SUITE / "buffer_peers.py", second.address, PORT)
         listening = f"until ss -Hltn sport = {PORT} | grep -q .; do sleep 0.5; done"
-        assert second.start(["sh", "-c", listening]).wait(LIMIT) == 0
+        status = second.start(["timeout", "300", "sh", "-c", listening]).wait(360)
+        assert status == 0, peers.output()
         yield first, second
+
+
+def test_a_job_that_is_sent_while_others_end_is_not_lost(guests):
+    for _ in range(10):
+        jobs = [guests[0].start(["true"]) for _ in range(3)]
+        assert [job.wait(120) for job in jobs] == [0, 0, 0]
 
 
 class Run:

@@ -101,9 +101,8 @@ class Guest:
         assert self._qemu.stdout
         deadline = time.monotonic() + timeout
         while word not in self._heard:
-            if not select.select([self._qemu.stdout], [], [], max(deadline - time.monotonic(), 0))[
-                0
-            ]:
+            left = max(deadline - time.monotonic(), 0)
+            if not select.select([self._qemu.stdout], [], [], left)[0]:
                 raise TimeoutError(self._report(f"did not say {word!r} in {timeout:g} s"))
             if not (line := self._qemu.stdout.readline().decode(errors="replace")):
                 raise EOFError(self._report(f"ended, having said {self._heard}"))

@@ -21,10 +21,14 @@ mount -t 9p -o "$transport,cache=mmap" lab /host/run/lab
 exec 3<>/dev/ttyS1
 stty raw -echo <&3
 echo ready >&3
-while read -r job <&3; do
-    (
-        set +e
-        chroot /host /bin/sh "/run/lab/$job.sh" >"/host/run/lab/$job.log" 2>&1 </dev/null 3>&-
-        echo "$job $?" >&3
-    ) &
-done
+
+run() {
+    set +e
+    chroot /host /bin/sh "/run/lab/$1.sh" >"/host/run/lab/$1.log" 2>&1 </dev/null 3>&-
+    echo "$1 $?" >&3
+}
+
+# Busybox's `read` drops half a line when a child of its shell ends. So the shell that reads has no
+# children: it leaves each job an orphan, which the first process reaps.
+while read -r job <&3; do (run "$job" &); done &
+wait "$!"
