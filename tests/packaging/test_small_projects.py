@@ -3,12 +3,14 @@
 import json
 import os
 import shutil
+import struct
 import subprocess
 import sys
 import zipfile
 from pathlib import Path
 
 import pytest
+from fixture_wheels import compile_c
 from old_glibc import SERIES, run_on_old_glibc
 
 from ferrule_tools.cache import cache_root, evict, file_digest
@@ -60,7 +62,7 @@ def cmake_project(text, **files):
 def write(folder, files):
     for name, text in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_text(text)
+        (folder / name).write_bytes(text.encode() if isinstance(text, str) else text)
     return folder
 
 
@@ -231,12 +233,26 @@ def test_setuptools_rust(build):
         ),
         "Cargo.toml": "[package]\nname = 'demo'\nversion = '1.0.0'\nedition = '2021'\n"
         "[lib]\ncrate-type = ['cdylib']\npath = 'lib.rs'",
-        "lib.rs": '#[no_mangle] pub extern "C" fn caught() -> i32 '
+        ".cargo/config.toml": "[target.'cfg(unix)']\n"
+        "rustflags = ['-C', 'target-cpu=native', '--cfg', 'wanted']",
+        "lib.rs": '#[cfg(wanted)] #[no_mangle] pub extern "C" fn caught() -> i32 '
         "{ std::panic::catch_unwind(|| -> i32 { panic!() }).unwrap_or(42) }",
     }
     site = build(files)
     code = "import ctypes, glob; print(ctypes.CDLL(glob.glob('./demo*.so')[0]).caught())"
     assert run_on_old_glibc(site, code) == "42\n"
+
+
+def test_gpu_code_is_not_stripped(build):
+    kernel = bytearray(compile_c("int kernel(void) { return 1; }") + b"more than its sections")
+    struct.pack_into("<H", kernel, 18, 190)  # EM_CUDA
+    files = {
+        "setup.py": setup_py(more="packages=['gpu'], package_data={'gpu': ['*.cubin']}"),
+        "demo.c": module(),
+        "gpu/__init__.py": "",
+        "gpu/kernel.cubin": bytes(kernel),
+    }
+    assert (build(files) / "gpu/kernel.cubin").read_bytes() == kernel
 
 
 def test_a_version_from_git_survives_the_copy(tools, tmp_path):

@@ -12,6 +12,7 @@ from ferrule_tools import pins
 from ferrule_tools.cache import cache_root, cached, digest, file_digest
 from ferrule_tools.errors import ToolError
 from ferrule_tools.toolchain import rust
+from ferrule_tools.toolchain.cargo import cargo_variables
 from ferrule_tools.toolchain.programs import Programs, install_programs
 from ferrule_tools.toolchain.python import install_python
 from ferrule_tools.toolchain.sysroot import FILES, build_sysroot, clang_options
@@ -88,7 +89,8 @@ def assemble(
     if target.is_cross:
         variables["_PYTHON_HOST_PLATFORM"] = f"linux-{target.arch}"
     if with_rust:
-        variables |= rust.cargo_variables(project) | _rust_variables(folder, target)
+        variables |= cargo_variables(source, project, folder / "rustc", target.triple)
+        variables |= _rust_variables(folder, target)
     return Toolchain(programs, python / "bin/python", variables)
 
 

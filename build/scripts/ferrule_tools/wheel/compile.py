@@ -62,7 +62,7 @@ def _attempt(job: Job, keep: set[str], out: Path) -> set[str]:
         with step(f"strip and pack {job.project.name}") as pack:
             tree = space.scratch / "tree"
             finish.extract(space.scratch / name, tree)
-            if more := hidden() & exports.wanted_by(pack, space.toolchain.programs, tree):
+            if more := hidden() & exports.wanted_by(tree):
                 return more
             provenance.record(pack, space, tree)
             finish.finish(pack, space.toolchain, job.target, tree, name, out)

@@ -3,8 +3,10 @@
 import os
 import platform
 import zipfile
+from contextlib import suppress
 from pathlib import Path
 
+from ferrule_tools.elf import ElfError, Header
 from ferrule_tools.progress import Step
 from ferrule_tools.toolchain.environment import Toolchain
 from ferrule_tools.toolchain.programs import Programs
@@ -22,13 +24,12 @@ def extract(wheel: Path, tree: Path) -> None:
 
 
 def binaries(tree: Path) -> list[Path]:
-    """The ELF libraries and programs."""
+    """The ELF libraries and programs. Not a GPU's code, whose driver needs its symbol table."""
     found = []
     for path in sorted(path for path in tree.rglob("*") if path.is_file()):
-        with path.open("rb") as file:
-            header = file.read(18)
-        if header[:4] == b"\x7fELF" and header[16:18] in (b"\2\0", b"\3\0"):
-            found.append(path)
+        with path.open("rb") as file, suppress(ElfError):
+            if Header(file).loadable:
+                found.append(path)
     return found
 
 

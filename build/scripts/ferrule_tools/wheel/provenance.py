@@ -43,7 +43,7 @@ def record(current: Step, space: Workspace, tree: Path) -> None:
 
 def _steady(path: Path) -> None:
     """maturin's SBOM holds the build folder, the time and a random serial number."""
-    document = json.loads(path.read_text().replace(str(cache_root()), "/ferrule"))
+    document = json.loads(path.read_text("utf-8").replace(str(cache_root()), "/ferrule"))
     if isinstance(document, dict) and document.get("bomFormat") == "CycloneDX":
         document.pop("serialNumber", None)
         document.get("metadata", {}).pop("timestamp", None)
@@ -98,8 +98,8 @@ def _terms(expression: str) -> list[str]:
 
 
 def _declare_licences(info: Path, parts: list[Component]) -> None:
-    head, _, body = (info / "METADATA").read_text().partition("\n\n")
-    lines = head.splitlines()
+    head, _, body = (info / "METADATA").read_text("utf-8").partition("\n\n")
+    lines = head.rstrip("\n").split("\n")  # a field may hold a form feed or U+2028
     own = [line.partition(": ")[2] for line in lines if line.startswith("License-Expression:")]
     if any(line.startswith(("License:", "Classifier: License ::")) for line in lines):
         raise ToolError(
@@ -115,4 +115,4 @@ def _declare_licences(info: Path, parts: list[Component]) -> None:
     ]
     lines += [f"License-Expression: {' AND '.join(sorted(terms))}"] * bool(terms)
     lines += [f"License-File: {text}" for text in texts]
-    (info / "METADATA").write_text("\n".join(lines) + "\n\n" + body)
+    (info / "METADATA").write_text("\n".join(lines) + "\n\n" + body, "utf-8")
