@@ -4,9 +4,9 @@ import json
 import os
 import re
 import struct
+import threading
 import tracemalloc
 import zipfile
-import zlib
 from contextlib import suppress
 
 import pytest
@@ -172,11 +172,33 @@ def test_a_directory_that_understates_its_entries(audit, tmp_path, monkeypatch):
     assert "5 entries, over 3" in audit(tmp_path / NAME, status=2)
 
 
-def test_zlib_serves_where_isal_is_absent(tmp_path, monkeypatch):
-    wheel = native_wheel(tmp_path, files={"demo/zeros": bytes(5 << 20)})
-    expected = audit_wheel(wheel)
-    monkeypatch.setattr(archive, "_inflater", zlib)
-    assert audit_wheel(wheel) == expected
+@pytest.fixture(params=[1, 2, 4])
+def cores(request, monkeypatch):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(request.param))
+
+
+def large_wheel(folder):
+    """Members on either side of a whole chunk, and of each size that has its own way."""
+    sizes = [0, 1, 300_000, *((n << 20) + more for n in (1, 2, 5) for more in (-1, 0, 1))]
+    files = {f"demo/{size}": (b"0123456" * size)[:size] for size in sizes}
+    padding = bytes(12 << 20) + b"/home/builder/src/a.c\0"
+    return native_wheel(folder, linked_to("libtorch.so") + padding, files)
+
+
+def test_any_number_of_cores_gives_the_same_findings(cores, tmp_path):
+    found = [(f.rule, f.names) for f in audit_wheel(large_wheel(tmp_path)).findings]
+    assert found == [("needed", ("libtorch.so",)), ("build-paths", ("/home/builder/src/a.c",))]
+
+
+@pytest.mark.parametrize("name", [MODULE, f"demo/{5 << 20}", "demo/1"])
+def test_damage_is_found_on_whichever_thread_and_leaves_none(cores, name, tmp_path):
+    wheel, threads = large_wheel(tmp_path), threading.active_count()
+    data = bytearray(wheel.read_bytes())
+    data[data.rindex(name.encode() + b"PK\1\2") - 30] ^= 1  # the entry's CRC
+    wheel.write_bytes(data)
+    with pytest.raises(UsageError, match=f"{name} does not match its size or checksum"):
+        audit_wheel(wheel)
+    assert threading.active_count() == threads
 
 
 def test_a_large_library_is_streamed(tmp_path):

@@ -1,6 +1,8 @@
 """The `ferrule-tools` command."""
 
 import argparse
+import atexit
+import gc
 import importlib
 import json
 import signal
@@ -21,6 +23,11 @@ _COMMANDS = {
 
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
+    if argv is None:
+        # Imports make objects and no garbage. Looking through them, as they are made and again at
+        # exit, would be a tenth of a short command's time.
+        gc.set_threshold(100_000)
+        atexit.register(gc.freeze)
     parser = argparse.ArgumentParser(
         prog="ferrule-tools", description="Linux wheels that load anywhere."
     )

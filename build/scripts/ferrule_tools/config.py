@@ -1,6 +1,5 @@
 """Reads `[tool.ferrule]`."""
 
-import difflib
 import sys
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, fields
@@ -8,11 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from ferrule_tools.errors import UsageError
-
-if sys.version_info >= (3, 11):
-    import tomllib
-else:
-    import tomli as tomllib
 
 
 @dataclass(frozen=True)
@@ -38,6 +32,12 @@ class Config:
 
 
 def read_toml(path: Path) -> dict[str, Any]:
+    # Slow to import, and most audits read no configuration.
+    if sys.version_info >= (3, 11):
+        import tomllib
+    else:
+        import tomli as tomllib
+
     try:
         return tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except OSError as error:
@@ -71,9 +71,14 @@ def load_config(pyproject: Path) -> Config:
 def check_keys(table: Mapping[str, object], known: Collection[str], where: str) -> None:
     for key in table:
         if key not in known:
-            close = difflib.get_close_matches(key.lower(), known, 1)
-            fix = f"Did you mean {close[0]!r}?" if close else f"The keys are: {', '.join(known)}."
-            raise UsageError(f"{where} has an unknown key, {key!r}.", fix)
+            raise UsageError(f"{where} has an unknown key, {key!r}.", suggest(key, known, "keys"))
+
+
+def suggest(word: str, known: Collection[str], plural: str) -> str:
+    import difflib
+
+    close = difflib.get_close_matches(word.lower(), known, 1)
+    return f"Did you mean {close[0]!r}?" if close else f"The {plural} are: {', '.join(known)}."
 
 
 def _allow(entry: dict[str, Any], where: str) -> Allow:

@@ -6,25 +6,16 @@ import os
 import stat
 import struct
 import zipfile
-import zlib
 from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
+from isal import igzip_lib, isal_zlib  # inflating is most of an audit; zlib takes twice as long
 from packaging.utils import InvalidWheelFilename, parse_wheel_filename
 from packaging.version import InvalidVersion
 
 from ferrule_tools.audit.headers import Headers, read_headers
 from ferrule_tools.errors import UsageError
-
-# Inflating is most of an audit, and ISA-L does it in half of zlib's time. It is not built for
-# every CPU.
-_inflater: Any
-try:
-    from isal import isal_zlib as _inflater
-except ImportError:
-    _inflater = zlib
 
 MAX_ENTRIES = 200_000
 MAX_SIZE = 16 << 30
@@ -83,9 +74,9 @@ class Archive:
                 size += len(chunk)
                 if size > member.file_size:
                     break
-                crc = _inflater.crc32(chunk, crc)
+                crc = isal_zlib.crc32(chunk, crc)
                 yield chunk
-        except _inflater.error as error:
+        except igzip_lib.IsalError as error:
             raise self.damaged(f"{member.filename} cannot be unpacked ({error})") from None
         if (size, crc) != (member.file_size, member.CRC):
             raise self.damaged(f"{member.filename} does not match its size or checksum")
@@ -166,21 +157,25 @@ class Archive:
                 f"{self.name} packs {member.filename} by a method that not all installers read.",
                 "Pack the wheel with deflate.",
             )
-        stream = _inflater.decompressobj(-15)
+        # This one allocates a chunk at once. zlib's kind doubles it, and retakes the GIL each time.
+        stream, most = igzip_lib.IgzipDecompressor(), min(CHUNK, member.file_size + 1)
         for data in self._raw(member, CHUNK // 4):
-            while not stream.eof and (chunk := stream.decompress(data, CHUNK)):
+            while not stream.eof and (chunk := stream.decompress(data, most)):
                 yield chunk
-                data = stream.unconsumed_tail
+                if len(chunk) < most:
+                    break
+                data = b""
 
     def _raw(self, member: zipfile.ZipInfo, step: int) -> Iterator[bytes]:
         descriptor, at = self._file.fileno(), member.header_offset
-        header = os.pread(descriptor, 30, at) if 0 <= at < self._size else b""
+        longest = 30 + 4 * len(member.orig_filename)
+        header = os.pread(descriptor, longest, at) if 0 <= at < self._size else b""
         if len(header) < 30 or header[:4] != b"PK\3\4":
             raise self.damaged(f"{member.filename} is not where the index says")
         name_size, extra_size = struct.unpack_from("<HH", header, 26)
         # Installers that stream a wheel believe this name, and the others believe the index.
-        name = os.pread(descriptor, name_size, at + 30)
-        if name.decode("utf-8" if header[7] & 8 else "cp437", "replace") != member.orig_filename:
+        name = header[30 : 30 + name_size].decode("utf-8" if header[7] & 8 else "cp437", "replace")
+        if name != member.orig_filename or 30 + name_size > len(header):
             raise self.damaged(f"{member.filename} has another name outside the index")
         at += 30 + name_size + extra_size
         end = at + member.compress_size

@@ -80,7 +80,9 @@ class Binary:
                 self.is_extension = True
             elif name not in _LINKER_MARKS and name != symbol.version:
                 self.other_exports.add(name)
-                if _RUNTIME_CORE.match(name) or (not symbol.weak and _RUNTIME_STD.match(name)):
+                if name.startswith("_") and (
+                    _RUNTIME_CORE.match(name) or (not symbol.weak and _RUNTIME_STD.match(name))
+                ):
                     self.runtime_exports.add(name)
 
 

@@ -1,6 +1,5 @@
 """Runs every rule on one wheel."""
 
-import difflib
 import os
 import tempfile
 from collections.abc import Callable, Iterable, Sequence
@@ -13,7 +12,7 @@ from ferrule_tools.audit.policy import dotted, platforms
 from ferrule_tools.audit.report import Finding, Report, Space
 from ferrule_tools.audit.scan import Contents, scan
 from ferrule_tools.audit.subject import Subject
-from ferrule_tools.config import Allow
+from ferrule_tools.config import Allow, suggest
 from ferrule_tools.errors import UsageError
 
 _BINARY_RULES: dict[str, Callable[[Subject], Iterable[Finding]]] = {
@@ -68,8 +67,7 @@ def audit_wheel(
 def check_allowances(allow: Sequence[Allow]) -> None:
     for entry in allow:
         if entry.rule not in RULES:
-            close = difflib.get_close_matches(entry.rule.lower(), RULES, 1)
-            fix = f"Did you mean {close[0]!r}?" if close else f"The rules are: {', '.join(RULES)}."
+            fix = suggest(entry.rule, RULES, "rules")
             raise UsageError(f"`allow` names an unknown rule, {entry.rule!r}.", fix)
 
 

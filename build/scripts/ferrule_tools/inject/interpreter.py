@@ -6,6 +6,7 @@ import re
 import signal
 import subprocess
 import tempfile
+import threading
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -85,11 +86,12 @@ def describe(executable: Path, name: str) -> Target:
     version, paths = tuple(facts["version"]), facts["paths"]
     scheme = {key: Path(paths[key]).resolve() for key in ("purelib", "platlib", "scripts", "data")}
     scheme["headers"] = scheme["data"] / "include" / "site" / f"python{version[0]}.{version[1]}"
+    sites = (scheme["purelib"], scheme["platlib"])
     glibc = re.search(r"(\d+)\.(\d+)", facts["glibc"] or "")
     abi = f"cp{version[0]}{version[1]}{facts['abiflags']}"
     if facts["implementation"] != "cpython":
         abi = "_".join(facts["soabi"].split("-")[: 2 if facts["implementation"] == "pypy" else 3])
-    search = [*(Path(entry).resolve() for entry in facts["search"]), *scheme.values()][:-3]
+    search = [*(Path(entry).resolve() for entry in facts["search"]), *sites]
     return Target(
         name=name,
         version=version,
@@ -152,17 +154,21 @@ def _run(
         process = subprocess.Popen(
             command, stdin=subprocess.DEVNULL, stdout=output, stderr=output, start_new_session=True
         )
+        # `wait` with a timeout polls, at intervals that soon exceed the life of this process.
+        waiter = threading.Thread(target=process.wait, daemon=True)
         try:
-            status = process.wait(TIMEOUT)
-        except subprocess.TimeoutExpired:
+            waiter.start()
+            waiter.join(TIMEOUT)
+        finally:
+            if (status := process.returncode) is None:
+                with suppress(ProcessLookupError):
+                    os.killpg(process.pid, signal.SIGKILL)
+                process.wait()
+        if status is None:
             raise ToolError(
                 f"{executable} did not finish in {TIMEOUT} s, so nothing was installed.",
                 "Run it by hand to see what it waits for.",
-            ) from None
-        finally:
-            if process.poll() is None:
-                os.killpg(process.pid, signal.SIGKILL)
-                process.wait()
+            )
         output.seek(max(0, output.seek(0, os.SEEK_END) - (1 << 20)))
         return status, output.read().decode(errors="replace")
 
