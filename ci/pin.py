@@ -2,7 +2,6 @@
 
 import argparse
 import re
-import sys
 import tarfile
 import tempfile
 from dataclasses import replace
@@ -13,11 +12,10 @@ import tomlkit
 
 from ci.bootstrap import ROOT
 from ferrule_tools import pins
-from ferrule_tools.errors import ToolError, UsageError
+from ferrule_tools.errors import ToolError, UsageError, without_traceback
 from ferrule_tools.progress import say
 from ferrule_tools.sources.archive import BadArchiveError, contents_hash, folders_hash
 from ferrule_tools.sources.routes import UnreachableError, routes
-from ferrule_tools.text import plain
 from ferrule_tools.toolchain.programs import install_programs
 
 PINS = "build/scripts/ferrule_tools/pins.toml"
@@ -80,7 +78,5 @@ if __name__ == "__main__":
     parser.add_argument("name")
     parser.add_argument("version")
     args = parser.parse_args()
-    try:
+    with without_traceback():
         move_pin(ROOT, args.name, args.version)
-    except ToolError as error:
-        sys.exit(f"error: {plain(str(error), lines=True)}")

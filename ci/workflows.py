@@ -5,7 +5,7 @@ from pathlib import Path
 
 from ci.bootstrap import ROOT
 from ferrule_tools.conda import conda_environment
-from ferrule_tools.errors import ToolError
+from ferrule_tools.errors import without_traceback
 from ferrule_tools.progress import step
 
 
@@ -19,7 +19,5 @@ def check_workflows() -> None:
 
 
 if __name__ == "__main__":
-    try:
+    with without_traceback():
         check_workflows()
-    except ToolError as error:
-        sys.exit(f"error: {error}")

@@ -43,3 +43,4 @@ jobs:
           persist-credentials: false
       - run: ci/install-labs
       - run: ci/nox -s labs
+      - run: ci/nox -s soak -- --seconds 60

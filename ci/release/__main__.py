@@ -15,9 +15,8 @@ from ci.release.artefacts import Artefacts
 from ci.release.layout import staged
 from ci.release.metadata import check_metadata
 from ci.release.reproduce import rebuild_and_compare
-from ferrule_tools.errors import ToolError, from_os_error
+from ferrule_tools.errors import without_traceback
 from ferrule_tools.progress import say
-from ferrule_tools.text import plain
 from ferrule_tools.toolchain.target import ARCHES
 
 # The quickest come first.
@@ -60,6 +59,7 @@ def main(words: list[str]) -> None:
         parser.error("a whole release runs every test; name a gate to pass arguments to pytest")
     if not gates:
         release(ROOT)
+        return
     with tempfile.TemporaryDirectory(prefix="ferrule-release-") as scratch:
         files = Artefacts(ROOT, Path(scratch))
         for name in gates:
@@ -67,8 +67,5 @@ def main(words: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    try:
+    with without_traceback():
         main(sys.argv[1:])
-    except (ToolError, OSError) as error:
-        problem = from_os_error(error) if isinstance(error, OSError) else error
-        sys.exit(f"error: {plain(str(problem), lines=True)}")

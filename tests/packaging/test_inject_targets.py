@@ -7,6 +7,8 @@ from fixture_targets import Venv, names, pure_wheel, run_inject, tree
 from fixture_wheels import CPU, EXTENSION, compile_c, extension, library, native_wheel
 from test_audit_rules import CALLS_MEMFD, FAULTS, OTHER_CPU
 
+from ferrule_tools.inject import interpreter
+
 
 def make_image(root, *, version="3.12", cpu=CPU, glibc="2.28", prefix="usr/local"):
     """The files of a container image that tell which Python it holds. `glibc=None` is musl."""
@@ -42,6 +44,31 @@ def test_a_wheel_for_another_python_is_refused_before_any_write(options, said, t
     stamped = tree(env.prefix, times=True)
     assert said in run_inject(capsys, wheel, "--python", env.python, status=1)["error"]
     assert tree(env.prefix, times=True) == stamped
+
+
+@pytest.mark.parametrize(
+    ("override", "status"),
+    [
+        ("def manylinux_compatible(major, minor, cpu): return minor != 17", 1),
+        ("def manylinux_compatible(major, minor, cpu): return None", 0),
+        ("manylinux2014_compatible = False", 1),
+        ("manylinux1_compatible = False", 0),
+    ],
+)
+def test_a_python_may_turn_down_a_manylinux_tag(override, status, tmp_path, capsys):
+    env = Venv(tmp_path / "env")
+    (env.site / "_manylinux.py").write_text(override)
+    result = run_inject(capsys, native_wheel(tmp_path), "--python", env.python, status=status)
+    assert ("turns down manylinux_2_17" in result["said"]) == bool(status)
+    run_inject(capsys, pure_wheel(tmp_path, "pure"), "--python", env.python)
+
+
+def test_a_python_that_never_answers_is_ended(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(interpreter, "TIMEOUT", 0.1)
+    (python := tmp_path / "python").write_text("#!/bin/sh\nexec sleep 600")
+    python.chmod(0o755)
+    result = run_inject(capsys, pure_wheel(tmp_path, "pure"), "--python", python, status=1)
+    assert "did not finish in 0.1 s" in result["error"]
 
 
 @pytest.mark.parametrize("rule", ["glibc", "undefined", "machine", "abi3"])

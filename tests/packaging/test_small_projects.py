@@ -12,11 +12,14 @@ from pathlib import Path
 import pytest
 from fixture_wheels import compile_c
 from old_glibc import SERIES, run_on_old_glibc
+from packaging.metadata import Metadata
 
 from ferrule_tools.cache import cache_root, evict, file_digest
 from ferrule_tools.elf import open_elf
 from ferrule_tools.progress import step
+from ferrule_tools.sources.archive import unpack
 from ferrule_tools.venvs import make_venv
+from ferrule_tools.wheel.sdist import build_sdist
 from ferrule_tools.wheel.snapshot import take_snapshot
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
@@ -253,6 +256,19 @@ def test_gpu_code_is_not_stripped(build):
         "gpu/kernel.cubin": bytes(kernel),
     }
     assert (build(files) / "gpu/kernel.cubin").read_bytes() == kernel
+
+
+def test_an_sdist_keeps_a_linked_folder_and_has_valid_metadata(tmp_path):
+    more = "description = 'é'\n[tool.setuptools]\npackages = ['real']\n[tool.ferrule]\nsbom = true"
+    table = pyproject(["setuptools"], "setuptools.build_meta", more)
+    project = write(tmp_path / "demo", {"pyproject.toml": table, "real/__init__.py": "kept"})
+    (project / "linked").symlink_to("real")
+    sdist = build_sdist(project, tmp_path)
+    assert sdist.name == "demo-1.tar.gz"
+    unpack(sdist, tmp_path / "out")
+    assert (tmp_path / "out/linked/__init__.py").read_text() == "kept"
+    metadata = Metadata.from_email((tmp_path / "out/PKG-INFO").read_bytes())
+    assert (metadata.summary, metadata.dynamic) == ("é", ["license-expression", "license-file"])
 
 
 def test_a_version_from_git_survives_the_copy(tools, tmp_path):

@@ -1,5 +1,6 @@
 """Sources are verified by their contents, whichever route they come by."""
 
+import base64
 import http.server
 import io
 import shutil
@@ -48,6 +49,7 @@ def server():
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_GET(self):
             httpd.asked.append(self.path)
+            httpd.authorization = self.headers["Authorization"]
             if self.path not in httpd.files:
                 return self.send_error(404)
             data = httpd.files[self.path]
@@ -122,6 +124,16 @@ def test_a_named_mirror_is_asked_once(source, server, monkeypatch):
     monkeypatch.setenv("FERRULE_SOURCES", f"{server.url}/mirror/")
     assert fetch(source) == fetch(source)
     assert server.asked == [f"/mirror/{NAME}"]
+
+
+def test_a_mirrors_password_is_sent_and_never_shown(source, server, monkeypatch, capsys):
+    monkeypatch.setenv("FERRULE_SOURCES", server.url.replace("//", "//me:s3cret%40@"))
+    with pytest.raises(ToolError, match="404") as caught:
+        fetch(source)
+    server.files[f"/{NAME}"] = tarball()
+    fetch(source)
+    assert base64.b64decode(server.authorization.removeprefix("Basic ")) == b"me:s3cret@"
+    assert "s3cret" not in str(caught.value) + capsys.readouterr().err
 
 
 def test_debian_comes_before_upstream(source, server, apt_mirror):

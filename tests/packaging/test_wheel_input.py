@@ -3,10 +3,13 @@
 import json
 import os
 import subprocess
+import sys
 
 import pytest
 
 from ferrule_tools.config import Allow, load_config
+from ferrule_tools.errors import UsageError
+from ferrule_tools.venvs import uv_environment
 from ferrule_tools.wheel.snapshot import take_snapshot
 
 
@@ -21,6 +24,12 @@ from ferrule_tools.wheel.snapshot import take_snapshot
         ("static = ['two words']", "is not a requirement"),
         ("static = ['.']", "among its own `static` libraries"),
         ("sources = ['zlib']", "No source named 'zlib' is pinned."),
+        ("sources = ['libc++']", "libc++ comes with the compiler"),
+        ("[build-system]\nrequires = 'maturin'", "Make it a list."),
+        ("[build-system]\nbuild-backend = ['maturin']", "Make it a string."),
+        ("[build-system]\nbackend-path = ['a/../../b']", "outside the project"),
+        ("[[build-system]]", "Make it a table."),
+        ("[[project]]", "Make it a table."),
         ("allow = [{ rule = 'needed' }]", "has no reason"),
         ("allow = [{ rule = 'neded', reason = 'x' }]", "neded"),
         ("build-system = { backend = 'x' }", "Did you mean 'build-backend'?"),
@@ -69,6 +78,23 @@ def test_a_cache_that_make_cannot_work_in_is_refused(tools, tmp_path):
     (tmp_path / "setup.py").touch()
     done = tools("wheel", status=1, cwd=tmp_path, XDG_CACHE_HOME=tmp_path / "my cache")
     assert "Set XDG_CACHE_HOME to a folder with a plain path" in done.stderr
+
+
+def test_the_index_comes_from_the_files_that_pip_reads(tmp_path, monkeypatch):
+    for name in [name for name in os.environ if name.startswith(("PIP_", "UV_"))]:
+        monkeypatch.delenv(name)
+    monkeypatch.setattr(sys, "prefix", str(tmp_path / "site"))
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "user"))
+    for place in ("user/pip", "site", "named"):
+        (tmp_path / place).mkdir(parents=True)
+        (tmp_path / place / "pip.conf").write_text(f"[global]\nindex-url = file:///{place}")
+        monkeypatch.setenv("PIP_CONFIG_FILE", str(tmp_path / "named/pip.conf"))
+        assert uv_environment()["UV_DEFAULT_INDEX"] == f"file:///{place}"
+    (tmp_path / "named/pip.conf").write_text("index-url = no section")
+    with pytest.raises(UsageError, match=r"named/pip\.conf cannot be read"):
+        uv_environment()
+    monkeypatch.setenv("PIP_CONFIG_FILE", os.devnull)
+    assert "UV_DEFAULT_INDEX" not in uv_environment()
 
 
 def test_a_snapshot_follows_contents_and_skips_what_git_ignores(tmp_path):

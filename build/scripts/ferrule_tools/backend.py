@@ -4,14 +4,11 @@ It drives the backend named in `[tool.ferrule.build-system]`. Imports are late b
 that carries the toolchain in its tree has only `tomli` installed until the first hook has answered.
 """
 
-import sys
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from pathlib import Path
 
 from ferrule_tools.config import read_toml
-from ferrule_tools.errors import ToolError, from_os_error
-from ferrule_tools.text import plain
+from ferrule_tools.errors import without_traceback
 
 _Settings = Mapping[str, str | list[str]] | None
 
@@ -34,7 +31,7 @@ def build_wheel(
     from ferrule_tools.wheel import pipeline
 
     settings = dict(config_settings or {})
-    with _without_traceback():
+    with without_traceback():
         target = Target(**{k: str(settings.pop(k)) for k in ("arch", "glibc") if k in settings})
         wheel, _ = pipeline.build_wheel(
             Path(), Path(wheel_directory), target=target, settings=settings
@@ -45,14 +42,5 @@ def build_wheel(
 def build_sdist(sdist_directory: str, config_settings: _Settings = None) -> str:
     from ferrule_tools.wheel import sdist
 
-    with _without_traceback():
+    with without_traceback():
         return sdist.build_sdist(Path(), Path(sdist_directory)).name
-
-
-@contextmanager
-def _without_traceback() -> Iterator[None]:
-    try:
-        yield
-    except (ToolError, OSError) as error:
-        problem = from_os_error(error) if isinstance(error, OSError) else error
-        sys.exit(f"error: {plain(str(problem), lines=True)}")

@@ -50,20 +50,20 @@ def read_toml(path: Path) -> dict[str, Any]:
 
 def load_config(pyproject: Path) -> Config:
     where = f"[tool.ferrule] in {pyproject}"
-    tool = _typed(read_toml(pyproject), "tool", dict, {}, str(pyproject))
-    table = _typed(tool, "ferrule", dict, {}, f"[tool] in {pyproject}")
+    tool = typed(read_toml(pyproject), "tool", dict, {}, str(pyproject))
+    table = typed(tool, "ferrule", dict, {}, f"[tool] in {pyproject}")
     check_keys(table, [field.name.replace("_", "-") for field in fields(Config)], where)
-    build_system = _typed(table, "build-system", dict, None, where)
+    build_system = typed(table, "build-system", dict, None, where)
     check_keys(build_system or {}, ("requires", "build-backend"), f"`build-system` of {where}")
     return Config(
-        static=tuple(_list_of(table, "static", str, where)),
-        allow=tuple(_allow(entry, where) for entry in _list_of(table, "allow", dict, where)),
-        strict=_typed(table, "strict", bool, False, where),
-        smoke_test=_typed(table, "smoke-test", str, None, where),
-        abi3=_typed(table, "abi3", str, None, where),
-        sbom=_typed(table, "sbom", bool, False, where),
-        export=tuple(_list_of(table, "export", str, where)),
-        sources=tuple(_list_of(table, "sources", str, where)),
+        static=tuple(list_of(table, "static", str, where)),
+        allow=tuple(_allow(entry, where) for entry in list_of(table, "allow", dict, where)),
+        strict=typed(table, "strict", bool, False, where),
+        smoke_test=typed(table, "smoke-test", str, None, where),
+        abi3=typed(table, "abi3", str, None, where),
+        sbom=typed(table, "sbom", bool, False, where),
+        export=tuple(list_of(table, "export", str, where)),
+        sources=tuple(list_of(table, "sources", str, where)),
         build_system=build_system,
     )
 
@@ -85,25 +85,25 @@ def _allow(entry: dict[str, Any], where: str) -> Allow:
     where = f"An `allow` entry of {where}"
     check_keys(entry, ("rule", "file", "reason"), where)
     for key in ("rule", "reason"):
-        if not _typed(entry, key, str, "", where).strip():
+        if not typed(entry, key, str, "", where).strip():
             raise UsageError(
                 f"{where} has no {key}.",
                 'Write it as { rule = "needed", file = "pkg/_C*.so", reason = "why it is safe" }.',
             )
-    return Allow(entry["rule"], entry["reason"], _typed(entry, "file", str, "*", where))
+    return Allow(entry["rule"], entry["reason"], typed(entry, "file", str, "*", where))
 
 
 _KINDS = {str: "string", list: "list", dict: "table", bool: "boolean"}
 
 
-def _typed(table: Mapping[str, Any], key: str, kind: type, default: Any, where: str) -> Any:
+def typed(table: Mapping[str, Any], key: str, kind: type, default: Any, where: str) -> Any:
     if key in table and not isinstance(table[key], kind):
         raise UsageError(f"{where}: `{key}` is {table[key]!r}.", f"Make it a {_KINDS[kind]}.")
     return table.get(key, default)
 
 
-def _list_of(table: Mapping[str, Any], key: str, kind: type, where: str) -> list[Any]:
-    items: list[Any] = _typed(table, key, list, [], where)
+def list_of(table: Mapping[str, Any], key: str, kind: type, where: str) -> list[Any]:
+    items: list[Any] = typed(table, key, list, [], where)
     for item in items:
         if not isinstance(item, kind):
             raise UsageError(

@@ -1,6 +1,11 @@
 """Errors that a user can act on: the subject, the cause and the next step."""
 
 import errno
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from ferrule_tools.text import plain
 
 
 class ToolError(Exception):
@@ -33,3 +38,13 @@ def from_os_error(error: OSError) -> ToolError:
     return ToolError(
         f"{error}.", "Check that path. To move the toolchain's own files, set XDG_CACHE_HOME."
     )
+
+
+@contextmanager
+def without_traceback() -> Iterator[None]:
+    """Ends the program with the error's own words."""
+    try:
+        yield
+    except (ToolError, OSError) as error:
+        problem = from_os_error(error) if isinstance(error, OSError) else error
+        sys.exit(f"error: {plain(str(problem), lines=True)}")

@@ -2,12 +2,14 @@
 
 import configparser
 import os
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 
 from uv import find_uv_bin
 
 from ferrule_tools.cache import cache_root, cached, digest
+from ferrule_tools.errors import UsageError
 from ferrule_tools.progress import Command, Step, step
 
 _FROM_PIP = {
@@ -20,11 +22,28 @@ _FROM_PIP = {
 _INDEX_FIX = "Check the network and the package index. pip's and uv's settings both apply."
 
 
-def _pip_settings() -> dict[str, str]:
+def _pip_files() -> list[Path]:
+    """As pip reads them: a later one wins."""
+    named = os.environ.get("PIP_CONFIG_FILE", "")
+    if named == os.devnull:
+        return []
+    shared = (os.environ.get("XDG_CONFIG_DIRS") or "/etc/xdg").split(os.pathsep)
     config_home = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config")
-    files = [Path("/etc/pip.conf"), Path.home() / ".pip/pip.conf", config_home / "pip/pip.conf"]
+    system = [*(Path(folder, "pip/pip.conf") for folder in shared), Path("/etc/pip.conf")]
+    user = [Path.home() / ".pip/pip.conf", config_home / "pip/pip.conf"]
+    site = Path(sys.prefix, "pip.conf")
+    return [*system, site, Path(named)] if os.path.isfile(named) else [*system, *user, site]
+
+
+def _pip_settings() -> dict[str, str]:
     parser = configparser.RawConfigParser(strict=False)
-    parser.read([*files, Path(os.environ.get("PIP_CONFIG_FILE", ""))], encoding="utf-8-sig")
+    for file in _pip_files():
+        try:
+            parser.read(file, encoding="utf-8-sig")
+        except (configparser.Error, UnicodeDecodeError):
+            raise UsageError(
+                f"pip's settings in {file} cannot be read.", "`pip config list` says why."
+            ) from None
     settings = {
         key.replace("_", "-"): value
         for section in ("global", "install")

@@ -76,7 +76,7 @@ class Archive:
                     break
                 crc = isal_zlib.crc32(chunk, crc)
                 yield chunk
-        except igzip_lib.IsalError as error:
+        except isal_zlib.error as error:
             raise self.damaged(f"{member.filename} cannot be unpacked ({error})") from None
         if (size, crc) != (member.file_size, member.CRC):
             raise self.damaged(f"{member.filename} does not match its size or checksum")
@@ -181,6 +181,12 @@ class Archive:
         end = at + member.compress_size
         for offset in range(at, end, step):
             yield os.pread(descriptor, min(step, end - offset), offset)
+
+
+def in_data(name: str) -> tuple[str, str]:
+    """The scheme and the path below it, for a member of the .data folder. Both empty for others."""
+    top, scheme, rest = [*name.split("/", 2), "", ""][:3]
+    return (scheme, rest) if top.endswith(".data") else ("", "")
 
 
 def escapes(name: str) -> bool:

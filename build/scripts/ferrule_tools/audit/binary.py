@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from ferrule_tools.audit.archive import in_data
 from ferrule_tools.elf import PT_GNU_STACK, PT_LOAD, Elf, ElfError, Stream, Symbol
 
 # Where files land, relative to one another. The names above site-packages vary by machine.
@@ -87,9 +88,9 @@ class Binary:
 
 
 def installed_at(name: str) -> str:
-    top, scheme, rest = [*name.split("/", 2), "", ""][:3]
+    scheme, rest = in_data(name)
     folder = SITE
-    if top.endswith(".data") and rest:
+    if rest:
         others = {"scripts": f"{PREFIX}/bin", "data": PREFIX, "headers": f"{PREFIX}/include"}
         folder, name = others.get(scheme, SITE), rest
     return posixpath.normpath(f"{folder}/{name}")

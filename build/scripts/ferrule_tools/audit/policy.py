@@ -13,7 +13,7 @@ from packaging.tags import Tag
 
 Version = tuple[int, ...]
 
-_LEGACY = {"manylinux1": (2, 5), "manylinux2010": (2, 12), "manylinux2014": (2, 17)}
+LEGACY_TAGS = {"manylinux1": (2, 5), "manylinux2010": (2, 12), "manylinux2014": (2, 17)}
 _TAG = re.compile(r"(?:(many|musl)linux_(\d{1,4})_(\d{1,4})|(manylinux\d+)|linux)_(\w+)")
 _LOADER = re.compile(r"ld-linux[\w.-]*\.so\.\d|ld64\.so\.[12]")
 _MUSL = re.compile(r"libc\.so|(?:libc\.|ld-)musl-\w+\.so\.1")
@@ -77,7 +77,7 @@ def _parse(tag: str) -> Platform | None:
     if not (match := _TAG.fullmatch(tag)):
         return None
     family, major, minor, legacy, cpu = match.groups()
-    version = (int(major), int(minor)) if family else _LEGACY.get(legacy)
+    version = (int(major), int(minor)) if family else LEGACY_TAGS.get(legacy)
     return Platform(
         tag, "armv7l" if cpu in ("armv6l", "armv8l") else cpu, family == "musl", version
     )

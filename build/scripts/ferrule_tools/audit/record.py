@@ -9,7 +9,7 @@ from typing import Protocol
 
 from packaging.utils import canonicalize_name, canonicalize_version
 
-from ferrule_tools.audit.archive import Archive, escapes
+from ferrule_tools.audit.archive import Archive, escapes, in_data
 from ferrule_tools.audit.binary import installed_at
 from ferrule_tools.audit.report import Finding
 
@@ -75,8 +75,8 @@ def _places(archive: Archive) -> Iterator[tuple[str, str]]:
     for name in archive.by_name:
         if escapes(name):
             continue
-        top, scheme, rest = [*name.split("/", 2), "", ""][:3]
-        if top.endswith(".data") and scheme and not (scheme in _SCHEMES and rest):
+        scheme, rest = in_data(name)
+        if scheme and not (scheme in _SCHEMES and rest):
             yield name, f"is in none of .data's {', '.join(_SCHEMES)}, so installers refuse it"
         elif (other := owners.setdefault(installed_at(name), name)) != name:
             yield name, f"is installed in the same place as {other}, so one of them is lost"

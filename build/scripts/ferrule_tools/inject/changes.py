@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from ferrule_tools.audit.archive import in_data
 from ferrule_tools.errors import ToolError
 from ferrule_tools.inject.package import INSTALLER, RECEIPT, Wheel
 from ferrule_tools.inject.resolve import Plan
@@ -73,10 +74,9 @@ def _unpack(wheel: Wheel, target: Target, stage: Path, receipt: Receipt, request
             f"{wheel.path.name} cannot be installed: {why}", "Build the wheel again."
         ) from None
     # A wheel that was packed on Windows has no modes.
-    for name in wheel.record:
-        top, _, script = name.partition(".data/scripts/")
+    for key, script in map(in_data, wheel.record):
         path = stage / target.scheme["scripts"].relative_to("/") / script
-        if script and "/" not in top and path.is_file():
+        if key == "scripts" and path.is_file():
             mode = path.stat().st_mode
             path.chmod(mode | (mode & 0o444) >> 2)
 
@@ -133,9 +133,9 @@ def _empty_folders(plan: Plan, target: Target) -> Iterator[str]:
     folders = set(target.scheme.values())
     for wheel in plan.install:
         for name in wheel.record:
-            top, key, rest = [*name.split("/", 2), "", ""][:3]
-            in_data = top.endswith(".data") and key in target.scheme
-            folders.add((target.scheme[key] / rest if in_data else target.site / name).parent)
+            key, rest = in_data(name)
+            place = target.scheme[key] / rest if key in target.scheme else target.site / name
+            folders.add(place.parent)
     for folder in folders.union(*(path.parents for path in folders)) - {target.site}:
         if folder.is_dir() and target.holds(folder) and not any(folder.iterdir()):
             yield os.path.relpath(folder, target.site)

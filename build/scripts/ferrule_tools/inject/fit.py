@@ -91,6 +91,10 @@ def _wrong_platform(wheel: Wheel, target: Target) -> str | None:
     floor = min(platform.version or () for platform in on_libc)
     if target.libc and floor > target.libc:
         return f"it needs glibc {dotted(floor)} or later"
+    if target.libc and target.disowned:
+        admitted = {"any", *target.platforms(target.libc)}
+        if admitted.isdisjoint(tag.platform for tag in wheel.tags):
+            return f"this Python's `_manylinux` module turns down {on_libc[0].tag}"
     return None
 
 

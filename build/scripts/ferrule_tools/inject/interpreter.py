@@ -28,6 +28,17 @@ try:
     glibc = os.confstr("CS_GNU_LIBC_VERSION")
 except (ValueError, OSError):
     glibc = None
+try:
+    import _manylinux as override
+except ImportError:
+    override = None
+def disowns(minor):
+    if hasattr(override, "manylinux_compatible"):
+        answer = override.manylinux_compatible(2, minor, platform.machine())
+        return answer is not None and not answer
+    year = {5: "1", 12: "2010", 17: "2014"}.get(minor)
+    return year and not getattr(override, "manylinux" + year + "_compatible", True)
+newest = int(glibc.split(".")[1].split("-")[0]) if glibc and override else 0
 paths = sysconfig.get_paths()
 version = platform.python_version()
 print("\\n" + sys.argv[1] + json.dumps({
@@ -37,6 +48,7 @@ print("\\n" + sys.argv[1] + json.dumps({
     "soabi": sysconfig.get_config_var("SOABI") or "none",
     "bits": 64 if sys.maxsize > 2 ** 32 else 32,
     "glibc": glibc,
+    "disowned": [minor for minor in range(5, newest + 1) if disowns(minor)],
     "paths": paths,
     "search": sys.path,
     "executable": sys.executable,
@@ -105,6 +117,7 @@ def describe(executable: Path, name: str) -> Target:
         shebang=facts["executable"] or str(executable),
         executable=executable,
         externally_managed=facts["managed"],
+        disowned=frozenset(facts["disowned"]),
         reported_markers=facts["markers"],
     )
 

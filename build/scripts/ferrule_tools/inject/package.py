@@ -13,7 +13,7 @@ from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 
 from ferrule_tools.audit import record
-from ferrule_tools.audit.archive import CHUNK, Archive
+from ferrule_tools.audit.archive import CHUNK, Archive, in_data
 from ferrule_tools.audit.binary import SITE, installed_at
 from ferrule_tools.audit.headers import Headers, read_headers
 from ferrule_tools.errors import ToolError
@@ -127,7 +127,7 @@ class Installed:
         return self.version == wheel.version and _intact(
             (self.info.parent / name, digest)
             for name, (digest, _) in wheel.record.items()
-            if not name.partition("/")[0].endswith(".data")
+            if not in_data(name)[0]
         )
 
 

@@ -8,9 +8,7 @@ from pathlib import Path
 
 from packaging import tags
 
-from ferrule_tools.audit.policy import Version, dotted
-
-_LEGACY = {5: "manylinux1", 12: "manylinux2010", 17: "manylinux2014"}
+from ferrule_tools.audit.policy import LEGACY_TAGS, Version, dotted
 
 
 @dataclass(frozen=True)
@@ -27,6 +25,8 @@ class Target:
     shebang: str
     executable: Path | None  # None if it cannot run here
     externally_managed: bool = False
+    # Each N for which its `_manylinux` module turns down manylinux_2_N, as PEP 600 lets it.
+    disowned: frozenset[int] = frozenset()
     reported_markers: Mapping[str, str] = field(default_factory=dict)
     redirected: bool = False  # by --target
     frozen: bool = False
@@ -72,9 +72,9 @@ class Target:
         """The platform tags that this release of the C library admits, best first."""
         names = []
         for minor in range(libc[1], -1 if self.musl else 4, -1):
-            names.append(f"{'musl' if self.musl else 'many'}linux_{libc[0]}_{minor}")
-            if not self.musl and minor in _LEGACY:
-                names.append(_LEGACY[minor])
+            if minor not in self.disowned:
+                names.append(f"{'musl' if self.musl else 'many'}linux_{libc[0]}_{minor}")
+                names += [old for old, glibc in LEGACY_TAGS.items() if glibc == (libc[0], minor)]
         return [f"{name}_{self.cpu}" for name in (*names, "linux")]
 
     @cached_property

@@ -1,5 +1,6 @@
 """Hashes and unpacks tar archives that have one top folder."""
 
+import gzip
 import hashlib
 import os
 import shutil
@@ -81,7 +82,7 @@ def _members(
     try:
         with tarfile.open(archive) as tar:
             yield tar, _checked(tar)
-    except (tarfile.TarError, EOFError, zlib.error, KeyError) as error:
+    except (tarfile.TarError, EOFError, zlib.error, gzip.BadGzipFile, KeyError) as error:
         reason = str(error).splitlines()[0].rstrip(":")
         raise BadArchiveError(f"is cut short or is not a tar archive ({reason})") from None
 

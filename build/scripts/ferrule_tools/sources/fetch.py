@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from ferrule_tools.cache import cached, evict
-from ferrule_tools.errors import ToolError
+from ferrule_tools.errors import ToolError, UsageError
 from ferrule_tools.pins import Source
 from ferrule_tools.progress import say, step
 from ferrule_tools.sources.archive import BadArchiveError, contents_hash
@@ -15,6 +15,11 @@ BUNDLED = "third-party"
 
 def fetch(source: Source, bundled: Path | None = None) -> Path:
     """An archive whose contents have just been checked against the pin."""
+    if source.zig:
+        raise UsageError(
+            f"{source.name} comes with the compiler, and has no archive.",
+            "Take it out of `sources`: every build has it.",
+        )
 
     def make(folder: Path) -> None:
         with step(f"fetch {source.name} {source.version}"):

@@ -1,5 +1,6 @@
 """The places that a source archive can come from, in the order that they are tried."""
 
+import base64
 import http.client
 import os
 import platform
@@ -9,8 +10,9 @@ import urllib.request
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from urllib.parse import quote, urlsplit
+from urllib.parse import quote, unquote_to_bytes, urlsplit
 
+from ferrule_tools.errors import UsageError
 from ferrule_tools.pins import Source
 
 _APT_HELPER = Path("/usr/lib/apt/apt-helper")
@@ -29,14 +31,24 @@ class Route:
 
     def __str__(self) -> str:
         """Without the password that a mirror's address may hold."""
-        credentials, at, _ = urlsplit(self.location).netloc.rpartition("@")
-        return self.location.replace(credentials + at, "", 1)
+        return _split_credentials(self.location)[0]
+
+
+def _split_credentials(location: str) -> tuple[str, str]:
+    credentials, at, _ = urlsplit(location).netloc.rpartition("@")
+    return location.replace(credentials + at, "", 1), credentials
 
 
 def routes(source: Source, bundled: Path | None) -> list[Route]:
     """A place that the user names, or an sdist's own copy, is the only one tried."""
     if named := os.environ.get("FERRULE_SOURCES"):
         if "://" in named:
+            try:
+                urlsplit(named)
+            except ValueError:
+                raise UsageError(
+                    "FERRULE_SOURCES is not a valid URL.", "Name a folder, or a mirror's address."
+                ) from None
             return [Route(f"{named.rstrip('/')}/{quote(source.file_name)}", _from_url)]
         return [Route(str(Path(named).expanduser().absolute() / source.file_name), _from_file)]
     if bundled and (bundled / source.file_name).exists():
@@ -86,8 +98,14 @@ def _from_apt(location: str, destination: Path) -> None:
 
 
 def _from_url(location: str, destination: Path) -> None:
+    address, credentials = _split_credentials(location)
     try:
-        with urllib.request.urlopen(location, timeout=_TIMEOUT) as response:
+        request = urllib.request.Request(address)
+        if credentials:  # urllib would take them for a port, and print them in its error
+            user, _, password = credentials.partition(":")
+            token = base64.b64encode(unquote_to_bytes(f"{user}:{password}")).decode()
+            request.add_unredirected_header("Authorization", f"Basic {token}")
+        with urllib.request.urlopen(request, timeout=_TIMEOUT) as response:
             data = response.read(_MAX_DOWNLOAD + 1)
             promised = response.headers.get("Content-Length", "")
     except (OSError, ValueError, http.client.HTTPException) as error:

@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from packaging.requirements import InvalidRequirement, Requirement
+from packaging.utils import canonicalize_name
 
 from ferrule_tools.cache import cached, file_digest
-from ferrule_tools.config import Config, load_config, read_toml
+from ferrule_tools.config import Config, list_of, load_config, read_toml, typed
 from ferrule_tools.errors import UsageError
 from ferrule_tools.sources.archive import BadArchiveError, unpack
 from ferrule_tools.wheel.snapshot import Snapshot, git, take_snapshot
@@ -39,7 +40,7 @@ class Project:
         inside = self.folder.relative_to(self.snapshot.root)
         paths = map(Path, self.snapshot.files)
         return any(p.name == "Cargo.toml" and p.is_relative_to(inside) for p in paths) or any(
-            requirement.name in ("maturin", "setuptools-rust") for requirement in self.requires
+            canonicalize_name(r.name) in ("maturin", "setuptools-rust") for r in self.requires
         )
 
 
@@ -62,7 +63,8 @@ def load_project(path: Path) -> Project:
     reads_git = any(_READS_GIT.search(requirement.name) for requirement in requires)
     if reads_git and git(root, "rev-parse", "--show-toplevel") == str(root):
         revision = git(root, "describe", "--tags", "--long", "--always")
-    name = str(table.get("project", {}).get("name") or path.resolve().name.removesuffix(".tar.gz"))
+    stated = typed(table, "project", dict, {}, str(pyproject)).get("name")
+    name = str(stated or path.resolve().name.removesuffix(".tar.gz"))
     return Project(
         name=re.sub(r"[^\w.-]+", "-", name, flags=re.ASCII),
         folder=folder,
@@ -85,15 +87,24 @@ def parse_requirement(text: object, where: Path | str) -> Requirement:
 
 
 def _build_system(table: dict[str, Any], config: Config, pyproject: Path) -> dict[str, Any]:
-    system = table.get("build-system", {})
-    if system.get("build-backend") != OUR_BACKEND:
-        return {**_LEGACY, **system}
-    if not config.build_system or config.build_system.get("build-backend") == OUR_BACKEND:
-        raise UsageError(
-            f"{pyproject} builds with {OUR_BACKEND}, but names no backend for it to drive.",
-            "Add a [tool.ferrule.build-system] table, with `requires` and `build-backend`.",
-        )
-    return {**_LEGACY, **config.build_system}
+    system = typed(table, "build-system", dict, {}, str(pyproject))
+    where = f"[build-system] in {pyproject}"
+    if system.get("build-backend") == OUR_BACKEND:
+        system, where = config.build_system, f"[tool.ferrule.build-system] in {pyproject}"
+        if not system or system.get("build-backend") == OUR_BACKEND:
+            raise UsageError(
+                f"{pyproject} builds with {OUR_BACKEND}, but names no backend for it to drive.",
+                "Add a [tool.ferrule.build-system] table, with `requires` and `build-backend`.",
+            )
+    typed(system, "build-backend", str, None, where)
+    list_of(system, "requires", str, where)
+    for entry in list_of(system, "backend-path", str, where):
+        if os.path.isabs(entry) or Path(os.path.normpath(entry)).parts[:1] == ("..",):
+            raise UsageError(
+                f"{where}: `backend-path` holds {entry!r}, which is outside the project.",
+                "Give a relative path that stays in the project's folder.",
+            )
+    return {**_LEGACY, **system}
 
 
 def _source_root(folder: Path) -> Path:
