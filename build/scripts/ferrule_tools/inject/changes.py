@@ -74,9 +74,9 @@ def _unpack(wheel: Wheel, target: Target, stage: Path, receipt: Receipt, request
             f"{wheel.path.name} cannot be installed: {why}", "Build the wheel again."
         ) from None
     # A wheel that was packed on Windows has no modes.
+    scripts = stage / target.scheme["scripts"].relative_to("/")
     for key, script in map(in_data, wheel.record):
-        path = stage / target.scheme["scripts"].relative_to("/") / script
-        if key == "scripts" and path.is_file():
+        if key == "scripts" and (path := scripts / script).is_file():
             mode = path.stat().st_mode
             path.chmod(mode | (mode & 0o444) >> 2)
 
@@ -131,11 +131,9 @@ def _without_shared(
 def _empty_folders(plan: Plan, target: Target) -> Iterator[str]:
     """The empty folders that the wheels are about to write into."""
     folders = set(target.scheme.values())
-    for wheel in plan.install:
-        for name in wheel.record:
-            key, rest = in_data(name)
-            place = target.scheme[key] / rest if key in target.scheme else target.site / name
-            folders.add(place.parent)
+    for name in {os.path.dirname(file) for wheel in plan.install for file in wheel.record}:
+        key, rest = in_data(name)
+        folders.add(target.scheme[key] / rest if key in target.scheme else target.site / name)
     for folder in folders.union(*(path.parents for path in folders)) - {target.site}:
         if folder.is_dir() and target.holds(folder) and not any(folder.iterdir()):
             yield os.path.relpath(folder, target.site)
