@@ -155,6 +155,8 @@ def test_a_user_with_a_low_memlock_still_reads_much_but_serves_only_little(near,
     assert far.explain(small).startswith("rdma:")
     message = falls_back_once(far, user.offer(3 * MIB), 3 * MIB)
     assert "the memlock limit is 2048 KiB: raise it with `ulimit -l unlimited`" in message
+    assert far.explain(small).startswith("rdma:")
+    assert far.explain(user.offer(1000)).startswith("rdma:")
     user.use("rdma")
     with pytest.raises(UnavailableError, match=r"forced.*memlock limit is 2048 KiB"):
         far.read(user.offer(3 * MIB))

@@ -15,7 +15,8 @@ BELOW = {
     "alloc": {"actor"},
 }
 CRATES_BELOW = {
-    "transfer": {"copy", "zmq-sys"},
+    "copy": {"process"},
+    "transfer": {"copy", "process", "zmq-sys"},
     "rdma": {"transfer", "verbs-sys", "cuda-dl"},
     "gpu": {"transfer", "cuda-dl"},
     "torch-bridge": {"pyo3"},

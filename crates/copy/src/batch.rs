@@ -21,10 +21,6 @@ impl Batch {
         Self::default()
     }
 
-    pub fn push(&mut self, dst: usize, src: usize, len: usize) {
-        self.add(Block::contiguous(dst, src, len));
-    }
-
     /// Adds a copy of an array of `shape`. Strides are in bytes, and may be negative or, in the
     /// source, zero.
     ///

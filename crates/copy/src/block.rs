@@ -27,7 +27,7 @@ pub struct Block {
 }
 
 impl Block {
-    pub fn contiguous(dst: usize, src: usize, run: usize) -> Self {
+    fn contiguous(dst: usize, src: usize, run: usize) -> Self {
         Self {
             dst,
             src,

@@ -3,15 +3,17 @@
 use std::any::Any;
 use std::collections::VecDeque;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
-use std::sync::atomic::{AtomicPtr, AtomicUsize, Ordering};
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
-use std::{process, ptr, thread};
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Condvar, Mutex, PoisonError};
+use std::thread;
+
+use ferrule_process::{PerProcess, lock};
 
 /// A few cores saturate a socket's memory bandwidth; more only take CPU from the job.
 const DEFAULT_THREAD_LIMIT: usize = 8;
 
 static THREADS: AtomicUsize = AtomicUsize::new(0);
-static POOL: AtomicPtr<Pool> = AtomicPtr::new(ptr::null_mut());
+static POOL: PerProcess<Pool> = PerProcess::new();
 
 /// How many threads share one job, the caller included.
 pub fn threads() -> usize {
@@ -54,7 +56,7 @@ pub fn parallel_for(count: usize, work: impl Fn(usize) + Sync) {
         progress: Mutex::default(),
         finished: Condvar::new(),
     });
-    Pool::current().offer(&job, helpers);
+    POOL.get(Pool::default).offer(&job, helpers);
     job.help();
     let mut progress = lock(&job.progress);
     while progress.done < count {
@@ -111,8 +113,8 @@ impl Job {
     }
 }
 
+#[derive(Default)]
 struct Pool {
-    pid: u32,
     state: Mutex<State>,
     offered: Condvar,
 }
@@ -124,27 +126,6 @@ struct State {
 }
 
 impl Pool {
-    /// A forked child has the parent's pool but not its threads, and its lock may be held for
-    /// good. So the child leaves that pool alone and makes another.
-    fn current() -> &'static Pool {
-        let pid = process::id();
-        loop {
-            let seen = POOL.load(Ordering::Acquire);
-            // SAFETY: `POOL` is null or points to a pool that is never freed.
-            if let Some(pool) = unsafe { seen.as_ref() }.filter(|pool| pool.pid == pid) {
-                return pool;
-            }
-            let (state, offered) = Default::default();
-            let fresh = Box::leak(Box::new(Pool {
-                pid,
-                state,
-                offered,
-            }));
-            // The loser of a race leaks a few bytes, and takes the winner's pool next time round.
-            let _ = POOL.compare_exchange(seen, fresh, Ordering::AcqRel, Ordering::Acquire);
-        }
-    }
-
     fn offer(&'static self, job: &Arc<Job>, helpers: usize) {
         let mut state = lock(&self.state);
         while state.workers < helpers {
@@ -176,8 +157,4 @@ impl Pool {
             };
         }
     }
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

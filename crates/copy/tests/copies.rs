@@ -1,6 +1,6 @@
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-use ferrule_copy::{Batch, copy, parallel_for, set_threads};
+use ferrule_copy::{Batch, parallel_for, set_threads};
 
 fn pattern(len: usize) -> Vec<u8> {
     (0..len).map(|i| (i % 251) as u8 + 1).collect()
@@ -11,8 +11,11 @@ fn contiguous_copies_touch_their_bytes_and_no_others() {
     for len in [0, 1, 63, 4097, (1 << 20) + 1, (17 << 20) + 77] {
         let src = pattern(len + 3);
         let mut dst = vec![0; len + 10];
+        let mut batch = Batch::new();
+        let (to, from) = (dst.as_mut_ptr() as usize + 5, src.as_ptr() as usize + 3);
+        batch.push_strided(to, &[1], from, &[1], &[len], 1);
         // SAFETY: both vectors are longer than the offset plus `len`.
-        unsafe { copy(dst.as_mut_ptr().add(5), src.as_ptr().add(3), len) };
+        unsafe { batch.run() };
         assert!(dst[5..5 + len] == src[3..], "length {len}");
         assert_eq!([&dst[..5], &dst[5 + len..]], [[0; 5]; 2]);
     }

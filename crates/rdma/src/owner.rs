@@ -87,10 +87,8 @@ impl Owner {
         }
         // Pinning takes a while, during which other buffers may be dropped: hence no lock.
         let pinned = Pinned::for_peers(nic, memory).map_err(|error| {
-            nic.refusal(
-                &format!("to register the owner's {} bytes", memory.len),
-                &error,
-            )
+            let what = format!("to register the owner's {} bytes", memory.len);
+            Error::new(Kind::Refused, nic.refusal(&what, &error).message)
         })?;
         (grant.base, grant.rkey) = (pinned.registration.base, pinned.registration.rkey);
         Ok(lock(&self.pinned)

@@ -3,6 +3,7 @@
 use std::collections::{HashMap, HashSet};
 use std::io;
 use std::sync::{Arc, Mutex, Weak};
+use std::time::{Duration, Instant};
 
 use ferrule_transfer::{
     Context, Error, Item, Key, Kind, Owner, Remote, Result, Transport, lock, random,
@@ -15,6 +16,8 @@ use crate::{Fabric, SERVICE, unavailable};
 
 /// Requests in flight on one connection. The rows of a strided block are one each.
 const DEPTH: u32 = 128;
+/// Nothing tells of an owner's end, so its connections may go after this long without use.
+const KEPT_FOR: Duration = Duration::from_secs(60);
 
 /// The indices of this process's port and of the owner's.
 type Route = (usize, usize);
@@ -30,8 +33,7 @@ struct Connection {
 
 #[derive(Default)]
 struct Peer {
-    /// When no handle of the owner is left, its connections may go.
-    owner: Weak<Owner>,
+    used: Option<Instant>,
     idle: Vec<Connection>,
     /// Connections that this end gave up, and whose other end the owner still has.
     retired: Vec<u64>,
@@ -234,10 +236,10 @@ impl Reader {
         Some(peer.idle.swap_remove(index))
     }
 
-    fn put_back(&self, owner: &Arc<Owner>, connection: Connection, sound: bool) {
+    fn put_back(&self, owner: &Owner, connection: Connection, sound: bool) {
         let mut peers = lock(&self.peers);
         let peer = peers.entry(owner.id).or_default();
-        peer.owner = Arc::downgrade(owner);
+        peer.used = Some(Instant::now());
         match sound {
             true => peer.idle.push(connection),
             false => peer.retired.push(connection.id),
@@ -280,10 +282,10 @@ impl Reader {
         let miss = |gid, error| Ok(Err(Miss { gid, error }));
         let retired = {
             let mut peers = lock(&self.peers);
-            // Connections pile up only here. Some are kept for owners whose handles come and go.
-            if peers.len() > 64 {
-                peers.retain(|id, peer| *id == owner.id || peer.owner.strong_count() > 0);
-            }
+            // Connections pile up only here.
+            peers.retain(|id, peer| {
+                *id == owner.id || peer.used.is_none_or(|used| used.elapsed() < KEPT_FOR)
+            });
             peers
                 .get(&owner.id)
                 .map(|peer| peer.retired.clone())

@@ -53,6 +53,13 @@ pub struct View {
     pub(crate) pin: Pin,
 }
 
+impl View {
+    /// Whether two elements may share memory, as in an expanded tensor.
+    pub(crate) fn overlapping(&self) -> bool {
+        !self.contiguous && layout::may_overlap(&self.shape, &self.strides, self.itemsize)
+    }
+}
+
 #[pymethods]
 impl View {
     #[getter]
@@ -89,12 +96,6 @@ impl View {
         }
     }
 
-    /// `describe` refuses every other layout.
-    #[getter]
-    pub fn layout(&self) -> &'static str {
-        "strided"
-    }
-
     #[getter(shape)]
     fn shape_tuple<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyTuple>> {
         PyTuple::new(py, &self.shape)
@@ -103,12 +104,6 @@ impl View {
     #[getter(strides)]
     fn strides_tuple<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyTuple>> {
         PyTuple::new(py, &self.strides)
-    }
-
-    /// Whether two elements may share memory, as in an expanded tensor.
-    #[getter]
-    pub fn overlapping(&self) -> bool {
-        !self.contiguous && layout::may_overlap(&self.shape, &self.strides, self.itemsize)
     }
 
     /// Fails if the memory is no longer where it was described.

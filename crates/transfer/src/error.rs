@@ -12,12 +12,22 @@ pub enum Kind {
     Range,
     ReadOnly,
     Failed,
+    /// This backend cannot serve one buffer, but may serve the owner's others.
+    Refused,
 }
 
 impl Kind {
     pub(crate) fn from_code(code: u8) -> Self {
         use Kind::*;
-        let kinds = [Unavailable, Dropped, OwnerLost, Timeout, Range, ReadOnly];
+        let kinds = [
+            Unavailable,
+            Dropped,
+            OwnerLost,
+            Timeout,
+            Range,
+            ReadOnly,
+            Refused,
+        ];
         kinds
             .into_iter()
             .find(|kind| *kind as u8 == code)

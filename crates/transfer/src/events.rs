@@ -6,8 +6,7 @@
 use std::collections::VecDeque;
 use std::sync::{Condvar, Mutex, PoisonError};
 
-use crate::PerProcess;
-use crate::process::lock;
+use crate::{PerProcess, lock};
 
 /// Names no callback. It wakes the thread, so that objects released without the GIL are freed.
 pub const WAKE: u64 = 0;

@@ -6,8 +6,7 @@
 use std::sync::Mutex;
 use std::time::Duration;
 
-use crate::process::lock;
-use crate::{PerProcess, local, tcp};
+use crate::{PerProcess, local, lock, tcp};
 
 /// How long an unused connection, lease table or thread is kept.
 pub const IDLE: Duration = Duration::from_secs(10);

@@ -19,11 +19,12 @@ pub mod tcp;
 mod transport;
 
 pub use error::{Error, Kind, Result};
+pub use ferrule_process::{PerProcess, lock};
 pub use item::{Item, Key, Owner, Remote};
 pub use layout::Layout;
 pub use memory::{Device, Memory, is_writable};
 pub use operation::Operation;
-pub use process::{PerProcess, host_id, lock, process_id, random};
+pub use process::{host_id, process_id, random};
 pub use registry::{Region, Service, register_service};
 pub use scheduler::Context;
 pub use transport::{Attempt, Transport, drop_buffer, submit};

@@ -5,8 +5,7 @@
 use std::sync::{Condvar, Mutex, PoisonError};
 use std::time::Duration;
 
-use crate::process::lock;
-use crate::{Result, events};
+use crate::{Result, events, lock};
 
 #[derive(Default)]
 struct State {

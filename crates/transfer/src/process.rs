@@ -1,50 +1,18 @@
-//! The identity of this process and host, and state that a forked child must not inherit.
+//! The identity of this process and host.
+
+#![forbid(unsafe_code)]
 
 use std::fs;
 use std::io::Read;
-use std::marker::PhantomData;
-use std::sync::atomic::{AtomicPtr, Ordering};
-use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 
-/// A static that starts afresh in a forked child. The parent's value is leaked there, since
-/// its locks may be held by threads that the child does not have.
-pub struct PerProcess<T>(AtomicPtr<(u32, OnceLock<T>)>, PhantomData<OnceLock<T>>);
+use rustix::process::{Resource, getrlimit};
+use rustix::rand::{GetRandomFlags, getrandom};
 
-impl<T> PerProcess<T> {
-    #[allow(clippy::new_without_default)]
-    pub const fn new() -> Self {
-        Self(AtomicPtr::new(std::ptr::null_mut()), PhantomData)
-    }
-
-    pub fn get(&'static self, make: impl FnOnce() -> T) -> &'static T {
-        let pid = std::process::id();
-        loop {
-            let seen = self.0.load(Ordering::Acquire);
-            // SAFETY: the pointer is null or comes from a box that is never freed.
-            match unsafe { seen.as_ref() } {
-                Some((owner, cell)) if *owner == pid => return cell.get_or_init(make),
-                _ => {
-                    let fresh = Box::into_raw(Box::new((pid, OnceLock::new())));
-                    // The loser of this race leaks an empty cell.
-                    let _ =
-                        self.0
-                            .compare_exchange(seen, fresh, Ordering::AcqRel, Ordering::Acquire);
-                }
-            }
-        }
-    }
-}
-
-/// Locks state that stays consistent even if a holder panicked.
-pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
+use crate::PerProcess;
 
 pub fn random<const N: usize>() -> [u8; N] {
     let mut bytes = [0; N];
-    // SAFETY: the kernel writes at most N bytes. glibc 2.17 has no wrapper for this call.
-    if unsafe { libc::syscall(libc::SYS_getrandom, bytes.as_mut_ptr(), N, 0) } != N as libc::c_long
-    {
+    if getrandom(&mut bytes, GetRandomFlags::empty()) != Ok(N) {
         fs::File::open("/dev/urandom")
             .and_then(|mut source| source.read_exact(&mut bytes))
             .expect("neither getrandom nor /dev/urandom works");
@@ -54,8 +22,8 @@ pub fn random<const N: usize>() -> [u8; N] {
 
 /// The most descriptors that this process may have open.
 pub(crate) fn descriptor_limit() -> usize {
-    // SAFETY: the call takes no pointer.
-    usize::try_from(unsafe { libc::sysconf(libc::_SC_OPEN_MAX) }).unwrap_or(usize::MAX)
+    let limit = getrlimit(Resource::Nofile).current;
+    limit.map_or(usize::MAX, |limit| limit as usize)
 }
 
 /// A random name for this process: a pid can be reused, and means nothing on another host.

@@ -6,8 +6,8 @@ use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 
 use crate::local::own_table;
-use crate::process::{lock, random};
-use crate::{Error, Key, Kind, Layout, Memory, PerProcess, Result, events};
+use crate::process::random;
+use crate::{Error, Key, Kind, Layout, Memory, PerProcess, Result, events, lock};
 
 /// Registered memory. Each `Arc` of it beyond the registry's own is a lease, which a drop waits
 /// for (invariant 4).

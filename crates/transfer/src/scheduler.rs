@@ -7,8 +7,7 @@ use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use crate::janitor::IDLE;
-use crate::process::lock;
-use crate::{Error, Kind, Operation, PerProcess, Remote, Result, tcp};
+use crate::{Error, Kind, Operation, PerProcess, Remote, Result, lock, tcp};
 
 /// Bounds the threads, connections and chunks in flight for one owner.
 const RUNNERS_PER_LANE: usize = 4;

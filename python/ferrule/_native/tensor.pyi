@@ -10,7 +10,6 @@ class View:
     device: Final[str]
     device_index: Final[int]
     dtype: Final[str]
-    layout: Final[str]
     shape: Final[tuple[int, ...]]
     strides: Final[tuple[int, ...]]
     itemsize: Final[int]
@@ -20,7 +19,6 @@ class View:
     readonly: Final[bool]
     conj: Final[bool]
     neg: Final[bool]
-    overlapping: Final[bool]
     def check(self) -> None: ...
     def memory(self) -> memoryview: ...
 

@@ -44,5 +44,9 @@ class AbsentError(UnavailableError):
     """A backend does not apply here, as is usual: passing it over deserves no warning."""
 
 
+class BufferRefusedError(UnavailableError):
+    """A backend cannot serve one buffer, but may serve the owner's others."""
+
+
 class FallbackWarning(RuntimeWarning):
     """A backend that should have worked did not, and a slower one is used."""

@@ -30,7 +30,7 @@ class RDMABuffer:
     uses the fastest backend that works, unless `backend` forces one.
     """
 
-    __slots__ = ("__weakref__", "_forced", "_grant", "_process", "_remote", "_route", "_tickets")
+    __slots__ = ("__weakref__", "_forced", "_grant", "_process", "_refused", "_remote", "_route", "_tickets")
 
     def __init__(self, data: object, backend: str | None = None, readonly: bool = False) -> None:
         block = _memory.for_buffer(data, not readonly)
@@ -48,6 +48,8 @@ class RDMABuffer:
         self._grant = grant
         self._tickets = tickets
         self._forced = forced
+        # Why, by the name of each backend that has refused this one buffer.
+        self._refused: dict[str, str] = {}
 
     def __getstate__(self) -> tuple[Contact, Grant, dict[str, Any], str | None]:
         self._check()
@@ -118,12 +120,12 @@ class RDMABuffer:
     def backend(self) -> str:
         """The backend by which this process reaches the buffer. Finding out may connect."""
         self._check()
-        if self._route.choose(self._forced, self._tickets).lazy:
+        if self._route.choose(self._forced, self._tickets, self._refused).lazy:
             try:  # noqa: SIM105 - importing contextlib would slow every start
                 self.read_into(bytearray()).get()
             except BufferDroppedError:
                 pass
-        return self._route.choose(self._forced, self._tickets).name
+        return self._route.choose(self._forced, self._tickets, self._refused).name
 
     def explain(self) -> str:
         """Which backend this process uses, and why each faster one is passed over."""
@@ -131,8 +133,9 @@ class RDMABuffer:
         if self._forced or _settings.BACKEND.get():
             return f"{chosen.name}: forced by TCPBuffer, backend= or FERRULE_BUFFER_BACKEND"
         lines = [f"{chosen.name}: {chosen.merit}"]
+        reasons = {**self._refused, **self._route.passed_over}
         for path in _paths.automatic[: _paths.automatic.index(chosen)]:
-            why = self._route.passed_over.get(path.name, "the owner does not offer it")
+            why = reasons.get(path.name, "the owner does not offer it")
             lines.append(f"not {path.name}: {why}")
         return "\n".join(lines)
 

@@ -7,6 +7,7 @@ import os
 import sys
 from _thread import allocate_lock, start_new_thread
 from itertools import count
+from weakref import WeakValueDictionary
 
 from ferrule._native import transfer
 
@@ -25,7 +26,9 @@ class Process:
         self.pid = os.getpid()
         self.lock = allocate_lock()
         self.listeners: dict[tuple[str, bool], tuple[str, str | None]] = {}
-        self.routes: dict[tuple[Contact, bool], Route] = {}
+        self.routes: WeakValueDictionary[tuple[Contact, bool], Route] = WeakValueDictionary()
+        self.recent_routes: list[Route] = []
+        self.warned_routes: list[Route] = []
         self.writes: set[Future[None]] = set()
         self._finalizer: object = None
         self._callbacks: dict[int, Callable[[], object]] = {}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from ferrule._native import transfer
 from ferrule.buffer import _paths, _process, _settings
-from ferrule.buffer._errors import AbsentError, FallbackWarning, UnavailableError
+from ferrule.buffer._errors import AbsentError, BufferRefusedError, FallbackWarning, UnavailableError
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -17,14 +17,16 @@ if TYPE_CHECKING:
     # The arguments of `transfer.Owner`, then its refusals.
     Contact = tuple[tuple[int, str, int, int | None, str, str | None], tuple[Refusal, ...]]
 
-# Nothing tells of an owner's end, so the oldest route goes. Its handles still hold it.
-_ROUTES_KEPT = 4096
+# A route lasts as long as its handles. Nothing tells of an owner's end, so only the latest outlast
+# them: a few of any kind, and more of those that have warned, which took time to find out why.
+_RECENT_KEPT = 64
+_WARNED_KEPT = 1024
 
 
 class Route:
     """What this process knows about reaching one owner's host memory, or its device memory."""
 
-    __slots__ = ("_connected", "contact", "is_own", "on_device", "owner", "passed_over")
+    __slots__ = ("__weakref__", "_connected", "_warned", "contact", "is_own", "on_device", "owner", "passed_over")
 
     def __init__(self, contact: Contact, on_device: bool) -> None:
         self.contact = contact
@@ -33,13 +35,16 @@ class Route:
         self.is_own = contact[0][0] == transfer.process_id()
         self.passed_over: dict[str, str] = {}
         self._connected: set[Path] = {_paths.TCP}
+        self._warned: set[tuple[str, bool]] = set()
 
-    def choose(self, forced: str | None, tickets: Container[str]) -> Path:
+    def choose(self, forced: str | None, tickets: Container[str], refused: Container[str]) -> Path:
+        """`refused` names the backends that cannot serve the buffer in question."""
         forced = forced or _settings.BACKEND.get()
         if forced:
             return self._insist(_paths.named(forced), tickets)
         for path in _paths.automatic:
-            if path.name in self.passed_over or (path.ticketed and path.name not in tickets):
+            name = path.name
+            if name in self.passed_over or name in refused or (path.ticketed and name not in tickets):
                 continue
             if path not in self._connected:
                 try:
@@ -68,19 +73,24 @@ class Route:
         self._connected.add(path)
 
     def pass_over(self, path: Path, error: UnavailableError) -> None:
-        why = str(error).rstrip(".")
-        with _process.current.lock:
-            known = path.name in self.passed_over
-            self.passed_over.setdefault(path.name, why)
-        if not known and not isinstance(error, AbsentError):
-            import warnings
+        """Warns once. The owner's other buffers keep `path` if it has refused only one."""
+        why, only_one = str(error).rstrip("."), isinstance(error, BufferRefusedError)
+        process = _process.current
+        with process.lock:
+            if not only_one:
+                self.passed_over.setdefault(path.name, why)
+            if isinstance(error, AbsentError) or (path.name, only_one) in self._warned:
+                return
+            self._warned.add((path.name, only_one))
+            process.warned_routes = [*process.warned_routes[1 - _WARNED_KEPT :], self]
+        import warnings
 
-            warnings.warn(
-                f"The {path.name} backend cannot be used with pid {self.owner.pid} at "
-                f"{self.owner.address}, so a slower one will be: {why}.",
-                FallbackWarning,
-                stacklevel=2,
-            )
+        warnings.warn(
+            f"The {path.name} backend cannot be used with {'a buffer of ' * only_one}pid "
+            f"{self.owner.pid} at {self.owner.address}, so a slower one will be: {why}.",
+            FallbackWarning,
+            stacklevel=2,
+        )
 
 
 def refusal(path: Path, why: object) -> UnavailableError:
@@ -96,6 +106,5 @@ def route_to(contact: Contact, on_device: bool) -> Route:
         return route
     route = Route(contact, on_device)
     with process.lock:
-        if len(process.routes) >= _ROUTES_KEPT:
-            del process.routes[next(iter(process.routes))]
+        process.recent_routes = [*process.recent_routes[1 - _RECENT_KEPT :], route]
         return process.routes.setdefault(key, route)

@@ -6,7 +6,7 @@ from ferrule._errors import FerruleError, FerruleTypeError, FerruleValueError
 from ferrule._future import failed, resolved
 from ferrule._native.transfer import Item
 from ferrule.buffer import _paths, _process, _settings
-from ferrule.buffer._errors import RangeError, UnavailableError
+from ferrule.buffer._errors import BufferRefusedError, RangeError, UnavailableError
 from ferrule.buffer._futures import Joined, deadline_after, time_left
 from ferrule.buffer._route import refusal
 
@@ -50,10 +50,10 @@ def start_one(step: Step, timeout: float | None, write: bool) -> Future[None]:
     """`start` without the grouping, which is a good part of a small transfer's time."""
     handle = step[0]
     try:
-        path = handle._route.choose(handle._forced, handle._tickets)
+        path = handle._route.choose(handle._forced, handle._tickets, handle._refused)
     except FerruleError as error:
         return failed(error.with_traceback(None))
-    future = _attempt(handle._route, path, [step], timeout, None)
+    future = _attempt(handle._route, path, [step], timeout, None, ())
     if write and not future._done:
         _process.current.finish_before_exit(future)
     return future
@@ -67,7 +67,7 @@ def start(
     used: set[str] | None = None,
 ) -> Future[None]:
     """`finishes` run after success, and `used` gains the name of each backend that served."""
-    future = _dispatch(steps, timeout, used)
+    future = _dispatch(steps, timeout, used, ())
     if finishes:
 
         def finish(error: BaseException | None) -> None:
@@ -82,7 +82,8 @@ def start(
     return future
 
 
-def _dispatch(steps: Sequence[Step], timeout: float | None, used: set[str] | None) -> Future[None]:
+def _dispatch(steps: Sequence[Step], timeout: float | None, used: set[str] | None, tried: tuple[str, ...]) -> Future[None]:
+    """`tried` names the backends that have refused these steps."""
     groups: dict[tuple[Route, Path], list[Step]] = {}
     last = None
     try:
@@ -90,18 +91,19 @@ def _dispatch(steps: Sequence[Step], timeout: float | None, used: set[str] | Non
             if step[0] is not last:
                 last = step[0]
                 route = last._route
-                group = groups.setdefault((route, route.choose(last._forced, last._tickets)), [])
+                path = route.choose(last._forced, last._tickets, (*last._refused, *tried))
+                group = groups.setdefault((route, path), [])
             group.append(step)
     except FerruleError as error:
         return failed(error.with_traceback(None))
-    parts = [_attempt(route, path, some, timeout, used) for (route, path), some in groups.items()]
+    parts = [_attempt(*way, some, timeout, used, tried) for way, some in groups.items()]
     if len(parts) == 1:
         return parts[0]
     return Joined(parts) if parts else resolved(None)
 
 
 def _attempt(
-    route: Route, path: Path, steps: list[Step], timeout: float | None, used: set[str] | None
+    route: Route, path: Path, steps: list[Step], timeout: float | None, used: set[str] | None, tried: tuple[str, ...]
 ) -> Future[None]:
     try:
         future = path.submit(route, steps, timeout)
@@ -112,7 +114,7 @@ def _attempt(
         if used is not None:
             used.add(path.name)
         return future
-    return _or_next(future, route, path, steps, timeout, used)
+    return _or_next(future, route, path, steps, timeout, used, tried)
 
 
 def _or_next(
@@ -122,6 +124,7 @@ def _or_next(
     steps: list[Step],
     timeout: float | None,
     used: set[str] | None,
+    tried: tuple[str, ...],
 ) -> Future[None]:
     deadline = deadline_after(timeout)
     forced = _settings.BACKEND.get() or any(handle._forced for handle, _ in steps)
@@ -132,7 +135,11 @@ def _or_next(
                 if forced:
                     raise refusal(path, error)
                 route.pass_over(path, error)
-                return _dispatch(steps, time_left(deadline), used)
+                # A batch moves on as a whole, and leaves open which of its buffers is at fault.
+                if isinstance(error, BufferRefusedError) and len({step[0] for step in steps}) == 1:
+                    for handle, _ in steps:
+                        handle._refused[path.name] = str(error).rstrip(".")
+                return _dispatch(steps, time_left(deadline), used, (*tried, path.name))
             if used is not None:
                 used.add(path.name)
             return None if error is None else failed(error)

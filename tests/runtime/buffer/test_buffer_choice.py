@@ -1,7 +1,9 @@
 """Which backend is taken, and what is said about the others."""
 
 import os
+import pickle
 import warnings
+import weakref
 
 import pytest
 from buffer_peers import LARGE, container, pattern
@@ -15,7 +17,7 @@ from ferrule.buffer import (
     UnavailableError,
     _paths,
 )
-from ferrule.buffer._errors import AbsentError
+from ferrule.buffer._errors import AbsentError, BufferRefusedError
 
 NEXT = "rdma" if buffer.is_rdma_available() else "tcp"
 pytestmark = pytest.mark.filterwarnings("error::ferrule.buffer.FallbackWarning")
@@ -121,13 +123,25 @@ def test_an_owner_whose_pid_has_passed_on_is_lost(launch):
         launch().read(_of_another_process(handle, buffer.host_id(), handle._route.owner.address))
 
 
-def test_what_is_remembered_of_owners_is_bounded(monkeypatch):
-    monkeypatch.setattr(buffer._process.current, "routes", routes := {})
+def test_only_owners_with_a_handle_and_the_latest_are_remembered(monkeypatch):
+    monkeypatch.setattr(buffer._process.current, "routes", routes := weakref.WeakValueDictionary())
     with RDMABuffer(b"x") as handle:
-        for number in range(5000):
+        for number in range(500):
             _of_another_process(handle, f"host {number}", "127.0.0.1:1")
-        handle.read_into(memory := bytearray(1)).get()
-    assert (len(routes), memory) == (4096, b"x")
+        assert len(routes) == 1 + 64
+        assert pickle.loads(pickle.dumps(handle))._route is handle._route
+
+
+def test_a_warning_is_not_repeated_after_the_owners_handles_are_gone(faulty, monkeypatch):
+    seen = []
+    monkeypatch.setattr(warnings, "warn", lambda *warning, **_: seen.append(warning))
+    pickled = pickle.dumps(RDMABuffer(b"x"))
+    for _ in range(2):
+        pickle.loads(pickled).read_into(bytearray(1)).get()
+        for number in range(100):
+            _of_another_process(pickle.loads(pickled), f"host {number}", "127.0.0.1:1")
+    pickle.loads(pickled).drop().get()
+    assert (faulty.attempts, len(seen)) == (1, 1)
 
 
 def test_two_clones_of_one_virtual_machine_are_not_one_host(launch):
@@ -185,7 +199,7 @@ class Faulty(buffer.Backend):
 def faulty(monkeypatch):
     monkeypatch.setattr(_paths, "automatic", list(_paths.automatic))
     monkeypatch.setattr(_paths, "by_name", dict(_paths.by_name))
-    monkeypatch.setattr(buffer._process.current, "routes", {})
+    monkeypatch.setattr(buffer._process.current, "routes", weakref.WeakValueDictionary())
     backend = Faulty()
     buffer.register_backend(backend, before="local")
     return backend
@@ -202,6 +216,29 @@ def test_a_backend_that_fails_on_first_use_is_passed_over_once(faulty, monkeypat
         assert "not faulty: no queue pair" in handle.explain()
     assert (memory == pattern(LARGE), faulty.attempts, len(seen)) == (True, 1, 1)
     assert faulty.revoked == [LARGE]
+
+
+def test_a_buffer_that_is_refused_leaves_the_owners_others_on_their_backend(faulty, monkeypatch):
+    def read(size, offset, into, timeout):
+        faulty.attempts += size > 1
+        if size > 1:
+            raise BufferRefusedError("it cannot be pinned.")
+        into[:] = b"x"[: len(into)]
+
+    faulty.read, seen = read, []
+    monkeypatch.setattr(warnings, "warn", lambda message, *_, **__: seen.append(message))
+    with RDMABuffer(b"x") as small, RDMABuffer(b"large") as large:
+        one, five = bytearray(1), bytearray(5)
+        both = RDMAAction().read_remote(one, small).read_remote(five, large)
+        both.submit().get()
+        assert (one + five, len(both.backends), "faulty" in both.backends) == (b"xlarge", 1, False)
+        for _ in range(3):
+            large.read_into(five).get()
+        assert "\nnot faulty: it cannot be pinned" in large.explain()
+        both.submit().get()
+        assert (both.backends, faulty.attempts) == ({"faulty", large.backend}, 2)
+        assert small.backend == "faulty"
+    assert ["with a buffer of pid" in message for message in seen] == [True]
 
 
 @pytest.mark.parametrize(("error", "warned"), [(UnavailableError, 1), (AbsentError, 0)])

@@ -39,7 +39,7 @@ def test_the_description_agrees_with_torch(torch, data):
     tensor = tensor[tuple(data.draw(steps) for _ in shape)]
     tensor = tensor.permute(data.draw(st.permutations(range(len(shape)))))
     view, size = describe(tensor, writable=True), tensor.element_size()
-    assert (view.device, view.device_index, view.layout) == ("cpu", -1, "strided")
+    assert (view.device, view.device_index) == ("cpu", -1)
     assert (f"torch.{view.dtype}", view.shape) == (str(tensor.dtype), tuple(tensor.shape))
     assert view.strides == tuple(step * size for step in tensor.stride())
     assert (view.nbytes, view.contiguous) == (tensor.numel() * size, tensor.is_contiguous())

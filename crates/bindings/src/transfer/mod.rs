@@ -21,6 +21,7 @@ pub struct PyDevice(pub Arc<dyn Device>);
 pub fn to_python(py: Python<'_>, error: Error) -> PyErr {
     let class = match error.kind {
         Kind::Unavailable => "UnavailableError",
+        Kind::Refused => "BufferRefusedError",
         Kind::Dropped => "BufferDroppedError",
         Kind::OwnerLost => "OwnerLostError",
         Kind::Timeout => "TransferTimeoutError",
@@ -84,14 +85,6 @@ fn take_events(py: Python<'_>) -> Vec<u64> {
 }
 
 #[pyfunction]
-fn versions() -> (String, String) {
-    (
-        ferrule_zmq_sys::zmq_version(),
-        ferrule_zmq_sys::sodium_version(),
-    )
-}
-
-#[pyfunction]
 fn provoke_cpp_exception(py: Python<'_>) -> PyResult<()> {
     tcp::provoke_exception().or_raise(py)
 }
@@ -113,6 +106,5 @@ pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(set_peer_timeout, module)?)?;
     module.add_function(wrap_pyfunction!(table_descriptor, module)?)?;
     module.add_function(wrap_pyfunction!(take_events, module)?)?;
-    module.add_function(wrap_pyfunction!(totals, module)?)?;
-    module.add_function(wrap_pyfunction!(versions, module)?)
+    module.add_function(wrap_pyfunction!(totals, module)?)
 }

@@ -67,6 +67,12 @@ pub struct Lease {
 }
 
 pub fn lease(remote: &Remote) -> Result<Lease> {
+    let lease = take_lease(remote)?;
+    lease.check_alive().map(|()| lease)
+}
+
+/// Succeeds with an owner that has ended too, since its table stays as it was.
+fn take_lease(remote: &Remote) -> Result<Lease> {
     if remote.owner.is_this_process() {
         let region = registry::lease(&remote.key)?;
         let memory = &region.memory;
@@ -81,18 +87,24 @@ pub fn lease(remote: &Remote) -> Result<Lease> {
         });
     }
     let peer = Peer::get(&remote.owner)?;
-    peer.check_alive()?;
     let hold = Hold::Peer {
         cell: peer.table.mark(peer.row, remote.slot),
         peer: peer.clone(),
     };
-    Ok(Lease {
-        grant: peer.table.look_up(remote.slot, &remote.key)?,
-        hold,
-    })
+    match peer.table.look_up(remote.slot, &remote.key) {
+        Ok(grant) => Ok(Lease { hold, grant }),
+        Err(error) => peer.check_alive().and(Err(error)),
+    }
 }
 
 impl Lease {
+    fn check_alive(&self) -> Result<()> {
+        match &self.hold {
+            Hold::Own { .. } => Ok(()),
+            Hold::Peer { peer, .. } => peer.check_alive(),
+        }
+    }
+
     /// Takes the lease for items of one buffer, and checks them against the owner's entry.
     fn covering(items: &[Item]) -> Result<Self> {
         if items[0].remote.on_device {
@@ -101,7 +113,11 @@ impl Lease {
                 "the buffer is in a device's memory",
             ));
         }
-        let lease = lease(&items[0].remote)?;
+        let lease = take_lease(&items[0].remote)?;
+        // Each copy looks for the owner's death itself.
+        if items.iter().all(Item::is_empty) {
+            lease.check_alive()?;
+        }
         for item in items {
             if item.write && !lease.grant.writable {
                 return Err(Error::read_only());
@@ -190,9 +206,14 @@ fn transfer(items: &[Item], check: impl Fn() -> Result<()> + Sync) -> Result<()>
         while chunks.peek().is_some() {
             let wave: Vec<_> = chunks.by_ref().take(WAVE).collect();
             let failure = OnceLock::new();
-            ferrule_copy::parallel_for(wave.len(), |chunk| {
+            // The kernel locks a page table for each page that it pins, and one table maps two
+            // chunks. So the threads work far apart, which took a tenth off 256 MiB.
+            let parts = ferrule_copy::threads().min(wave.len());
+            let each = wave.len().div_ceil(parts);
+            ferrule_copy::parallel_for(parts * each, |turn| {
                 if failure.get().is_none()
-                    && let Err(error) = check().and_then(|()| lease.move_chunk(group, &wave[chunk]))
+                    && let Some(chunk) = wave.get(turn % parts * each + turn / parts)
+                    && let Err(error) = check().and_then(|()| lease.move_chunk(group, chunk))
                 {
                     failure.get_or_init(|| error);
                 }

@@ -9,8 +9,7 @@ use std::{fs, io};
 use super::table::{Table, file_name};
 use crate::error::no_descriptor;
 use crate::janitor::{self, IDLE};
-use crate::process::lock;
-use crate::{Error, Kind, Owner, PerProcess, Result, host_id};
+use crate::{Error, Kind, Owner, PerProcess, Result, host_id, lock};
 
 /// The kernel's limit on the ranges in one call.
 const IOV_MAX: usize = 1024;

@@ -9,12 +9,13 @@
 //! inherited by a fork. They also end when the process closes any descriptor of the file, so
 //! each process opens a table once.
 
-use std::ffi::CString;
 use std::fs::File;
 use std::io;
-use std::os::fd::{AsRawFd, FromRawFd};
+use std::os::fd::AsRawFd;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::SeqCst;
+
+use rustix::fs::{MemfdFlags, memfd_create};
 
 use crate::{Error, Key, Kind, Region, Result};
 
@@ -57,14 +58,7 @@ fn halves(key: &Key) -> (u64, u64) {
 
 impl Table {
     pub fn create(owner: u128) -> io::Result<Self> {
-        let name = CString::new(file_name(owner))?;
-        // SAFETY: the name is terminated. glibc 2.17 has no wrapper for this call.
-        let fd = unsafe { libc::syscall(libc::SYS_memfd_create, name.as_ptr(), libc::MFD_CLOEXEC) };
-        if fd < 0 {
-            return Err(io::Error::last_os_error());
-        }
-        // SAFETY: the descriptor is new, and ours alone.
-        let file = unsafe { File::from_raw_fd(fd as i32) };
+        let file = File::from(memfd_create(file_name(owner), MemfdFlags::CLOEXEC)?);
         file.set_len(BYTES as u64)?;
         let table = Self::map(file)?;
         table.lock_byte(libc::F_SETLK, 0)?;

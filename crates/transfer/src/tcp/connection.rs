@@ -15,8 +15,8 @@ use super::wire::{self, Request};
 use super::{context, new_socket, peer_timeout};
 use crate::error::no_descriptor;
 use crate::janitor::{self, IDLE};
-use crate::process::{descriptor_limit, has_other_loopback, lock, random};
-use crate::{Context, Error, Kind, Owner, PerProcess, Result};
+use crate::process::{descriptor_limit, has_other_loopback, random};
+use crate::{Context, Error, Kind, Owner, PerProcess, Result, lock};
 
 /// The longest that a wait goes on between looks at the deadline and at the connection's health.
 const SLICE_MS: i32 = 20;
@@ -24,12 +24,14 @@ const SLICE_MS: i32 = 20;
 const LONGEST_SLICE: Duration = Duration::from_millis(250);
 /// One for TCP, and one for each of three ZMQ sockets.
 const DESCRIPTORS_EACH: usize = 4;
+/// An owner that died in mid-write is never heard from again, so the oldest entry has to go.
+const ABANDONING_OWNERS: usize = 4096;
 
 #[derive(Default)]
 struct Pool {
     idle: HashMap<(u128, SocketAddr), Vec<Connection>>,
-    /// Connections that were closed with writes in flight, and their owners.
-    abandoned: HashMap<u128, Vec<u64>>,
+    /// By owner: the connections that were closed with writes in flight, and when the last was.
+    abandoned: HashMap<u128, (Vec<u64>, Instant)>,
 }
 
 impl Pool {
@@ -38,6 +40,18 @@ impl Pool {
             idle.retain(&keep);
             !idle.is_empty()
         });
+    }
+
+    fn abandon(&mut self, owner: u128, connection: u64) {
+        let earlier = self.abandoned.remove(&owner);
+        if self.abandoned.len() >= ABANDONING_OWNERS
+            && let Some((&oldest, _)) = self.abandoned.iter().min_by_key(|(_, (_, when))| when)
+        {
+            self.abandoned.remove(&oldest);
+        }
+        let mut connections = earlier.map_or_else(Vec::new, |(connections, _)| connections);
+        connections.push(connection);
+        self.abandoned.insert(owner, (connections, Instant::now()));
     }
 
     /// Keeps idle connections to a quarter of the descriptors, by closing the oldest.
@@ -108,12 +122,15 @@ impl Connection {
         // A write that timed out may still wait in the owner's queues. It must not land on top
         // of a later one that succeeded (invariant 2).
         let abandoned = lock(pool()).abandoned.get(&owner.id).cloned();
-        for id in abandoned.into_iter().flatten() {
+        for id in abandoned
+            .into_iter()
+            .flat_map(|(connections, _)| connections)
+        {
             connection.send(&Request::Abandon(id), Message::empty())?;
             connection.reply(context)??;
             if let Entry::Occupied(mut left) = lock(pool()).abandoned.entry(owner.id) {
-                left.get_mut().retain(|other| *other != id);
-                if left.get().is_empty() {
+                left.get_mut().0.retain(|other| *other != id);
+                if left.get().0.is_empty() {
                     left.remove();
                 }
             }
@@ -167,8 +184,7 @@ impl Connection {
 
     /// Closes a connection on which writes are unanswered.
     pub fn abandon(self) {
-        let abandoned = &mut lock(pool()).abandoned;
-        abandoned.entry(self.owner.id).or_default().push(self.id);
+        lock(pool()).abandon(self.owner.id, self.id);
     }
 
     pub fn send(&self, request: &Request, payload: Message) -> Result<()> {
@@ -243,4 +259,21 @@ pub fn ask(
         reply
     };
     or_again(owner, attempt(), attempt)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_the_latest_owners_with_abandoned_writes_are_remembered() {
+        let (mut pool, last) = (Pool::default(), ABANDONING_OWNERS as u128 + 100);
+        for owner in 0..=last {
+            pool.abandon(owner, 1);
+        }
+        pool.abandon(last, 2);
+        assert_eq!(pool.abandoned.len(), ABANDONING_OWNERS);
+        assert_eq!(pool.abandoned[&last].0, [1, 2]);
+        assert!(!pool.abandoned.contains_key(&0));
+    }
 }

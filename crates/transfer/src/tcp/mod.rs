@@ -21,8 +21,9 @@ use ferrule_zmq_sys::{self as zmq, Setting};
 
 use crate::chunks::{MAX_PIECES, is_small};
 use crate::error::no_descriptor;
-use crate::process::lock;
-use crate::{Attempt, Context, Item, Layout, PerProcess, Remote, Result, Transport, scheduler};
+use crate::{
+    Attempt, Context, Item, Layout, PerProcess, Remote, Result, Transport, lock, scheduler,
+};
 pub(crate) use connection::close_idle;
 use connection::{Connection, ask, or_again};
 use exchange::{CHUNK, Exchange};
