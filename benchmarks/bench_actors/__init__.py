@@ -1,10 +1,11 @@
 """Actors.
 
 One program, whose actor class is in `__main__`, runs on Ferrule and on Monarch by changing its
-import. The floor is `pickle` over a Unix socket between bare interpreters. The three take turns,
-and each figure is a median. Pipelined calls are made 2,000 at a time (200 for the floor, whose
-sockets would fill). An idle worker's memory is its resident size; a mesh's is the sum of its
-procs' proportional sizes. With Monarch installed, all run in a network namespace of their own.
+import. The floor is `pickle` over a Unix socket between bare interpreters; "with asyncio" it has
+an event loop at each end. They take turns, and each figure is a median. Pipelined calls are made
+2,000 at a time (200 for the floor, whose sockets would fill). An idle worker's memory is its
+resident size; a mesh's is the sum of its procs' proportional sizes. With Monarch installed, all
+run in a network namespace of their own.
 """
 
 import json

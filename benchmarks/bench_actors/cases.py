@@ -14,17 +14,18 @@ from statistics import median
 
 from benchmarks.harness import Row, interleaved
 
-FERRULE, MONARCH, FLOOR = "Ferrule", "Monarch", "floor"
+FERRULE, MONARCH, FLOOR, LOOPS = "Ferrule", "Monarch", "floor", "floor with asyncio"
+SCRIPTS = {FLOOR: "floor.py", LOOPS: "loops.py"}
 MODULES = {FERRULE: "ferrule.actor"} | ({MONARCH: "monarch.actor"} if find_spec("monarch") else {})
 SYSTEMS = [*MODULES, FLOOR]
 IDLE_SECONDS = 2
 
 
 class Job:
-    """A running `client.py` or `floor.py`."""
+    """A running `client.py`, `floor.py` or `loops.py`."""
 
     def __init__(self, system: str, procs: int) -> None:
-        script, *args = ["floor.py"] if system == FLOOR else ["client.py", MODULES[system]]
+        script, *args = [SCRIPTS[system]] if system in SCRIPTS else ["client.py", MODULES[system]]
         command = [sys.executable, str(Path(__file__).with_name(script)), *args, str(procs)]
         start = time.perf_counter()
         self._process = subprocess.Popen(
@@ -111,7 +112,9 @@ def one_proc() -> Iterator[Row]:
         sizes = {system: job.mib("Rss") for system, job in jobs.items()}
         yield _row("Idle worker, memory", "MiB", sizes, "at most 25 MiB", lambda mib: mib <= 25)
 
-        yield _row("Awaited round trip to an async endpoint", "µs", _in_turns(jobs, "awaited", 500))
+        with _running(1, [LOOPS]) as loops:
+            awaited = _in_turns(jobs | loops, "awaited", 500)
+        yield _row("Awaited round trip to an async endpoint", "µs", awaited)
         yield _row("Call with a 64 MiB array", "ms", _in_turns(jobs, "large", 2, turns=4))
 
 

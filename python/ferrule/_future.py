@@ -89,11 +89,13 @@ class Future(Generic[T]):
                     woken.set_result(None)
 
             def on_done(_: Future[T]) -> None:
-                if not loop.is_closed():
-                    loop.call_soon_threadsafe(wake)
+                call_in_loop(loop, wake)
 
-            self.add_done_callback(on_done)
-            yield from woken
+            try:
+                self.add_done_callback(on_done)
+                yield from woken
+            finally:
+                self._forget(on_done)
         return self.get()
 
     def _wait(self, timeout: float | None) -> bool:
@@ -108,11 +110,14 @@ class Future(Generic[T]):
 
         self.add_done_callback(release)
         if not gate.acquire(timeout=-1 if timeout is None else min(timeout, TIMEOUT_MAX)):
-            try:  # noqa: SIM105 - importing contextlib would slow every start
-                self._callbacks.remove(release)
-            except ValueError:
-                pass
+            self._forget(release)
         return self._done
+
+    def _forget(self, callback: Callable[[Future[T]], object]) -> None:
+        try:  # noqa: SIM105 - importing contextlib would slow every start
+            self._callbacks.remove(callback)
+        except ValueError:
+            pass
 
     def _watch(self) -> None:
         """Makes sure that the future gets settled though no thread calls `_wait`."""
@@ -138,6 +143,15 @@ class Future(Generic[T]):
                 callback(self)
             except Exception as error:
                 sys.excepthook(type(error), error, error.__traceback__)
+
+
+def call_in_loop(loop: asyncio.AbstractEventLoop, callback: Callable[[], object]) -> None:
+    """From any thread. A loop that has closed, even just now, has nobody left to tell."""
+    try:
+        loop.call_soon_threadsafe(callback)
+    except RuntimeError:
+        if not loop.is_closed():
+            raise
 
 
 def resolved(value: T) -> Future[T]:

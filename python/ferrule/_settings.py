@@ -49,10 +49,8 @@ class Setting(Generic[T]):
 
 
 def all_settings() -> dict[str, Setting[Any]]:
-    here = os.path.dirname(__file__)
     for package in _PACKAGES:
-        if os.path.exists(os.path.join(here, package, "_settings.py")):
-            __import__(f"ferrule.{package}._settings")
+        __import__(f"ferrule.{package}._settings")
     return _declared
 
 

@@ -3,12 +3,13 @@
 //! One thread at a time reads a connection, and delivers every reply that it finds. A waiting
 //! caller takes that role if it is free, and otherwise sleeps until the reader has delivered.
 
-use std::sync::atomic::{AtomicU8, AtomicU64, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::atomic::{AtomicU8, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, Weak};
 use std::time::{Duration, Instant};
 
 use rustix::event::PollFlags;
 
+use crate::collector::Expectation;
 use crate::conn::{Conn, State};
 use crate::frame::{Frame, Header, Kind};
 use crate::lock;
@@ -23,28 +24,38 @@ const GLANCE: Duration = Duration::from_millis(15);
 pub(crate) struct Slot {
     /// The reply's kind, or 0 before it arrives.
     kind: AtomicU8,
-    frame: Mutex<Option<Frame>>,
-    /// What the node announces when the reply arrives, or 0.
-    token: AtomicU64,
+    content: Mutex<Content>,
+}
+
+#[derive(Default)]
+struct Content {
+    frame: Option<Frame>,
+    /// What the node announces when the reply arrives.
+    token: Option<u64>,
+    expectations: Vec<Weak<Expectation>>,
 }
 
 impl Slot {
-    /// Called with the connection's state locked. Returns whether the slot was watched.
-    pub fn fill(&self, frame: Frame, node: &Node) -> bool {
-        let kind = frame.header.kind as u8;
-        *lock(&self.frame) = Some(frame);
-        self.kind.store(kind, Ordering::Release);
-        let token = self.token.load(Ordering::Relaxed);
-        if token != 0 {
+    pub fn fill(&self, frame: Frame, node: &Node, state: &mut State) {
+        let kind = frame.header.kind;
+        let mut content = lock(&self.content);
+        content.frame = Some(frame);
+        self.kind.store(kind as u8, Ordering::Release);
+        if let Some(token) = content.token {
+            // The watchers of a connection's end are not counted.
+            state.watched = state.watched.saturating_sub(1);
             node.announce(token);
         }
-        token != 0
+        state.awaited -= usize::from(!content.expectations.is_empty());
+        for expectation in content.expectations.iter().filter_map(Weak::upgrade) {
+            expectation.note(kind != Kind::Reply);
+        }
     }
 }
 
 /// The claim to one reply. Dropping it discards the reply.
 pub struct Ticket {
-    conn: Arc<Conn>,
+    pub(crate) conn: Arc<Conn>,
     slot: Arc<Slot>,
     expects_reply: bool,
 }
@@ -82,8 +93,8 @@ impl Conn {
         let mut state = lock(&self.state);
         state.last_id += 1;
         let id = state.last_id;
-        if let Some(end) = &state.end {
-            slot.fill(end.clone(), &self.node);
+        if let Some(end) = state.end.clone() {
+            slot.fill(end, &self.node, &mut state);
         } else {
             state.slots.insert(id, slot.clone());
             state.used |= expects_reply;
@@ -104,11 +115,12 @@ impl Conn {
     }
 
     /// Reads and delivers what has arrived, unless another thread is doing so.
-    pub(crate) fn poll_replies(&self) {
+    pub(crate) fn poll_replies(&self) -> MutexGuard<'_, State> {
         let state = lock(&self.state);
-        if !state.reading {
-            drop(self.read_turn(state, None));
+        if state.reading {
+            return state;
         }
+        self.read_turn(state, None).0
     }
 
     /// The node's regular look at a hot connection. Returns whether it is still hot.
@@ -119,7 +131,7 @@ impl Conn {
         self.update_interest(&mut state);
         drop(state);
         if hot {
-            self.poll_replies();
+            drop(self.poll_replies());
         }
         hot
     }
@@ -180,14 +192,17 @@ impl Conn {
         }
         if matches!(kind, Kind::Reply | Kind::Raised)
             && let Some(slot) = state.slots.remove(&id)
-            && slot.fill(frame, &self.node)
         {
-            state.watched = state.watched.saturating_sub(1);
+            slot.fill(frame, &self.node, &mut state);
         }
     }
 }
 
 impl Ticket {
+    pub fn node(&self) -> &Arc<Node> {
+        &self.conn.node
+    }
+
     pub fn is_settled(&self) -> bool {
         self.slot.kind.load(Ordering::Acquire) != 0
     }
@@ -198,7 +213,7 @@ impl Ticket {
 
     /// The reply, for the first to ask.
     pub fn take(&self) -> Option<Frame> {
-        lock(&self.slot.frame).take()
+        lock(&self.slot.content).frame.take()
     }
 
     /// Returns whether the reply is there. A signal ends the wait early.
@@ -242,14 +257,27 @@ impl Ticket {
         Waited::All
     }
 
-    /// Has the node announce `token`, which is not 0, once the reply is there.
+    /// Has the node announce `token` once the reply is there.
     pub fn watch(&self, token: u64) {
         let mut state = lock(&self.conn.state);
         if self.is_settled() {
             self.conn.node.announce(token);
-        } else if self.slot.token.swap(token, Ordering::Relaxed) == 0 && self.expects_reply {
+        } else if lock(&self.slot.content).token.replace(token).is_none() && self.expects_reply {
             state.watched += 1;
             self.conn.update_interest(&mut state);
         }
+    }
+
+    /// Tells `expectation` of the reply, now or when it comes. Returns whether it is yet to come.
+    pub(crate) fn tell(&self, expectation: &Arc<Expectation>, state: &mut State) -> bool {
+        if self.is_settled() {
+            expectation.note(self.has_failed());
+            return false;
+        }
+        let expectations = &mut lock(&self.slot.content).expectations;
+        state.awaited += usize::from(expectations.is_empty());
+        expectations.retain(|other| other.strong_count() > 0);
+        expectations.push(Arc::downgrade(expectation));
+        true
     }
 }

@@ -7,11 +7,11 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
-use rustix::event::epoll::{self, EventData, EventFlags};
+use rustix::event::epoll::EventFlags;
 use rustix::net::{Shutdown, shutdown};
 
 use crate::calls::Slot;
-use crate::frame::{Frame, Header, Kind};
+use crate::frame::{Decoder, Frame, Header, Kind};
 use crate::inbox::Inbox;
 use crate::lock;
 use crate::node::Node;
@@ -46,6 +46,9 @@ pub(crate) struct State {
     pub last_id: u64,
     /// Slots whose completion the node must announce.
     pub watched: usize,
+    /// Slots that an event loop waits for, and whether that loop could not take the socket.
+    pub awaited: usize,
+    pub left_to_node: bool,
     /// A thread is reading the socket, or an inbox owns its reading for good.
     pub reading: bool,
     /// Calls were made lately. The caller will probably read the replies itself, so the node's
@@ -65,7 +68,7 @@ impl Conn {
             node: node.clone(),
             state: Mutex::default(),
             changed: Condvar::new(),
-            reader: Mutex::default(),
+            reader: Mutex::new(Reader::new(Decoder::reusing(node.spare.clone()))),
             out: Mutex::default(),
             queued: AtomicUsize::new(0),
         });
@@ -97,9 +100,8 @@ impl Conn {
         true
     }
 
-    /// Why the connection ended, if it has.
-    pub fn end(&self) -> Option<Frame> {
-        lock(&self.state).end.clone()
+    pub fn node(&self) -> &Arc<Node> {
+        &self.node
     }
 
     /// Whether [`Conn::send`] would very likely return without waiting.
@@ -196,7 +198,7 @@ impl Conn {
         let mut slots: Vec<_> = std::mem::take(&mut state.slots).into_iter().collect();
         slots.sort_unstable_by_key(|(id, _)| *id);
         for (_, slot) in slots {
-            slot.fill(end.clone(), &self.node);
+            slot.fill(end.clone(), &self.node, &mut state);
         }
         self.queued.store(0, Relaxed);
         self.notify(&state);
@@ -215,18 +217,16 @@ impl Conn {
     pub(crate) fn update_interest(&self, state: &mut State) {
         let Some(stream) = &state.stream else { return };
         let mut flags = EventFlags::empty();
-        flags.set(
-            EventFlags::IN,
-            !state.reading && (!state.hot || state.watched > 0),
-        );
+        let urgent = state.watched > 0 || (state.awaited > 0 && state.left_to_node);
+        flags.set(EventFlags::IN, !state.reading && (!state.hot || urgent));
         flags.set(EventFlags::OUT, state.wants_write);
         let wanted = Some(flags).filter(|flags| !flags.is_empty() && state.end.is_none());
-        let (poller, data) = (&self.node.poller, EventData::new_u64(self.id));
+        let poller = &self.node.poller;
         let result = match (state.interest, wanted) {
             (old, new) if old == new => return,
-            (_, None) => epoll::delete(poller, &stream.fd),
-            (None, Some(flags)) => epoll::add(poller, &stream.fd, data, flags),
-            (Some(_), Some(flags)) => epoll::modify(poller, &stream.fd, data, flags),
+            (_, None) => poller.remove(&stream.fd),
+            (None, Some(flags)) => poller.add(&stream.fd, self.id, flags),
+            (Some(_), Some(flags)) => poller.modify(&stream.fd, self.id, flags),
         };
         match result {
             Ok(()) => state.interest = wanted,

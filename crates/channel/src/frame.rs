@@ -1,6 +1,9 @@
 //! The wire format: a header, then each part behind its length. Integers are little-endian.
 
 use std::io;
+use std::sync::Arc;
+
+use crate::spare::{Spare, allocate};
 
 const HEADER_LEN: usize = 17;
 const LENGTH_LEN: usize = 8;
@@ -80,6 +83,7 @@ pub struct Decoder {
     parts_left: u32,
     /// Bytes that the last part of `frame` still lacks.
     missing: usize,
+    spare: Option<Arc<Spare>>,
 }
 
 fn corrupt(what: &str) -> io::Error {
@@ -94,11 +98,17 @@ fn number(bytes: &[u8]) -> u64 {
 }
 
 impl Decoder {
+    pub(crate) fn reusing(spare: Arc<Spare>) -> Self {
+        Self {
+            spare: Some(spare),
+            ..Self::default()
+        }
+    }
+
     pub fn feed(&mut self, mut bytes: &[u8], emit: &mut impl FnMut(Frame)) -> io::Result<()> {
         while !bytes.is_empty() {
             let taken;
-            if let Some(part) = self.open_part() {
-                let (part, missing) = part;
+            if let Some((part, missing)) = self.open_part() {
                 taken = missing.min(bytes.len());
                 part.extend_from_slice(&bytes[..taken]);
                 self.missing -= taken;
@@ -148,8 +158,11 @@ impl Decoder {
             if len > MAX_PART_LEN {
                 return Err(corrupt("a part of impossible length"));
             }
-            let mut part = Vec::new();
-            part.try_reserve_exact(len as usize).map_err(|_| {
+            let part = match &self.spare {
+                Some(spare) => spare.take(len as usize),
+                None => allocate(len as usize),
+            };
+            let part = part.ok_or_else(|| {
                 io::Error::other(format!("there is no memory for a message of {len} bytes"))
             })?;
             frame.parts.push(part);

@@ -3,25 +3,21 @@
 use std::collections::{HashMap, VecDeque};
 use std::io;
 use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use rustix::event::epoll::{self, EventData, EventFlags};
-use rustix::event::{EventfdFlags, eventfd};
+use rustix::event::epoll::EventFlags;
 
 use crate::calls::READS_PER_TURN;
 use crate::conn::Conn;
 use crate::frame::{Frame, Header, Kind};
 use crate::lock;
-use crate::stream::{Stream, timespec};
-
-/// No connection has this token.
-const BELL: u64 = 0;
+use crate::poller::{BELL, Poller};
+use crate::stream::Stream;
 
 pub struct Inbox {
-    poller: OwnedFd,
-    bell: OwnedFd,
+    poller: Poller,
     senders: Mutex<Senders>,
     ready: Mutex<VecDeque<(Arc<Conn>, Frame)>>,
 }
@@ -50,18 +46,14 @@ pub(crate) fn dismiss(conn: &Conn, reason: &str) {
 
 impl Inbox {
     pub(crate) fn new() -> io::Result<Arc<Self>> {
-        let poller = epoll::create(epoll::CreateFlags::CLOEXEC)?;
-        let bell = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
-        epoll::add(&poller, &bell, EventData::new_u64(BELL), EventFlags::IN)?;
         Ok(Arc::new(Self {
-            poller,
-            bell,
+            poller: Poller::new()?,
             senders: Mutex::default(),
             ready: Mutex::default(),
         }))
     }
 
-    /// Readable when [`Inbox::receive`] has more than what [`Inbox::pop`] would give.
+    /// Readable when [`Inbox::receive`] has something other than a backlog.
     pub fn fd(&self) -> BorrowedFd<'_> {
         self.poller.as_fd()
     }
@@ -75,12 +67,7 @@ impl Inbox {
         if let Some(reason) = &senders.closed {
             return dismiss(&conn, reason);
         }
-        match epoll::add(
-            &self.poller,
-            &stream.fd,
-            EventData::new_u64(conn.id),
-            EventFlags::IN,
-        ) {
+        match self.poller.add(&stream.fd, conn.id, EventFlags::IN) {
             Ok(()) => drop(senders.conns.insert(conn.id, (conn, stream))),
             Err(error) => conn.abort(&error.to_string()),
         }
@@ -88,11 +75,18 @@ impl Inbox {
 
     pub(crate) fn post(&self, conn: Arc<Conn>, frame: Frame) {
         lock(&self.ready).push_back((conn, frame));
-        self.ring();
+        self.poller.ring();
     }
 
-    fn ring(&self) {
-        let _ = rustix::io::write(&self.bell, &1u64.to_ne_bytes());
+    /// Whether [`Inbox::receive`] would return at once, without looking at the sockets.
+    pub fn has_backlog(&self) -> bool {
+        let has_frames = !lock(&self.ready).is_empty();
+        has_frames || lock(&self.senders).closed.is_some()
+    }
+
+    /// How many connections it has now.
+    pub fn senders(&self) -> usize {
+        lock(&self.senders).conns.len()
     }
 
     /// A frame that has already been read, without a system call.
@@ -115,20 +109,15 @@ impl Inbox {
                 return Received::Nothing;
             }
             let left = deadline.map(|at| at.saturating_duration_since(Instant::now()));
-            match epoll::wait(&self.poller, &mut events, left.map(timespec).as_ref()) {
-                Ok((events, _)) => {
-                    expired = events.is_empty() || left.is_some_and(|left| left.is_zero());
-                    events.iter().for_each(|event| self.read(event.data.u64()));
-                }
-                Err(_) => expired = true,
-            }
+            let events = self.poller.wait(&mut events, left);
+            expired = events.is_empty() || left.is_some_and(|left| left.is_zero());
+            events.iter().for_each(|event| self.read(event.data.u64()));
         }
     }
 
     fn read(&self, token: u64) {
         if token == BELL {
-            let _ = rustix::io::read(&self.bell, &mut [0; 8]);
-            return;
+            return self.poller.hush();
         }
         let Some((conn, stream)) = lock(&self.senders).conns.get(&token).cloned() else {
             return;
@@ -145,7 +134,7 @@ impl Inbox {
                 Ok(true) if !found => continue,
                 Ok(_) => {}
                 Err(error) => {
-                    let _ = epoll::delete(&self.poller, &stream.fd);
+                    let _ = self.poller.remove(&stream.fd);
                     lock(&self.senders).conns.remove(&token);
                     conn.abort(&error.to_string());
                 }
@@ -161,10 +150,10 @@ impl Inbox {
         let conns = std::mem::take(&mut senders.conns);
         drop(senders);
         for (conn, stream) in conns.into_values() {
-            let _ = epoll::delete(&self.poller, &stream.fd);
+            let _ = self.poller.remove(&stream.fd);
             dismiss(&conn, reason);
         }
         lock(&self.ready).clear();
-        self.ring();
+        self.poller.ring();
     }
 }

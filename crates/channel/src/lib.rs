@@ -2,14 +2,15 @@
 //!
 //! Each process has one [`Node`]. A [`Conn`] joins a caller to one named [`Inbox`] of a node, and
 //! carries requests one way and replies the other. A thread that waits for a frame reads the
-//! socket itself, so a round trip has no thread hop. The node's own thread does the rest: it
-//! admits peers, writes what a full socket refused, reads the replies that nobody is waiting
-//! for, and keeps the heartbeats.
+//! socket itself, as an event loop does through a [`Collector`], so a round trip has no thread
+//! hop. The node's own thread does the rest: it admits peers, writes what a full socket refused,
+//! reads the replies that nobody is waiting for, and keeps the heartbeats.
 
 #![forbid(unsafe_code)]
 
 mod calls;
 mod cipher;
+mod collector;
 mod conn;
 mod frame;
 mod greeting;
@@ -17,17 +18,21 @@ mod inbox;
 mod node;
 mod opening;
 mod outbox;
+mod poller;
 mod reactor;
+mod spare;
 mod stream;
 
 pub use calls::{Ticket, Waited};
 pub use cipher::{key_pair, seal_for, unseal};
+pub use collector::{Collector, Expectation};
 pub use conn::Conn;
 pub use frame::{Decoder, Frame, Header, Kind};
 pub use inbox::{Inbox, Received};
 pub use node::Node;
 pub use opening::{Hello, Secret, Target};
 pub use outbox::SMALL;
+pub use spare::Advice;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 

@@ -8,8 +8,6 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
-use rustix::event::epoll::{self, EventData, EventFlags};
-use rustix::event::{EventfdFlags, eventfd};
 use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 
 use crate::conn::{Conn, Pulse};
@@ -18,7 +16,9 @@ use crate::greeting::{self, Greeting};
 use crate::inbox::{Inbox, dismiss};
 use crate::lock;
 use crate::opening::{Hello, Secret, Target};
-use crate::reactor::{BELL, Order, Reactor, Source};
+use crate::poller::{BELL, Poller};
+use crate::reactor::{Order, Reactor, Source};
+use crate::spare::{Advice, Spare};
 use crate::stream::Stream;
 
 enum Entry {
@@ -30,8 +30,9 @@ enum Entry {
 pub struct Node {
     pub(crate) name: String,
     pub(crate) secret: Secret,
-    pub(crate) poller: OwnedFd,
-    pub(crate) bell: OwnedFd,
+    pub(crate) poller: Poller,
+    pub(crate) spare: Arc<Spare>,
+    pid: u32,
     pub(crate) conns: Mutex<HashMap<u64, Arc<Conn>>>,
     pub(crate) orders: Mutex<Vec<Order>>,
     pub(crate) hot: Mutex<Vec<Arc<Conn>>>,
@@ -58,12 +59,18 @@ impl Node {
     }
 
     /// Starts the node's thread, which serves `listener`, a socket from [`Node::bind`].
-    pub fn start(name: &str, secret: Secret, listener: OwnedFd) -> io::Result<Arc<Self>> {
+    pub fn start(
+        name: &str,
+        secret: Secret,
+        listener: OwnedFd,
+        advise: Advice,
+    ) -> io::Result<Arc<Self>> {
         let node = Arc::new(Self {
             name: name.to_owned(),
             secret,
-            poller: epoll::create(epoll::CreateFlags::CLOEXEC)?,
-            bell: eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?,
+            poller: Poller::new()?,
+            spare: Arc::new(Spare::new(advise)),
+            pid: std::process::id(),
             conns: Mutex::default(),
             orders: Mutex::default(),
             hot: Mutex::default(),
@@ -72,12 +79,6 @@ impl Node {
             announcement: Condvar::new(),
             tokens: AtomicU64::new(BELL + 1),
         });
-        epoll::add(
-            &node.poller,
-            &node.bell,
-            EventData::new_u64(BELL),
-            EventFlags::IN,
-        )?;
         rustix::io::ioctl_fionbio(&listener, true)?;
         node.order(Order::Watch(listener, Source::Local));
         let reactor = Reactor::new(node.clone());
@@ -168,6 +169,21 @@ impl Node {
         })
     }
 
+    /// Takes back the memory of a part that was received.
+    pub fn recycle(&self, part: Vec<u8>) {
+        // In a forked child this node has no thread to free it later.
+        if Spare::would_keep(part.capacity())
+            && self.pid == std::process::id()
+            && self.spare.keep(part, Instant::now())
+        {
+            self.poller.ring();
+        }
+    }
+
+    pub(crate) fn find_conn(&self, id: u64) -> Option<Arc<Conn>> {
+        lock(&self.conns).get(&id).cloned()
+    }
+
     pub(crate) fn admit(self: &Arc<Self>, stream: Stream, hello: &Hello, refusal: Option<String>) {
         let conn = Conn::new(self);
         let nonces = (0, stream.cipher.is_some().into());
@@ -208,7 +224,7 @@ impl Node {
         let mut hot = lock(&self.hot);
         hot.push(conn);
         if hot.len() == 1 {
-            self.ring();
+            self.poller.ring();
         }
     }
 
@@ -218,10 +234,6 @@ impl Node {
 
     fn order(&self, order: Order) {
         lock(&self.orders).push(order);
-        self.ring();
-    }
-
-    fn ring(&self) {
-        let _ = rustix::io::write(&self.bell, &1u64.to_ne_bytes());
+        self.poller.ring();
     }
 }

@@ -6,7 +6,7 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use rustix::event::epoll::{self, EventData, EventFlags};
+use rustix::event::epoll::EventFlags;
 use rustix::io::Errno;
 use rustix::net::{SocketFlags, accept_with};
 use rustix::process::{Signal, kill_current_process_group};
@@ -16,9 +16,8 @@ use crate::frame::{Header, Kind};
 use crate::greeting::{Greeting, is_same_user, tune_tcp};
 use crate::lock;
 use crate::node::Node;
-use crate::stream::timespec;
+use crate::poller::BELL;
 
-pub(crate) const BELL: u64 = 0;
 /// How often hot connections are looked at: the longest that a reply lies unread.
 const TICK: Duration = Duration::from_millis(5);
 /// What peers that have not proved themselves may hold: sockets in all, and time for each.
@@ -69,11 +68,9 @@ impl Reactor {
                 .into_iter()
                 .flatten()
                 .min();
-            let timeout = wake.map(|at| timespec(at.saturating_duration_since(Instant::now())));
-            if let Ok((events, _)) = epoll::wait(&self.node.poller, &mut events, timeout.as_ref()) {
-                events
-                    .iter()
-                    .for_each(|event| self.handle(event.data.u64(), event.flags));
+            let timeout = wake.map(|at| at.saturating_duration_since(Instant::now()));
+            for event in self.node.poller.wait(&mut events, timeout) {
+                self.handle(event.data.u64(), event.flags);
             }
             let now = Instant::now();
             if self.next_tick.is_some_and(|at| at <= now) {
@@ -86,13 +83,12 @@ impl Reactor {
     }
 
     fn handle(&mut self, token: u64, flags: EventFlags) {
-        let conn = lock(&self.node.conns).get(&token).cloned();
-        if let Some(conn) = conn {
+        if let Some(conn) = self.node.find_conn(token) {
             if flags != EventFlags::IN {
                 conn.flush();
             }
             if flags != EventFlags::OUT {
-                conn.poll_replies();
+                drop(conn.poll_replies());
             }
         } else if token == BELL {
             self.take_orders();
@@ -104,19 +100,17 @@ impl Reactor {
     }
 
     fn take_orders(&mut self) {
-        let _ = rustix::io::read(&self.node.bell, &mut [0; 8]);
+        self.node.poller.hush();
+        self.free_spare(Instant::now());
         let orders = std::mem::take(&mut *lock(&self.node.orders));
         for order in orders {
             let token = self.node.next_token();
             match order {
                 Order::Watch(fd, source) => {
-                    epoll::add(
-                        &self.node.poller,
-                        &fd,
-                        EventData::new_u64(token),
-                        EventFlags::IN,
-                    )
-                    .expect("a node that cannot watch its own sockets is of no use");
+                    self.node
+                        .poller
+                        .add(&fd, token, EventFlags::IN)
+                        .expect("a node that cannot watch its own sockets is of no use");
                     self.sources.insert(token, (fd, source));
                 }
                 Order::Greet(greeting) => self.park(token, *greeting),
@@ -142,11 +136,12 @@ impl Reactor {
         }
         match accept_with(listener, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK) {
             Ok(fd) => {
-                if if local {
+                let usable = if local {
                     is_same_user(&fd)
                 } else {
                     tune_tcp(&fd).is_ok()
-                } {
+                };
+                if usable {
                     self.advance(self.node.next_token(), Greeting::accepted(fd, local));
                     self.limit_strangers(MAX_STRANGERS);
                 }
@@ -193,12 +188,7 @@ impl Reactor {
         } else {
             EventFlags::IN
         };
-        let added = epoll::add(
-            &self.node.poller,
-            &greeting.fd,
-            EventData::new_u64(token),
-            flags,
-        );
+        let added = self.node.poller.add(&greeting.fd, token, flags);
         match (added, &greeting.dialer) {
             (Ok(()), _) => {
                 self.greetings.insert(token, greeting);
@@ -209,10 +199,9 @@ impl Reactor {
         }
     }
 
-    /// Closing the descriptor is not enough: epoll keeps a socket that was passed on or forked.
     fn forget(&mut self, token: u64) -> Option<Greeting> {
         let greeting = self.greetings.remove(&token)?;
-        let _ = epoll::delete(&self.node.poller, &greeting.fd);
+        let _ = self.node.poller.remove(&greeting.fd);
         Some(greeting)
     }
 
@@ -228,8 +217,15 @@ impl Reactor {
         self.next_sweep = Some(self.next_sweep.map_or(at, |planned| planned.min(at)));
     }
 
+    fn free_spare(&mut self, now: Instant) {
+        if let Some(due) = self.node.spare.expire(now) {
+            self.sweep_by(due);
+        }
+    }
+
     fn sweep(&mut self, now: Instant) {
         self.next_sweep = None;
+        self.free_spare(now);
         let is_over = |greeting: &Greeting| match &greeting.dialer {
             Some(conn) => lock(&conn.state).end.is_some(),
             None => greeting.strangeness() > 0 && now > greeting.since + GREETING_TIME,
@@ -258,8 +254,7 @@ impl Reactor {
 /// Sends a heartbeat if one is due, and judges the peer. Returns when to look again.
 fn beat(conn: &Conn, now: Instant) -> Option<Instant> {
     // If this process was the one that stood still, the peer's beats are in the socket.
-    conn.poll_replies();
-    let mut state = lock(&conn.state);
+    let mut state = conn.poll_replies();
     let pulse = state.pulse.as_mut()?;
     let (timeout, interval) = (pulse.timeout, pulse.timeout / BEATS_PER_TIMEOUT);
     let deadline = pulse.heard + timeout;

@@ -54,7 +54,6 @@ impl Stream {
     }
 }
 
-#[derive(Default)]
 pub struct Reader {
     decoder: Decoder,
     /// Encrypted bytes that do not yet make a whole record.
@@ -74,6 +73,14 @@ fn count(result: Result<usize, Errno>) -> io::Result<usize> {
 }
 
 impl Reader {
+    pub fn new(decoder: Decoder) -> Self {
+        Self {
+            decoder,
+            sealed: Vec::new(),
+            nonce: 0,
+        }
+    }
+
     /// Reads once. Returns whether more may be waiting; the end of the stream is an error.
     pub fn read(&mut self, stream: &Stream, emit: &mut impl FnMut(Frame)) -> io::Result<bool> {
         if stream.cipher.is_none()

@@ -37,7 +37,24 @@ class Conn:
     def abort(self, reason: str) -> None: ...
 
 @final
+class Expectation:
+    """Dropping it gives up the wait."""
+
+@final
+class Collector:
+    def expect(self, tickets: Sequence[Ticket], token: int) -> Expectation:
+        """Has `collect` give `token` when all the tickets have results, or one has failed."""
+
+    def collect(self) -> list[int]:
+        """Call it whenever `fileno()` is readable. It never waits."""
+
+    def fileno(self) -> int: ...
+
+@final
 class Inbox:
+    senders: Final[int]
+    #: Whether `receive` has something for which `fileno()` may not be readable.
+    has_backlog: Final[bool]
     def receive(self, timeout: float | None) -> _Message | None:
         """`None` after the timeout or a signal; raises `EOFError` once the inbox is closed."""
 
@@ -62,6 +79,7 @@ class Node:
     ) -> None: ...
     def open_inbox(self, name: str) -> Inbox: ...
     def close_inbox(self, name: str, reason: str, remember: bool) -> None: ...
+    def collector(self) -> Collector: ...
     def announcements(self) -> list[int]: ...
     def drain(self, timeout: float) -> bool: ...
 

@@ -23,8 +23,9 @@ from ferrule.actor._errors import (
     SupervisionError,
 )
 from ferrule.actor._host_mesh import HostMesh, shutdown_context, this_host
-from ferrule.actor._ports import Channel, Port, PortReceiver
+from ferrule.actor._ports import Channel, Port
 from ferrule.actor._proc_mesh import ProcMesh, this_proc
+from ferrule.actor._receiver import PortReceiver
 from ferrule.actor._shape import Extent, Point, ValueMesh
 from ferrule.actor._status import ActorStatus, ProcStatus
 from ferrule.actor._supervision import MeshFailure, unhandled_fault_hook

@@ -3,31 +3,56 @@
 from __future__ import annotations
 
 import asyncio
+import sys
 from inspect import isawaitable
 from time import monotonic
 from typing import TYPE_CHECKING, Any
 
+from ferrule._future import call_in_loop
+from ferrule.actor._pickling import pack
+from ferrule.actor._ports import ResponsePort
 from ferrule.actor._raised import capture
 from ferrule.actor._settings import MAX_CONCURRENT_CALLS
 
 if TYPE_CHECKING:
+    from collections.abc import Callable, Coroutine
+    from contextvars import Context
+
+    from ferrule._native.channel import Conn
     from ferrule.actor._cell import Cell, Plan
-    from ferrule.actor._ports import ResponsePort
     from ferrule.actor._supervision import MeshFailure
 
 #: Messages handled in a row before other tasks get a turn.
 _BATCH = 64
 
 
-class _Server:
+def _start_at_once(
+    loop: asyncio.AbstractEventLoop, coroutine: Coroutine[Any, Any, None], name: str
+) -> asyncio.Task[None]:
+    """Makes a task and runs its first step, which is all that many endpoints need."""
+    if sys.version_info >= (3, 12):
+        return asyncio.Task(coroutine, loop=loop, name=name, eager_start=True)
+    # Older versions give that step to `call_soon`, which no other thread may use.
+    steps: list[tuple[Callable[[], object], Context]] = []
+    vars(loop)["call_soon"] = lambda step, context: steps.append((step, context))
+    try:
+        task = asyncio.Task(coroutine, loop=loop, name=name)
+    finally:
+        del vars(loop)["call_soon"]
+    step, context = steps.pop()
+    context.run(step)
+    return task
+
+
+class Server:
+    """Passes messages to the cell whenever its running endpoints let more in."""
+
     def __init__(self, cell: Cell) -> None:
         self.cell = cell
         self.loop = asyncio.get_running_loop()
         self.stopped = asyncio.Event()
         self.exclusive: asyncio.Task[None] | None = None
         self.listening = False
-        cell.resume = self.resume  # type: ignore[method-assign]
-        cell.wake = self.wake
 
     def may_receive(self) -> bool:
         return (
@@ -45,68 +70,74 @@ class _Server:
 
     def receive(self) -> None:
         cell = self.cell
-        if not self.may_receive():
-            if cell.stop_requests and self.exclusive is None:
-                self.stopped.set()
+        if self.may_receive():
+            if not self.listening:
+                self.listen(True)
+            self.handle_batch()
+        else:
             # Only now, since most endpoints end before the next message: it saves system calls.
             self.listen(False)
-            return
-        self.listen(True)
-        for _ in range(_BATCH):
-            try:
-                message = cell.inbox.receive(0)
-            except EOFError:
-                self.listen(False)
-                self.stopped.set()
-                return
-            if message is None:
-                return
-            started = cell.handle(message)
-            if cell.stop_requests:
-                self.stopped.set()
-                return
-            if started:
-                # The task must take its first step before the next message is handled.
-                break
-        if self.exclusive is None:
+        if cell.stop_requests and self.exclusive is None:
+            self.stopped.set()
+
+    def handle_batch(self) -> None:
+        cell = self.cell
+        try:
+            for _ in range(_BATCH):
+                cell.handle(cell.inbox.receive(0))
+                # What is still in a socket wakes the loop by itself.
+                if not (cell.inbox.has_backlog and self.may_receive()):
+                    return
+        except EOFError:
+            self.listen(False)
+            self.stopped.set()
+        else:
             self.loop.call_soon(self.receive)
 
-    def resume(self, coroutine: Any, plan: Plan, port: ResponsePort[Any]) -> bool:
-        task = self.loop.create_task(self.run(coroutine, plan, port))
-        self.cell.tasks[task] = (plan.name, monotonic())
-        if not plan.concurrent:
-            self.exclusive = task
-        return True
+    def resume(
+        self, coroutine: Any, plan: Plan, conn: Conn, id: int, port: ResponsePort[Any] | None
+    ) -> None:
+        task = _start_at_once(self.loop, self.run(coroutine, plan, conn, id, port), plan.name)
+        if not task.done():
+            self.track(task, plan.name, self.cell.since)
+            if not plan.concurrent:
+                self.exclusive = task
 
-    async def run(self, coroutine: Any, plan: Plan, port: ResponsePort[Any]) -> None:
+    def track(self, task: asyncio.Task[None], name: str, since: float) -> None:
+        self.cell.tasks[task] = name, since
+        task.add_done_callback(self.ended)
+
+    def ended(self, task: asyncio.Task[None]) -> None:
+        blocked = not self.may_receive()
+        del self.cell.tasks[task]
+        if task is self.exclusive:
+            self.exclusive = None
+        if blocked and not self.stopped.is_set():
+            self.receive()
+
+    async def run(
+        self, coroutine: Any, plan: Plan, conn: Conn, id: int, port: ResponsePort[Any] | None
+    ) -> None:
         try:
             result = await coroutine
-            if not plan.explicit_port:
-                port.send(result)
+            if id and port is None:
+                payload, buffers = pack(result, plan.what, self.cell.limited)
+                conn.reply(id, False, payload, buffers)
         except BaseException as error:
+            port = port or ResponsePort(self.cell, conn, id, plan.name)
             if isinstance(error, asyncio.CancelledError) and self.stopped.is_set():
                 # Closing the inbox tells the caller that the actor was stopped.
                 port.answered = True
             else:
                 self.cell.raised(port, error)
-        finally:
-            task = asyncio.current_task()
-            blocked = not self.may_receive()
-            del self.cell.tasks[task]
-            if task is self.exclusive:
-                self.exclusive = None
-            if blocked:
-                self.loop.call_soon(self.receive)
 
     def wake(self) -> None:
-        if not self.loop.is_closed():
-            self.loop.call_soon_threadsafe(self.start_supervising)
+        call_in_loop(self.loop, self.start_supervising)
 
     def start_supervising(self) -> None:
         while self.cell.failures:
             task = self.loop.create_task(self.supervise(self.cell.failures.pop(0)))
-            self.cell.tasks[task] = ("__supervise__", monotonic())
-            task.add_done_callback(self.cell.tasks.pop)
+            self.track(task, "__supervise__", monotonic())
 
     async def supervise(self, failure: MeshFailure) -> None:
         handled = False
@@ -122,7 +153,7 @@ class _Server:
 
 
 async def _main(cell: Cell, recipe: list[Any]) -> BaseException | None:
-    server = _Server(cell)
+    server = cell.server = Server(cell)
     # Inside the loop, so that __init__ can create tasks.
     cell.construct(*recipe)
     recipe.clear()

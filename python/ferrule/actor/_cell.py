@@ -5,12 +5,13 @@ from __future__ import annotations
 import sys
 from _pickle import loads
 from _thread import allocate_lock, get_ident
+from itertools import count
 from time import monotonic
 from types import CoroutineType
 
 from ferrule._future import Future
 from ferrule.actor._actor import endpoints_of, is_async
-from ferrule.actor._context import handling
+from ferrule.actor._context import NOWHERE, handling
 from ferrule.actor._errors import SerializationError, SupervisionError
 from ferrule.actor._job import job, start_thread
 from ferrule.actor._link import link_to
@@ -27,15 +28,18 @@ if TYPE_CHECKING:
 
     from ferrule._native.channel import Conn
     from ferrule.actor._actor_mesh import ActorMesh
+    from ferrule.actor._async_cell import Server
     from ferrule.actor._control import Proc
     from ferrule.actor._job import Address
     from ferrule.actor._link import Link
     from ferrule.actor._ports import Port
     from ferrule.actor._proc_mesh import ProcMesh
     from ferrule.actor._raised import Raised
+    from ferrule.actor._receiver import PortReceiver
     from ferrule.actor._shape import Extent, Point
 
-_MAX_PLANS = 4096
+#: A head names its sender, so the plans that are kept are in proportion to the senders that live.
+_PLANS, _PLANS_PER_SENDER = 128, 16
 _MAX_FAULTS = 100
 
 
@@ -75,9 +79,13 @@ class Cell:
         self.tasks: dict[Any, tuple[str, float]] = {}
         #: Calls whose response port has not been used yet.
         self.unanswered: dict[object, str] = {}
-        self.children: list[ProcMesh] = []
+        #: The channels through which other procs may answer some of those calls.
+        self.relays: set[PortReceiver[Any]] = set()
+        #: The procs that it has spawned, until they end.
+        self.children: set[ProcMesh] = set()
         self.failures: list[MeshFailure] = []
-        self.wake: Callable[[], object] = self._wake_by_message
+        #: The event loop's side of an actor with any `async def`.
+        self.server: Server | None = None
         self.stop_requests: list[tuple[Conn, int]] = []
         self.aborted: SupervisionError | None = None
         self._end_reason = ""
@@ -143,15 +151,16 @@ class Cell:
             error = problem
         self.finish(error)
 
-    def handle(self, message: Any) -> Any:
-        """Runs one message. If its endpoint is async, returns the rest of the work to await."""
+    def handle(self, message: Any) -> None:
+        """Runs one message. An async endpoint runs until it first waits, and goes on as a task."""
         if message is None:
-            return None
+            return
         conn, id, rank, head, payload, buffers, _ = message
         plan = self.plans.get(head) or self._plan(head)
         method = plan.method
         if method is None:
-            return self._handle_own(conn, id, plan.name)
+            self._handle_own(conn, id, plan.name)
+            return
         handling.set((self, plan.extent, rank, plan.sender))
         self.doing, self.since = plan.name, monotonic()
         port: ResponsePort[Any] | None = None
@@ -168,23 +177,22 @@ class Cell:
             else:
                 result = method(*args, **kwargs)
             if type(result) is CoroutineType:
-                return self.resume(result, plan, port or ResponsePort(self, conn, id, plan.name))
-            if id and port is None:
+                if self.server is None:
+                    result.close()
+                    raise TypeError(
+                        f"{plan.name} returned a coroutine. Declare it with `async def`."
+                    )
+                self.server.resume(result, plan, conn, id, port)
+            elif id and port is None:
                 payload, buffers = pack(result, plan.what, self.limited)
                 conn.reply(id, False, payload, buffers)
         except BaseException as error:
             self.raised(port or ResponsePort(self, conn, id, plan.name), error)
         finally:
             self.doing = None
-        return None
-
-    def resume(self, coroutine: Any, plan: Plan, port: ResponsePort[Any]) -> Any:
-        """Replaced in an actor that has an event loop."""
-        coroutine.close()
-        raise TypeError(f"{plan.name} returned a coroutine. Declare it with `async def`.")
 
     def _plan(self, head: bytes) -> Plan:
-        if len(self.plans) >= _MAX_PLANS:
+        if len(self.plans) >= _PLANS + _PLANS_PER_SENDER * self.inbox.senders:
             self.plans.clear()
         plan = self.plans[head] = Plan(self, head)
         return plan
@@ -249,19 +257,31 @@ class Cell:
             self.proc.supervised.pop(self.inbox_name, None)
         port.send(faults or None)
 
+    def adopt(self, procs: ProcMesh) -> None:
+        """Has `procs` stop with this actor."""
+        self.children.add(procs)
+        ends = count(1)
+
+        def ended(_: Future[None]) -> None:
+            if next(ends) == len(procs):
+                self.children.discard(procs)
+
+        for control in procs._controls():
+            control.ended.add_done_callback(ended)
+
     def supervise(self, failure: MeshFailure) -> None:
         """From any thread: a mesh that this actor owns has failed."""
         if self.instance is not None and not hasattr(self.instance, "__supervise__"):
             self.add_fault(failure)
+            return
+        self.failures.append(failure)
+        if (server := self.server) is not None:
+            server.wake()
         else:
-            self.failures.append(failure)
-            self.wake()
+            self._own_link().tell(CHORES)
 
     def _own_link(self) -> Link:
         return link_to(self.proc.address, self.inbox_name, self.name, self.point.rank)
-
-    def _wake_by_message(self) -> None:
-        self._own_link().tell(CHORES)
 
     def request_stop(self) -> None:
         self._own_link().tell(STOP)
@@ -298,9 +318,9 @@ class Cell:
         return hook(self.aborted) if hook else None
 
     def finish(self, cleanup_error: BaseException | None) -> None:
-        for stopping in [child.stop() for child in self.children]:
+        for stopping in [child.stop() for child in self.children.copy()]:
             stopping._wait(None)
-        self.instance = None
+        self.instance = self.server = None
         self.plans.clear()
         self.proc.forget(self)
         for conn, id in self.stop_requests:
@@ -310,11 +330,12 @@ class Cell:
                 self.fail(conn, id, "__cleanup__", cleanup_error)
         job().node.close_inbox(self.inbox_name, self._end_reason or self.proc.end_reason, True)
         self.finished._resolve(None)
+        for relay in self.relays.copy():
+            relay.close()
         self.offer_faults(None)
 
     def own_mesh(self) -> ActorMesh:
         from ferrule.actor._actor_mesh import ActorMesh
-        from ferrule.actor._context import NOWHERE
 
         mesh_id, member = self.inbox_name.rpartition(".")[0], (self.proc.address, self.point.rank)
         return ActorMesh(self.name, mesh_id, self.endpoint_names, NOWHERE, [member])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from _thread import allocate_lock
 from itertools import count
 
 from ferrule._errors import FerruleTypeError, FerruleValueError
@@ -9,9 +10,10 @@ from ferrule._future import Future
 from ferrule._hints import Generic, ParamSpec, TypeVar
 from ferrule._native.channel import send_all
 from ferrule.actor._job import job
-from ferrule.actor._link import make_head, make_room, queue_limit
+from ferrule.actor._link import make_head
 from ferrule.actor._pickling import pack, size_of
 from ferrule.actor._replies import MeshReply, Reply, as_mesh
+from ferrule.actor._room import make_room, queue_limit
 from ferrule.actor._supervision import report_lost_broadcast
 
 TYPE_CHECKING = False
@@ -165,8 +167,6 @@ class Accumulator(Generic[P, R, A]):
 
     def accumulate(self, /, *args: P.args, **kwargs: P.kwargs) -> Future[A]:
         """Makes the call, and gives the folded result."""
-        from _thread import allocate_lock
-
         once = allocate_lock()
         folded: list[A] = []
 

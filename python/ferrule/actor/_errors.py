@@ -1,4 +1,4 @@
-"""The errors of calls, and how an endpoint's exception travels to its caller."""
+"""The errors of calls."""
 
 from __future__ import annotations
 

@@ -132,7 +132,7 @@ class HostMesh(Mesh):
             control.tell("boot", packed)
             supervise_proc(owner, control)
         if owner is not None:
-            owner.children.append(procs)
+            owner.adopt(procs)
         return procs
 
     def shutdown(self) -> Future[None]:

@@ -3,20 +3,17 @@
 from __future__ import annotations
 
 from _pickle import dumps
-from _thread import get_ident
 
 from ferrule._future import Future, resolved
 from ferrule._native.channel import BYE
-from ferrule.actor._context import handling
-from ferrule.actor._errors import SendQueueFullError, SupervisionError, with_output
+from ferrule.actor._errors import SupervisionError, with_output
 from ferrule.actor._job import Address, Job, job
 from ferrule.actor._pickling import pack
 from ferrule.actor._replies import Reply
-from ferrule.actor._settings import SEND_QUEUE_LIMIT, SEND_WINDOW
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Iterable, Iterator
+    from collections.abc import Iterator
     from typing import Any
 
 UNLIMITED = (1 << 63) - 1
@@ -171,27 +168,3 @@ def agent_of(address: Address) -> Link:
     assert address.agent is not None
     node, inbox = address.agent
     return link_to(Address(node, node, address.site, None, address.gate), inbox, "The agent")
-
-
-def queue_limit() -> int:
-    """An endpoint that waited for room could deadlock, so it gets more room and then an error."""
-    return SEND_WINDOW.get() if may_wait() else SEND_QUEUE_LIMIT.get()
-
-
-def may_wait() -> bool:
-    return handling.get() is None and get_ident() != job().callback_thread
-
-
-def make_room(links: Iterable[Link], size: int) -> None:
-    """After a send was refused for a full queue: waits, or inside an endpoint raises."""
-    limit, patient = queue_limit(), may_wait()
-    for link in links:
-        queued = link.conn.queued
-        if patient:
-            link.conn.wait_for_room(size, limit)
-        elif queued and queued + size > limit:
-            raise SendQueueFullError(
-                f"{queued} bytes are waiting for {link}, and {size} more "
-                f"would pass the limit of {limit}. Nothing was sent. Wait for earlier calls to "
-                "finish, or raise the setting send_queue_limit."
-            )

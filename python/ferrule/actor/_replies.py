@@ -1,4 +1,4 @@
-"""The futures of calls. A thread that waits for one reads the socket itself."""
+"""The futures of calls. The thread or event loop that waits for one reads the socket itself."""
 
 from __future__ import annotations
 
@@ -16,10 +16,11 @@ from ferrule.actor._shape import ValueMesh
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable, Sequence
+    from collections.abc import Callable, Generator, Sequence
     from typing import Any
 
     from ferrule._native.channel import Ticket
+    from ferrule.actor._job import Job
     from ferrule.actor._link import Link
     from ferrule.actor._shape import Extent
 
@@ -45,6 +46,14 @@ def _inherited() -> Exception:
     )
 
 
+def _awaited(future: Future[T], job: Job, tickets: Sequence[Ticket]) -> Generator[Any, None, T]:
+    if future._done or job.forked:
+        return Future.__await__(future)
+    from ferrule.actor._awaiting import awaited
+
+    return awaited(future, job, tickets)
+
+
 class Reply(Future[T]):
     """One actor's answer."""
 
@@ -62,6 +71,9 @@ class Reply(Future[T]):
         if self._error is not None:
             raise self._error
         return self._value
+
+    def __await__(self) -> Generator[Any, None, T]:
+        return _awaited(self, self._link.job, [self._ticket])
 
     def _wait(self, timeout: float | None) -> bool:
         if self._link.job.forked:
@@ -139,6 +151,9 @@ class MeshReply(Future[T]):
             raise _timed_out(late, self._endpoint, timeout)
         return super().get()
 
+    def __await__(self) -> Generator[Any, None, T]:
+        return _awaited(self, self._links[0].job, self._tickets)
+
     def _wait(self, timeout: float | None) -> bool:
         if self._links[0].job.forked:
             raise _inherited()
@@ -175,6 +190,8 @@ class MeshReply(Future[T]):
             self._resolve(value)
 
     def _watch(self) -> None:
+        if self._links[0].job.forked:
+            raise _inherited()
         if self._watched:
             return
         self._watched = True

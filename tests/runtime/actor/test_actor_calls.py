@@ -229,6 +229,32 @@ def test_a_receiver_that_gives_up_loses_no_value():
         receiver.recv().get(LONG)
 
 
+def test_a_wait_that_is_cancelled_as_its_value_comes_gives_it_back():
+    port, receiver = Channel[int].open()
+
+    async def main():
+        first = receiver.recv().as_asyncio()
+        await asyncio.sleep(0)
+        port.send(1)
+        port.send(2)
+        # This holds up the loop while the first in line is given its value.
+        assert receiver.recv().get(LONG) == 2
+        first.cancel()
+        with pytest.raises(asyncio.CancelledError):
+            await first
+
+    asyncio.run(main())
+    assert receiver.recv().get(LONG) == 1
+
+
+def test_closing_a_receiver_ends_its_waits():
+    _, receiver = Channel.open()
+    with ThreadPoolExecutor(2) as pool:
+        waits = [pool.submit(receiver.recv().get, LONG) for _ in range(2)]
+        receiver.close()
+    assert ["closed" in str(wait.exception()) for wait in waits] == [True, True]
+
+
 def test_a_closed_channel_says_so_at_both_ends():
     port, receiver = Channel.open(once=True)
     port.send(1)

@@ -17,6 +17,7 @@ from ferrule.actor import (
     SupervisionError,
     context,
     endpoint,
+    send,
     this_host,
 )
 from ferrule.alloc import LocalAllocator
@@ -168,6 +169,21 @@ def test_exit_in_a_local_proc_ends_that_proc_alone():
         with pytest.raises(SupervisionError, match="exited with status 3"):
             workers.slice(n=0).run.call_one(sys.exit, 3).get(LONG)
         assert workers.slice(n=1).add.call_one().get(LONG) == 1
+
+
+def test_send_tells_a_port_of_the_death_of_its_holder(host):
+    def work(port):
+        port.send("begun")
+        os._exit(3)
+
+    port, receiver = Channel.open()
+    with host.spawn_procs() as proc:
+        send(proc.spawn("worker", Worker).run, (work, port), {}, port)
+        # They come from two processes, so in either order.
+        got = [receiver.recv() for _ in range(2)]
+        errors = [future.exception(LONG) for future in got]
+    assert [error.exit_code for error in errors if error] == [3]
+    assert got[errors.index(None)].get() == "begun"
 
 
 def test_a_forked_child_does_not_hide_a_death(host):

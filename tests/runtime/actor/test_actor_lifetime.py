@@ -11,7 +11,8 @@ import threading
 import pytest
 from actor_kit import LONG, Worker, is_running, read_proc, until
 
-from ferrule.actor import SupervisionError
+from ferrule.actor import Actor, SupervisionError, endpoint, this_host
+from ferrule.actor._context import current_cell
 from ferrule.actor._link import _FromAgent
 from ferrule.alloc import AllocationError, ProcessAllocator
 
@@ -247,6 +248,42 @@ def test_descriptors_and_threads_return_to_where_they_began(host, proc):
     until(lambda: within(count(), here))
     until(lambda: within(watcher.run.call_one(count).get(LONG), there))
     watcher.stop().get(LONG)
+
+
+def test_an_actor_forgets_the_procs_that_it_spawned_and_the_callers_that_have_gone(proc, spawn):
+    def churn():
+        cell = current_cell()
+        kept, gone = this_host().spawn_procs(), this_host().spawn_procs({"n": 2})
+        gone.stop().get()
+        until(lambda: cell.children == {kept})
+        return len(cell.plans)
+
+    worker = spawn(proc)
+    # A plan is made for each head, and a new extent changes the head as a new sender does.
+    for number in range(400):
+        worker.flatten(f"dimension{number}").note.broadcast(number)
+    assert worker.run.call_one(churn).get(LONG) < 200
+
+
+@pytest.mark.parametrize("end", ["answered", "stopped"])
+def test_a_response_port_that_was_passed_on_in_vain_keeps_no_thread(host, end):
+    class Desk(Actor):
+        @endpoint(explicit_response_port=True)
+        def ask(self, port, other):
+            other.note.call_one([port, lambda: port]).get()
+            if end == "answered":
+                port.send(None)
+
+    def relays():
+        return [thread.name for thread in threading.enumerate()].count("ferrule-port")
+
+    with host.spawn_procs() as proc:
+        desk, other = proc.spawn("desk", Desk), proc.spawn("other", Worker)
+        asked = desk.ask.call_one(other)
+        if end == "stopped":
+            desk.stop().get(LONG)
+        assert isinstance(asked.exception(LONG), SupervisionError) == (end == "stopped")
+        until(lambda: other.run.call_one(relays).get(LONG) == 0)
 
 
 def test_a_proc_that_reads_the_clients_terminal_is_not_suspended(programs):

@@ -1,5 +1,6 @@
 """What messages carry, and how much of it."""
 
+import os
 import re
 import threading
 import time
@@ -95,6 +96,23 @@ def test_the_caller_may_change_an_array_once_the_call_returns(worker, latch, siz
     array[:] = 0
     latch.touch()
     assert total.get(LONG) == size
+
+
+def test_the_memory_of_large_messages_is_reused_once_free_and_then_given_back(host):
+    def resident():
+        with open("/proc/self/statm") as file:
+            return int(file.read().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+
+    with host.spawn_procs() as proc:
+        worker = proc.spawn("worker", Worker)
+        worker.note.call_one(np.full(2 * MIB, 255, "u1")).get(LONG)
+        for fill, size in enumerate([2 * MIB, 2 * MIB, 2 * MIB - 1, 2 * MIB + 1, MIB + 7]):
+            array = np.full(size, fill, "u1")
+            assert np.array_equal(worker.echo.call_one(array).get(LONG), array)
+        assert worker.notes.call_one().get(LONG)[0].min() == 255
+        before = worker.run.call_one(resident).get(LONG)
+        assert worker.run.call_one(len, np.ones(64 * MIB, "u1")).get(LONG) == 64 * MIB
+        until(lambda: worker.run.call_one(resident).get(LONG) < before + 32 * MIB)
 
 
 def test_a_call_to_a_mesh_serialises_once(procs, spawn):

@@ -15,7 +15,7 @@ pub struct Conn(pub Arc<channel::Conn>);
 
 #[pyclass(frozen, module = "ferrule._native.channel")]
 pub struct Ticket {
-    inner: channel::Ticket,
+    pub inner: channel::Ticket,
     /// Kept, so that an interrupt between the wait and its caller cannot lose the reply.
     outcome: PyOnceLock<Py<PyTuple>>,
 }
@@ -134,7 +134,7 @@ impl Ticket {
                     "The reply was lost.",
                 ));
             };
-            let (payload, buffers) = body(py, frame.parts)?;
+            let (payload, buffers) = body(py, inner.node(), frame.parts)?;
             (frame.header.kind as u8, payload, buffers)
                 .into_pyobject(py)
                 .map(Bound::unbind)

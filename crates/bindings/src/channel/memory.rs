@@ -1,8 +1,9 @@
 //! Lends Python's memory to a frame, and a frame's memory to Python, without copying.
 
 use std::os::fd::{FromRawFd, OwnedFd, RawFd};
+use std::sync::Arc;
 
-use ferrule_channel::SMALL;
+use ferrule_channel::{Node, SMALL};
 use ferrule_torch_bridge::errors::value_error;
 use ferrule_torch_bridge::{Access, Device, View, describe, memoryview};
 use pyo3::prelude::*;
@@ -56,27 +57,35 @@ impl Pinned {
 }
 
 #[pyclass(frozen, module = "ferrule._native.channel")]
-struct Received(#[expect(dead_code, reason = "it only keeps the memory")] Vec<u8>);
+struct Received(Vec<u8>, Arc<Node>);
 
-fn lend(py: Python<'_>, mut part: Vec<u8>) -> PyResult<Bound<'_, PyAny>> {
+impl Drop for Received {
+    fn drop(&mut self) {
+        self.1.recycle(std::mem::take(&mut self.0));
+    }
+}
+
+fn lend<'py>(py: Python<'py>, node: &Arc<Node>, mut part: Vec<u8>) -> PyResult<Bound<'py, PyAny>> {
     let (address, len) = (part.as_mut_ptr() as usize, part.len());
-    let owner = Bound::new(py, Received(part))?;
-    // SAFETY: moving the vector leaves its bytes in place, and Rust never touches them again.
+    let owner = Bound::new(py, Received(part, node.clone()))?;
+    // SAFETY: moving the vector leaves its bytes in place, and Rust does not touch them until
+    // the owner, which the view keeps, is dropped.
     unsafe { memoryview(owner.as_any(), address, len, false) }.map(Bound::into_any)
 }
 
 /// A frame's payload, and the list of its buffers or `None`.
-pub fn body(
-    py: Python<'_>,
+pub fn body<'py>(
+    py: Python<'py>,
+    node: &Arc<Node>,
     parts: Vec<Vec<u8>>,
-) -> PyResult<(Bound<'_, PyAny>, Option<Bound<'_, PyList>>)> {
+) -> PyResult<(Bound<'py, PyAny>, Option<Bound<'py, PyList>>)> {
     let mut parts = parts.into_iter().skip(1);
     let payload = match parts.next().unwrap_or_default() {
         small if small.len() <= SMALL => PyBytes::new(py, &small).into_any(),
-        large => lend(py, large)?,
+        large => lend(py, node, large)?,
     };
     let buffers = parts
-        .map(|part| lend(py, part))
+        .map(|part| lend(py, node, part))
         .collect::<PyResult<Vec<_>>>()?;
     Ok((
         payload,

@@ -1,5 +1,6 @@
 //! `ferrule._native.channel`: connections, inboxes and replies for `ferrule.actor`.
 
+mod collector;
 mod conn;
 mod memory;
 mod node;
@@ -53,6 +54,8 @@ fn unseal(private: &[u8], sealed: &[u8]) -> PyResult<Vec<u8>> {
 }
 
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    module.add_class::<collector::Collector>()?;
+    module.add_class::<collector::Expectation>()?;
     module.add_class::<conn::Conn>()?;
     module.add_class::<conn::Ticket>()?;
     module.add_class::<node::Inbox>()?;

@@ -9,6 +9,7 @@ use pyo3::exceptions::PyEOFError;
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyTuple};
 
+use super::collector::Collector;
 use super::conn::Conn;
 use super::duration;
 use super::memory::{body, take_fd};
@@ -37,6 +38,7 @@ impl Node {
             name,
             Secret::new(secret)?,
             take_fd(py, listener)?,
+            ferrule_segment::prefer_huge_pages,
         )?))
     }
 
@@ -92,6 +94,10 @@ impl Node {
         py.detach(|| self.0.close_inbox(name, reason, remember));
     }
 
+    fn collector(&self) -> PyResult<Collector> {
+        Ok(Collector(channel::Collector::new(&self.0)?))
+    }
+
     fn announcements(&self, py: Python<'_>) -> Vec<u64> {
         py.detach(|| self.0.announcements())
     }
@@ -117,11 +123,21 @@ impl Inbox {
             },
         };
         let head = PyBytes::new(py, frame.parts.first().map_or(&[], Vec::as_slice));
-        let (payload, buffers) = body(py, frame.parts)?;
+        let (payload, buffers) = body(py, conn.node(), frame.parts)?;
         let channel::Header { kind, rank, id } = frame.header;
         (Conn(conn), id, rank, head, payload, buffers, kind as u8)
             .into_pyobject(py)
             .map(Some)
+    }
+
+    #[getter]
+    fn has_backlog(&self) -> bool {
+        self.0.has_backlog()
+    }
+
+    #[getter]
+    fn senders(&self) -> usize {
+        self.0.senders()
     }
 
     fn fileno(&self) -> RawFd {
