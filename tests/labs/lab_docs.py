@@ -1,19 +1,12 @@
-"""The docs' programs that need hosts, which is why the docs' own test passes over them."""
+"""Runs the docs' programs that need hosts."""
 
-import re
 import sys
 
-from ci.labs.pythons import ROOT, client_environ
+from ci.labs.pythons import client_environ
 
 
-def program_of(page):
-    text = (ROOT / "docs" / page).read_text()
-    (program,) = re.findall(r"<!-- fragment -->\n```python\n(.*?)```", text, re.DOTALL)
-    return program
-
-
-def run_page(network, page, **env):
-    """Runs the page's program on the client's host, and returns its output."""
-    return network.client.run(
-        sys.executable, "-c", program_of(page), env={**client_environ(), **env}
-    )
+def run_program(network, program, **env):
+    """Runs a block on the client's host, and returns its output."""
+    output = network.client.run(sys.executable, "-c", program.text, env={**client_environ(), **env})
+    assert program.unprinted(output) == []
+    return output

@@ -4,7 +4,8 @@ import lab_actors
 import lab_client as lab
 import pytest
 from engine_suite import Engine, EngineSuite
-from lab_docs import run_page
+from lab_docs import run_program
+from ci.manual import block
 
 from ci.labs.network import wait_until
 from ci.labs.pythons import host_python
@@ -84,5 +85,5 @@ def test_a_node_that_cannot_run_it_is_named_and_the_group_is_removed(driver):
 
 
 def test_the_docs_program_runs(network, driver):
-    run_page(network, "ray.md")
+    run_program(network, block("ray.md", "Ray(2"))
     wait_until_released(driver)

@@ -14,6 +14,7 @@ import pytest
 
 from ci.labs import LabUnavailable
 from ci.labs.rdma import Guest, cabled_guests
+from ci.manual import block
 
 LIMIT = 1200
 pytestmark = [pytest.mark.lab, pytest.mark.timeout(2 * LIMIT)]
@@ -122,6 +123,12 @@ def checked(guests):
 def test_on_soft_roce(checked, check):
     if fault := checked[f"test_{check}"]:
         pytest.fail(fault, pytrace=False)
+
+
+def test_info_prints_what_the_manual_shows(guests):
+    job = start(guests[0], sys.executable, "-m", "ferrule", "info")
+    assert job.wait(LIMIT) == 0
+    assert block("rdma.md", "is passed over").shows(job.output()), job.output()
 
 
 @pytest.fixture(scope="module")

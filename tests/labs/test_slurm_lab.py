@@ -7,7 +7,8 @@ import lab_actors
 import lab_client as lab
 import pytest
 from engine_suite import Engine, EngineSuite
-from lab_docs import run_page
+from lab_docs import run_program
+from ci.manual import block
 
 from ci.labs.network import wait_until
 from ci.labs.pythons import host_python
@@ -74,6 +75,7 @@ def test_the_queues_reason_is_shown_until_the_job_runs(network, client, python):
     client.call(lab.allocate, "Slurm", 2, python=python, hold=True)
     client.call(spawn_without_waiting)
     wait_until(lambda: "is pending: JobHeldUser" in client.output(), "the reason")
+    assert block("slurm.md", "is pending").shows(client.output().replace("JobHeldUser", "Resources"))
     assert "pending: Slurm job" in client.call(lab.status)
     assert client.output().count("JobHeldUser") == 1
     network.client.run("scontrol", "release", *queue(network))
@@ -136,5 +138,5 @@ def test_the_job_ends_by_itself_if_nothing_is_left_to_cancel_it(network, python)
 
 def test_the_docs_program_runs(network, python):
     path = f"{os.path.dirname(python)}:{network.client.environ['PATH']}"
-    assert run_page(network, "slurm.md", PATH=path) == ""
+    assert run_program(network, block("slurm.md", "Slurm(2"), PATH=path) == ""
     wait_until_empty(network)

@@ -9,7 +9,8 @@ import lab_client as lab
 import lab_store
 import pytest
 from engine_suite import Engine, EngineSuite
-from lab_docs import run_page
+from lab_docs import run_program
+from ci.manual import block
 
 from ci.labs.pythons import client_packages, conda_python, host_python
 from ci.labs.sshd import start_sshd
@@ -156,6 +157,6 @@ def test_the_docs_programs_run(network, python):
         # So that python3 is the client's version, which a class in the script needs.
         (host.home / ".ssh").mkdir()
         (host.home / ".ssh/environment").write_text(f"PATH={os.path.dirname(python)}:/usr/bin\n")
-    assert run_page(network, "hosts.md") == "a a b b\n"
-    assert run_page(network, "ssh.md") == ""
+    assert run_program(network, block("hosts.md", "class Greeter")) == "a a b b\n"
+    assert run_program(network, block("ssh.md", "engine = SSH")) == ""
     assert any(network.hosts[1].home.glob(".cache/ferrule/hosts/workspace-*/mine.py"))

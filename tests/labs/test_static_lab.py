@@ -7,7 +7,6 @@ import lab_client as lab
 import lab_store
 import pytest
 from engine_suite import Engine, EngineSuite, buffers_go_straight_from_holder_to_reader
-from lab_docs import run_page
 
 from ci.labs.network import Network, wait_until
 from ci.labs.workers import PORT, make_key, start_workers
@@ -230,7 +229,3 @@ def test_hosts_with_several_interfaces_advertise_one_that_works():
             assert found == ["10.79.0.2", "10.79.0.3"]
             error = client.call(lab.failure_of, "Static", WORKERS, allocator=chosen)
             assert f"c:{PORT}: it has no interface 'part0' that is up. It has lo, eth0." in error
-
-
-def test_the_docs_program_runs(network):
-    assert run_page(network, "workers.md") == ""

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 from lab_client import HERE
-from lab_docs import program_of
+from ci.manual import block
 
 from ci.labs.network import Network
 from ci.labs.pythons import client_environ
@@ -63,6 +63,6 @@ def test_a_rank_with_another_key_is_refused_and_rank_0_names_it(network):
 
 def test_the_docs_program_runs_on_one_host_with_no_key(network):
     script = network.folder / "train.py"
-    script.write_text(program_of("torchrun.md"))
+    script.write_text(block("torchrun.md", "initialize_spmd").text)
     command = sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", script
     assert network.client.run(*command, env=client_environ()).count("[0, 0, 0, 0]") == 2

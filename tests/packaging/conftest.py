@@ -1,3 +1,4 @@
+import json
 import os
 import subprocess
 import sys
@@ -49,3 +50,9 @@ def tools():
         return done
 
     return run
+
+
+@pytest.fixture(scope="session")
+def build_environ(tools, checkout):
+    """The runtime's compilers and static libraries. The machine may have no compiler."""
+    return json.loads(tools("run", "--json", "--project", checkout).stdout)

@@ -14,6 +14,7 @@ from fixture_wheels import CPU, published_wheel
 from old_glibc import old_python
 from test_audit_rules import OTHER_CPU
 
+from ci.manual import block
 from ferrule_tools.conda import conda_environment
 from ferrule_tools.venvs import cached_venv
 
@@ -184,32 +185,32 @@ def test_gdbs_embedded_python(inject, tmp_path):
     assert works(gdb, "-nx", "-batch", "-x", script)[0] == Path("/usr")
 
 
-def test_a_pyinstaller_folder(inject, checkout, tmp_path):
+def test_a_pyinstaller_folder(inject, runtime_wheel, tmp_path):
     """The app bundles exactly the standard modules that the manual lists."""
-    manual = (checkout / "docs/inject.md").read_text()
-    modules = re.search(r'modules="(.*?)"', manual, re.DOTALL)[1].split()
+    *freeze, injection = block("inject.md", "pyinstaller").lines
     # conda-forge's interpreter is static, and PyInstaller needs libpython.
     base = conda_environment("freezer", ["python=3.12", "pyinstaller", "binutils"])
     (tmp_path / "app.py").write_text(
         f"import os, sys\nif 'PROGRAM' in os.environ: sys.exit(exec(os.environ['PROGRAM']))\n{WORK}"
     )
-    options = [f"--{kind}path={tmp_path / kind}" for kind in ("dist", "work", "spec")]
-    done = run(
-        *(base / "bin/python", "-m", "PyInstaller", *options, tmp_path / "app.py"),
-        *(f"--hidden-import={module}" for module in modules),
-        PATH=f"{base / 'bin'}:{os.environ['PATH']}",
-        PYINSTALLER_CONFIG_DIR=tmp_path,
-    )
-    assert done.returncode == 0, done.stderr
+    shutil.copy(runtime_wheel, tmp_path)
+
+    def typed(*lines):
+        path = f"{base / 'bin'}:{Path(sys.executable).parent}:{os.environ['PATH']}"
+        script = "\n".join(['cd "$0"', *lines])
+        done = run("sh", "-ec", script, tmp_path, PATH=path, PYINSTALLER_CONFIG_DIR=tmp_path)
+        assert done.returncode == 0, done.stderr
+        return done.stdout + done.stderr
+
+    typed(*freeze)
     app = tmp_path / "dist/app/app"
     assert "not started" in inject("--python", app, status=2)["error"]
     assert "No module named 'ferrule'" in run(app).stderr
 
-    result = inject("--target", app.parent / "_internal")
-    assert result["python"].startswith("CPython 3.12")
+    assert "CPython 3.12" in typed(injection)
     assert "ProcessAllocator(python=" in run(app).stderr
     assert works(app, PROC_PYTHON=base / "bin/python")[0] == base
-    example = re.search(r"```python\n(.*?)```", manual, re.DOTALL)[1]
+    example = block("inject.md", "ProcessAllocator").text
     example = example.replace("/opt/python3.12", str(base)) + "procs.initialized.get()"
     done = run(app, PROGRAM=example)
     assert done.returncode == 0, done.stderr

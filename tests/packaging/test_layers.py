@@ -1,9 +1,11 @@
 """Imports point downward only, as docs/architecture.md says."""
 
 import ast
+import re
 
 import pytest
 
+from ci.manual import block
 from ferrule_tools.config import read_toml
 
 # What each package may import, besides the private modules at the top of `ferrule`.
@@ -39,6 +41,13 @@ def test_a_package_imports_only_those_below_it(checkout, package):
     names = imported(checkout / "python/ferrule" / package)
     used = {name.split(".")[1] for name in names if name.startswith("ferrule.")}
     assert used & BELOW.keys() <= {package, *BELOW[package]}
+
+
+def test_the_manual_draws_no_package_below_one_that_imports_it():
+    rows = [re.sub(r"\(.*?\)", "", row) for row in block("architecture.md", "collective").lines]
+    height = {name: -number for number, row in enumerate(rows) for name in row.split()}
+    for package, below in BELOW.items():
+        assert all(height[name] <= height[package] for name in below), package
 
 
 def test_the_toolchain_and_the_runtime_do_not_know_each_other(checkout):

@@ -14,6 +14,7 @@ import rattler
 from fixture_targets import pure_wheel
 from markdown_it import MarkdownIt
 
+from ci.manual import block
 from ferrule_tools.cache import cache_root
 from ferrule_tools.cli import main
 from ferrule_tools.errors import ToolError
@@ -110,6 +111,12 @@ def test_a_cell_must_run_what_it_names(cell, torch, python):
 
 
 @pytest.mark.slow
+def test_the_manuals_dependency_group(matrix):
+    (matrix.project / "pyproject.toml").write_text(block("matrix.md", "[dependency-groups]").text)
+    (cell,) = matrix("def test_imports(): import hypothesis, numpy")["cells"]
+    assert cell["passed"] == 1
+
+
 def test_counts_and_reports(matrix, tmp_path):
     source = PASSES + (
         "@pytest.mark.slow\ndef test_slow(): 1/0\n"

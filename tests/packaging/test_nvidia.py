@@ -6,6 +6,7 @@ import re
 import subprocess
 import sys
 
+import fixture_wheels
 import pytest
 from nvidia_files import NCCL_VERSION, nccl_site, toolkit
 
@@ -32,7 +33,7 @@ def c_type(rust):
     return text
 
 
-def complaints(header, functions, values):
+def complaints(env, header, functions, values):
     """What the compiler finds untrue in these claims about the header."""
     claims = [f"({expression}) == {value}" for expression, value in values]
     for name, result, arguments in functions:
@@ -43,23 +44,24 @@ def complaints(header, functions, values):
     # The header renames a function whose ABI has changed, and dlsym must ask for the new name.
     lines += [f"#ifdef {name}\n#error {name} is renamed\n#endif" for name, _, _ in functions]
     includes = [f"-I{toolkit()}/include", f"-I{nccl_site()}/nvidia/nccl/include"]
-    command = ["g++", "-std=c++17", "-fsyntax-only", *includes, "-xc++", "-"]
-    done = subprocess.run(command, input="\n".join(lines), capture_output=True, text=True)
+    command = ["c++", "-std=c++17", "-fsyntax-only", *includes, "-xc++", "-"]
+    done = subprocess.run(command, input="\n".join(lines), env=env, capture_output=True, text=True)
     found = re.findall("error: (.*)", done.stderr)
     assert bool(found) == bool(done.returncode), done.stderr
     return found
 
 
 @pytest.mark.parametrize("header", ["cuda.h", "nccl.h"])
-def test_every_signature_and_constant_is_as_in_the_header(header):
+def test_every_signature_and_constant_is_as_in_the_header(build_environ, header):
     functions, values = DECLARED[header]["functions"], DECLARED[header]["values"]
     assert len(functions) > 10 and len(values) > 20
-    assert complaints(header, functions, values) == []
+    assert complaints(build_environ, header, functions, values) == []
 
 
-def test_that_check_finds_a_wrong_constant_signature_or_symbol():
+def test_that_check_finds_a_wrong_constant_signature_or_symbol(build_environ):
     functions = [("cuInit", "CUresult", ["c_int"]), ("cuEventDestroy", "CUresult", ["CUevent"])]
-    found = " ".join(complaints("cuda.h", functions, [("CUDA_ERROR_NOT_READY", 601)]))
+    values = [("CUDA_ERROR_NOT_READY", 601)]
+    found = " ".join(complaints(build_environ, "cuda.h", functions, values))
     for fault in ("CUDA_ERROR_NOT_READY", "cuInit", "cuEventDestroy is renamed"):
         assert fault in found
 
@@ -95,8 +97,7 @@ def decoy(tmp_path):
     """Another library under NCCL's name, in a folder that is laid out like pip's."""
     library = tmp_path / "nvidia/nccl/lib/libnccl.so.2"
     library.parent.mkdir(parents=True)
-    command = ["gcc", "-shared", "-Wl,-soname,libnccl.so.2", "-o", library, "-xc", os.devnull]
-    subprocess.run(command, check=True)
+    library.write_bytes(fixture_wheels.library(library.name))
     return library
 
 

@@ -17,6 +17,7 @@ import cloudpickle
 import pytest
 from nvidia_files import nccl_site, toolkit
 
+from ci.manual import block
 from ferrule import FerruleError, _nvidia, _torch, configure
 from ferrule._errors import UnavailableError
 from ferrule.actor import Actor, ActorError, endpoint, this_host
@@ -64,12 +65,12 @@ class Runner(Actor):
 
 
 @pytest.fixture(scope="module")
-def library(checkout, tmp_path_factory):
+def library(checkout, build_environ, tmp_path_factory):
     built = tmp_path_factory.mktemp("gpu") / "libcuda.so.1"
     includes = [f"-I{toolkit()}/include", f"-I{nccl_site()}/nvidia/nccl/include"]
     source = checkout / "tests/packaging/programs/simulated_gpu.cpp"
-    options = ["-std=c++17", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", "-o", built]
-    subprocess.run(["g++", *options, *includes, source], check=True)
+    options = ["-std=c++17", "-shared", "-fPIC", "-fvisibility=default", "-Wl,-soname,libcuda.so.1", "-o", built]
+    subprocess.run(["c++", *options, *includes, source], env=build_environ, check=True)
     return built
 
 
@@ -213,6 +214,22 @@ def test_each_operation(on, comm):
         ("cuda:0", 2, [*common, [2, 10], [1, 0]]),
         ("cuda:1", 2, [*common, [1, 0], [1, 0]]),
     ]
+
+
+def test_the_manuals_program(library, monkeypatch, capsys):
+    def bootstrap():
+        import torch
+
+        simulate(library)
+        torch.full = lambda size, value, device: on_gpu([value] * size[0], int(device[-1]))
+
+    host = types.SimpleNamespace(
+        spawn_procs=functools.partial(this_host().spawn_procs, bootstrap=bootstrap)
+    )
+    monkeypatch.setattr("ferrule.actor.this_host", lambda: host)
+    program = block("gpu.md", "Communicator.create")
+    exec(program.text, {"__name__": "__main__"})
+    assert program.unprinted(capsys.readouterr().out) == []
 
 
 def test_ranks_follow_the_meshes_and_gpus_follow_the_procs(on, procs):

@@ -18,12 +18,11 @@ PROGRAMS = Path(__file__).with_name("programs")
 
 
 @pytest.fixture(scope="module")
-def shell(tools, checkout):
+def shell(build_environ):
     """Runs a command with the runtime's compiler and static libraries."""
-    env = json.loads(tools("run", "--json", "--project", checkout).stdout)
 
     def run(*command):
-        done = subprocess.run(command, env=env, capture_output=True, text=True)
+        done = subprocess.run(command, env=build_environ, capture_output=True, text=True)
         assert done.returncode == 0, done.stdout + done.stderr
         return done.stdout
 
