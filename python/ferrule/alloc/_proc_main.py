@@ -65,6 +65,11 @@ class _AwaitLogging:
 
 
 def run_proc(homes: list[str]) -> None:
+    # Before joining, since from then on a message can make another thread import `logging`.
+    if "logging" in sys.modules:
+        _collect_logging(sys.modules["logging"])
+    else:
+        sys.meta_path.insert(0, _AwaitLogging())  # type: ignore[arg-type]
     config = read_config()
     joined, proc = join_job(config, Point(config["rank"], Extent(*config["shape"])))
     joined.node.die_with(LIFELINE)
@@ -74,8 +79,4 @@ def run_proc(homes: list[str]) -> None:
         os.chdir(config["cwd"])
     except OSError as error:
         print(f"ferrule: staying in {os.getcwd()}: {error}", file=sys.stderr)
-    if "logging" in sys.modules:
-        _collect_logging(sys.modules["logging"])
-    else:
-        sys.meta_path.insert(0, _AwaitLogging())  # type: ignore[arg-type]
     proc.serve()
