@@ -29,7 +29,7 @@ class Block:
         return self.text.splitlines()
 
     def shows(self, output: str) -> bool:
-        """Whether these lines are in `output`, with any number for a number and any text for `...`."""
+        """Whether `output` has these lines, with any number for a number and any text for `...`."""
         parts = [re.sub(r"\d+", r"\\d+", re.escape(part)) for part in self.text.split("...")]
         return bool(re.search("^" + ".*".join(parts), output + "\n", re.DOTALL | re.MULTILINE))
 
@@ -59,6 +59,8 @@ def unclaimed() -> list[Block]:
             continue
         for node in ast.walk(ast.parse(source)):
             match node:
-                case ast.Call(ast.Name("block"), [ast.Constant(str(page)), ast.Constant(str(words))]):
+                case ast.Call(
+                    ast.Name("block"), [ast.Constant(str(page)), ast.Constant(str(words))]
+                ):
                     claimed.add(block(page, words))
     return [each for page in PAGES for each in blocks(page) if each not in claimed]

@@ -75,7 +75,10 @@ def test_the_kubernetes_manifest_with_namespaces_for_its_pods():
     assert service["metadata"]["name"] == pods["spec"]["serviceName"]
     (container,), (volume,) = template["spec"]["containers"], template["spec"]["volumes"]
     (mount,), (variable,) = container["volumeMounts"], container["env"]
-    assert (mount["name"], container["readinessProbe"]["tcpSocket"]["port"]) == (volume["name"], PORT)
+    assert (mount["name"], container["readinessProbe"]["tcpSocket"]["port"]) == (
+        volume["name"],
+        PORT,
+    )
 
     kubectl = conda_environment("kubectl", ["kubernetes-client"]) / "bin/kubectl"
     script = f'kubectl() {{ "{kubectl}" "$@" --dry-run=client -o json >secret.json; }}\n'
@@ -119,5 +122,7 @@ with attach_to_workers(sys.argv[1:]) as hosts:
 
 def test_what_a_buffer_on_another_host_explains(network):
     workers = start_workers(network, network.hosts[:1])
-    printed = network.client.run("python", "-c", EXPLAIN, *workers, env={**ENVIRON, **make_key(network)})
+    printed = network.client.run(
+        "python", "-c", EXPLAIN, *workers, env={**ENVIRON, **make_key(network)}
+    )
     assert block("buffers.md", "not local:").shows(printed), printed

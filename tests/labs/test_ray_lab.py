@@ -5,11 +5,11 @@ import lab_client as lab
 import pytest
 from engine_suite import Engine, EngineSuite
 from lab_docs import run_program
-from ci.manual import block
 
 from ci.labs.network import wait_until
 from ci.labs.pythons import host_python
 from ci.labs.ray_cluster import start_ray
+from ci.manual import block
 
 
 @pytest.fixture(scope="module")

@@ -8,11 +8,11 @@ import lab_client as lab
 import pytest
 from engine_suite import Engine, EngineSuite
 from lab_docs import run_program
-from ci.manual import block
 
 from ci.labs.network import wait_until
 from ci.labs.pythons import host_python
 from ci.labs.slurm import start_slurm
+from ci.manual import block
 
 
 @pytest.fixture(scope="module")
@@ -75,7 +75,9 @@ def test_the_queues_reason_is_shown_until_the_job_runs(network, client, python):
     client.call(lab.allocate, "Slurm", 2, python=python, hold=True)
     client.call(spawn_without_waiting)
     wait_until(lambda: "is pending: JobHeldUser" in client.output(), "the reason")
-    assert block("slurm.md", "is pending").shows(client.output().replace("JobHeldUser", "Resources"))
+    assert block("slurm.md", "is pending").shows(
+        client.output().replace("JobHeldUser", "Resources")
+    )
     assert "pending: Slurm job" in client.call(lab.status)
     assert client.output().count("JobHeldUser") == 1
     network.client.run("scontrol", "release", *queue(network))

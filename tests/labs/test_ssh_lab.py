@@ -10,10 +10,10 @@ import lab_store
 import pytest
 from engine_suite import Engine, EngineSuite
 from lab_docs import run_program
-from ci.manual import block
 
 from ci.labs.pythons import client_packages, conda_python, host_python
 from ci.labs.sshd import start_sshd
+from ci.manual import block
 from ferrule import store
 from ferrule.actor import ActorError
 

@@ -5,11 +5,11 @@ import sys
 
 import pytest
 from lab_client import HERE
-from ci.manual import block
 
 from ci.labs.network import Network
 from ci.labs.pythons import client_environ
 from ci.labs.workers import make_key
+from ci.manual import block
 
 PIPES = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
 

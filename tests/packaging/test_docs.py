@@ -70,7 +70,8 @@ trainer_procs, version = this_host().spawn_procs(dict(gpus=2)), 0
 exec(start)
 trainer_procs.spawn("trainers", Rank).train.call(7).get()
 exec(find)
-print(this_host().spawn_procs(dict(gpus=2)).spawn("readers", Rank).read.call(version).get().values())
+readers = this_host().spawn_procs(dict(gpus=2)).spawn("readers", Rank)
+print(readers.read.call(version).get().values())
 """
 
 

@@ -14,7 +14,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from fixture_wheels import extension, compile_c, library, make_wheel
+from fixture_wheels import compile_c, extension, library, make_wheel
 
 from ci.manual import PAGES, ROOT, block
 from ferrule_tools.cache import file_digest
@@ -83,7 +83,10 @@ def test_allowing_a_finding(tools, tmp_path):
     wheel = make_wheel(tmp_path, {"pkg/_C.abi3.so": module})
     (tmp_path / "pyproject.toml").write_text(block("audit.md", "allow =").text)
     assert "libtorch.so" in tools("audit", wheel, status=1).stdout
-    assert "a torch extension" in tools("audit", wheel, "--config", "pyproject.toml", cwd=tmp_path).stdout
+    assert (
+        "a torch extension"
+        in tools("audit", wheel, "--config", "pyproject.toml", cwd=tmp_path).stdout
+    )
 
 
 def test_the_matrix_takes_these_arguments():
@@ -131,7 +134,9 @@ def test_the_tests_for_real_gpus_are_selected():
 
 def test_the_rdma_lab_needs_only_packages_that_ci_installs():
     install, run = block("rdma.md", "apt-get install").lines
-    (listed,) = re.findall(r'^packages="(.*?)"', (ROOT / "ci/install-labs").read_text(), re.S | re.M)
+    (listed,) = re.findall(
+        r'^packages="(.*?)"', (ROOT / "ci/install-labs").read_text(), re.S | re.M
+    )
     assert set(words(install)[3:]) <= set(listed.split())
     assert "test_on_soft_roce" in {name for _, name in selected(run)}
 

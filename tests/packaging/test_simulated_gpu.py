@@ -69,7 +69,15 @@ def library(checkout, build_environ, tmp_path_factory):
     built = tmp_path_factory.mktemp("gpu") / "libcuda.so.1"
     includes = [f"-I{toolkit()}/include", f"-I{nccl_site()}/nvidia/nccl/include"]
     source = checkout / "tests/packaging/programs/simulated_gpu.cpp"
-    options = ["-std=c++17", "-shared", "-fPIC", "-fvisibility=default", "-Wl,-soname,libcuda.so.1", "-o", built]
+    options = [
+        "-std=c++17",
+        "-shared",
+        "-fPIC",
+        "-fvisibility=default",
+        "-Wl,-soname,libcuda.so.1",
+        "-o",
+        built,
+    ]
     subprocess.run(["c++", *options, *includes, source], env=build_environ, check=True)
     return built
 

@@ -30,7 +30,16 @@ class RDMABuffer:
     uses the fastest backend that works, unless `backend` forces one.
     """
 
-    __slots__ = ("__weakref__", "_forced", "_grant", "_process", "_refused", "_remote", "_route", "_tickets")
+    __slots__ = (
+        "__weakref__",
+        "_forced",
+        "_grant",
+        "_process",
+        "_refused",
+        "_remote",
+        "_route",
+        "_tickets",
+    )
 
     def __init__(self, data: object, backend: str | None = None, readonly: bool = False) -> None:
         block = _memory.for_buffer(data, not readonly)

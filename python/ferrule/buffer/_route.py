@@ -4,7 +4,12 @@ from __future__ import annotations
 
 from ferrule._native import transfer
 from ferrule.buffer import _paths, _process, _settings
-from ferrule.buffer._errors import AbsentError, BufferRefusedError, FallbackWarning, UnavailableError
+from ferrule.buffer._errors import (
+    AbsentError,
+    BufferRefusedError,
+    FallbackWarning,
+    UnavailableError,
+)
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -26,7 +31,16 @@ _WARNED_KEPT = 1024
 class Route:
     """What this process knows about reaching one owner's host memory, or its device memory."""
 
-    __slots__ = ("__weakref__", "_connected", "_warned", "contact", "is_own", "on_device", "owner", "passed_over")
+    __slots__ = (
+        "__weakref__",
+        "_connected",
+        "_warned",
+        "contact",
+        "is_own",
+        "on_device",
+        "owner",
+        "passed_over",
+    )
 
     def __init__(self, contact: Contact, on_device: bool) -> None:
         self.contact = contact
@@ -44,7 +58,11 @@ class Route:
             return self._insist(_paths.named(forced), tickets)
         for path in _paths.automatic:
             name = path.name
-            if name in self.passed_over or name in refused or (path.ticketed and name not in tickets):
+            if (
+                name in self.passed_over
+                or name in refused
+                or (path.ticketed and name not in tickets)
+            ):
                 continue
             if path not in self._connected:
                 try:

@@ -82,7 +82,9 @@ def start(
     return future
 
 
-def _dispatch(steps: Sequence[Step], timeout: float | None, used: set[str] | None, tried: tuple[str, ...]) -> Future[None]:
+def _dispatch(
+    steps: Sequence[Step], timeout: float | None, used: set[str] | None, tried: tuple[str, ...]
+) -> Future[None]:
     """`tried` names the backends that have refused these steps."""
     groups: dict[tuple[Route, Path], list[Step]] = {}
     last = None
@@ -103,7 +105,12 @@ def _dispatch(steps: Sequence[Step], timeout: float | None, used: set[str] | Non
 
 
 def _attempt(
-    route: Route, path: Path, steps: list[Step], timeout: float | None, used: set[str] | None, tried: tuple[str, ...]
+    route: Route,
+    path: Path,
+    steps: list[Step],
+    timeout: float | None,
+    used: set[str] | None,
+    tried: tuple[str, ...],
 ) -> Future[None]:
     try:
         future = path.submit(route, steps, timeout)
