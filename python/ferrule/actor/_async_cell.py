@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import sys
+from contextvars import Context, copy_context
 from inspect import isawaitable
 from time import monotonic
 from typing import TYPE_CHECKING, Any
@@ -16,7 +17,6 @@ from ferrule.actor._settings import MAX_CONCURRENT_CALLS
 
 if TYPE_CHECKING:
     from collections.abc import Callable, Coroutine
-    from contextvars import Context
 
     from ferrule._native.channel import Conn
     from ferrule.actor._cell import Cell, Plan
@@ -32,9 +32,16 @@ def _start_at_once(
     """Makes a task and runs its first step, which is all that many endpoints need."""
     if sys.version_info >= (3, 12):
         return asyncio.Task(coroutine, loop=loop, name=name, eager_start=True)
-    # Older versions give that step to `call_soon`, which no other thread may use.
+    # Older versions give that step to `call_soon`. So may a finalizer that runs meanwhile.
     steps: list[tuple[Callable[[], object], Context]] = []
-    vars(loop)["call_soon"] = lambda step, context: steps.append((step, context))
+
+    def divert(callback: Any, *args: object, context: Any = None) -> object:
+        owner = getattr(callback, "__self__", None)
+        if isinstance(owner, asyncio.Task) and owner.get_coro() is coroutine:
+            return steps.append((callback, context))
+        return type(loop).call_soon(loop, callback, *args, context=context)
+
+    vars(loop)["call_soon"] = divert
     try:
         task = asyncio.Task(coroutine, loop=loop, name=name)
     finally:
@@ -53,6 +60,8 @@ class Server:
         self.stopped = asyncio.Event()
         self.exclusive: asyncio.Task[None] | None = None
         self.listening = False
+        #: Every message starts in this one, so what a plain `def` sets there lasts.
+        self.context = Context()
 
     def may_receive(self) -> bool:
         return (
@@ -63,7 +72,7 @@ class Server:
 
     def listen(self, wanted: bool) -> None:
         if wanted and not self.listening:
-            self.loop.add_reader(self.cell.inbox.fileno(), self.receive)
+            self.loop.add_reader(self.cell.inbox.fileno(), self.context.run, self.receive)
         elif self.listening and not wanted:
             self.loop.remove_reader(self.cell.inbox.fileno())
         self.listening = wanted
@@ -92,7 +101,7 @@ class Server:
             self.listen(False)
             self.stopped.set()
         else:
-            self.loop.call_soon(self.receive)
+            self.loop.call_soon(self.receive, context=self.context)
 
     def resume(
         self, coroutine: Any, plan: Plan, conn: Conn, id: int, port: ResponsePort[Any] | None
@@ -105,14 +114,13 @@ class Server:
 
     def track(self, task: asyncio.Task[None], name: str, since: float) -> None:
         self.cell.tasks[task] = name, since
-        task.add_done_callback(self.ended)
+        task.add_done_callback(self.ended, context=self.context)
 
     def ended(self, task: asyncio.Task[None]) -> None:
-        blocked = not self.may_receive()
         del self.cell.tasks[task]
         if task is self.exclusive:
             self.exclusive = None
-        if blocked and not self.stopped.is_set():
+        if (not self.listening or self.cell.inbox.has_backlog) and not self.stopped.is_set():
             self.receive()
 
     async def run(
@@ -158,7 +166,8 @@ async def _main(cell: Cell, recipe: list[Any]) -> BaseException | None:
     cell.construct(*recipe)
     recipe.clear()
     cell.doing = None
-    server.loop.call_soon(server.receive)
+    server.context = copy_context()
+    server.loop.call_soon(server.receive, context=server.context)
     await server.stopped.wait()
     server.listen(False)
     for task in cell.tasks:
@@ -174,4 +183,12 @@ async def _main(cell: Cell, recipe: list[Any]) -> BaseException | None:
 
 
 def serve(cell: Cell, recipe: list[Any]) -> None:
-    cell.finish(asyncio.run(_main(cell, recipe)))
+    cleanup_error = None
+    try:
+        cleanup_error = asyncio.run(_main(cell, recipe))
+    except SystemExit as error:
+        cell.proc.exit(error.code)
+    except BaseException as error:
+        # The actor's own code stopped the loop, or cancelled every task.
+        cell.abort(f"its event loop ended with {error!r}")
+    cell.finish(cleanup_error)

@@ -5,12 +5,14 @@ import contextvars
 import gc
 import os
 import signal
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from actor_kit import LONG, Worker, until
 
+import ferrule
 from ferrule import Future
 from ferrule.actor import (
     Actor,
@@ -20,6 +22,7 @@ from ferrule.actor import (
     context,
     endpoint,
 )
+from ferrule.actor._context import current_cell
 
 
 def run(coroutine):
@@ -150,3 +153,91 @@ def test_an_async_result_that_cannot_be_pickled_fails_that_call_alone(proc, spaw
     with pytest.raises(ActorError, match=r"Cannot pickle the result of maker\.make"):
         maker.make.call_one(threading.Lock).get(LONG)
     assert maker.make.call_one(int).get(LONG) == 0
+
+
+def test_what_a_plain_endpoint_sets_in_its_context_lasts(proc, spawn):
+    class Mixed(Actor):
+        def __init__(self):
+            self.variable = contextvars.ContextVar("variable")
+            self.variable.set(0)
+
+        @endpoint
+        def add(self):
+            self.variable.set(self.variable.get() + 1)
+
+        @endpoint
+        async def read(self):
+            await asyncio.sleep(0)
+            return self.variable.get()
+
+    mixed = spawn(proc, Mixed)
+    for total in range(100, 600, 100):
+        reads = [mixed.add.broadcast() or mixed.read.call_one() for _ in range(100)]
+        assert [read.get(LONG) for read in reads] == list(range(total - 99, total + 1))
+
+
+def test_raising_the_limit_on_concurrent_calls_at_that_limit_stalls_nothing(host):
+    class Crowded(Actor):
+        @concurrent_endpoint
+        async def widen(self):
+            ferrule.configure(max_concurrent_calls=1)
+            context().actor_instance.mesh.nothing.broadcast()
+            while current_cell().server.listening and not current_cell().inbox.has_backlog:
+                await asyncio.sleep(0)
+            ferrule.configure(max_concurrent_calls=2)
+
+        @endpoint
+        def nothing(self):
+            return "served"
+
+    with host.spawn_procs() as proc:
+        crowded = proc.spawn("crowded", Crowded)
+        crowded.widen.call_one().get(LONG)
+        assert crowded.nothing.call_one().get(LONG) == "served"
+
+
+@pytest.mark.skipif(sys.version_info >= (3, 12), reason="asyncio starts a task at once by itself")
+def test_a_finalizer_may_use_the_loop_while_a_call_starts(host):
+    class Littered(Actor):
+        def __init__(self):
+            loop, self.asked, self.called = asyncio.get_running_loop(), 0, []
+
+            def finalize(*_):
+                if "call_soon" in vars(loop):
+                    self.asked += 1
+                    loop.call_soon(self.called.append, None)
+
+            gc.callbacks.append(finalize)
+            gc.set_threshold(1)
+
+        @endpoint
+        async def tally(self):
+            await asyncio.sleep(0)
+            return self.asked, len(self.called)
+
+    with host.spawn_procs() as proc:
+        asked, called = proc.spawn("littered", Littered).tally.call_one().get(LONG)
+    assert asked == called > 0
+
+
+@pytest.mark.parametrize(
+    ("mischief", "told"),
+    [
+        (lambda: sys.exit(3), "exited with status 3"),
+        (lambda: asyncio.get_running_loop().stop(), "event loop ended with RuntimeError"),
+        (lambda: [task.cancel() for task in asyncio.all_tasks()], "ended with CancelledError"),
+    ],
+    ids=["exit", "stop", "cancel"],
+)
+def test_an_actor_that_ends_its_own_loop_fails_and_does_not_hang(host, faults, mischief, told):
+    class Saboteur(Actor):
+        @endpoint
+        async def later(self, action):
+            asyncio.get_running_loop().call_soon(action)
+
+    with host.spawn_procs() as proc:
+        saboteur = proc.spawn("saboteur", Saboteur)
+        saboteur.later.call_one(mischief).get(LONG)
+        assert told in faults.get(timeout=LONG).report()
+        with pytest.raises(SupervisionError, match=told):
+            saboteur.later.call_one(int).get(LONG)
