@@ -29,6 +29,10 @@ if TYPE_CHECKING:
     #: The addresses at which a site's one TCP port may be reached.
     Route: TypeAlias = tuple[tuple[str, int], ...]
 
+#: Hosts whose end is remembered, at about 1 KiB each. A call to one that ended earlier still
+#: fails, with a vaguer reason.
+_MAX_ENDED_HOSTS = 4096
+
 
 def new_id() -> str:
     return os.urandom(10).hex()
@@ -130,6 +134,7 @@ class Job:
         self.forked = False
         self.interrupted_at = float("-inf")
         self.callback_thread = 0
+        self._ended_hosts: dict[str, None] = {}
         self._watched: dict[int, Callable[[], object]] = {}
         # Without the GIL two threads may get one item from most iterators, but not from `count`.
         self._tokens = count(1)
@@ -152,6 +157,16 @@ class Job:
                     self._watched.pop(token)()
                 except BaseException as error:
                     sys.excepthook(type(error), error, error.__traceback__)
+
+    def note_ended_host(self, agent: str) -> None:
+        """The host of this agent was shut down or lost."""
+        with Job.lock:
+            self._ended_hosts[agent] = None
+            while len(self._ended_hosts) > _MAX_ENDED_HOSTS:
+                oldest = next(iter(self._ended_hosts))
+                self.released.discard(oldest)
+                for table in (self._ended_hosts, self.obituaries, self.routes, self.sites):
+                    table.pop(oldest, None)
 
     def cut(self, lifeline: int) -> None:
         with Job.lock:

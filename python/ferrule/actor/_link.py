@@ -108,8 +108,8 @@ class Link:
             return resolved(_SHUT_DOWN)
         if address.agent is not None and not (site and site.lost):
             return _FromAgent(agent_of(address).ask("fate", address.id))
-        if address.node in self.job.obituaries:
-            reason = self.job.obituaries[address.node]() or reason
+        if obituary := self.job.obituaries.get(address.node):
+            reason = obituary() or reason
         return resolved({"reason": site.lost if site and site.lost else reason})
 
     def error(self, fate: dict[str, Any], name: str = "", rank: int = -1) -> SupervisionError:

@@ -77,8 +77,10 @@ class Site:
     def _lose(self, reason: str) -> None:
         with Job.lock:
             self.lost, links, self._links = reason, self._links, set()
-            # The site is remembered for good, and a connection keeps its buffers.
+            # The site is remembered, and a connection keeps its buffers.
             self._probes = []
+            if self._job.sites.get(self._name) is self:
+                self._job.note_ended_host(self._name)
         if not self.reached._done:
             self.reached._fail(ConnectionError(reason))
         for link in links:

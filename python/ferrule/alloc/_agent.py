@@ -146,7 +146,11 @@ class Agent(Actor):
         if owner.id not in self._owners and owner.id != self.client:
             self._owners.add(owner.id)
             ended = link_to(owner, owner.id, "The owner").ended
-            ended.add_done_callback(lambda _: self._stop(self._owned_by(owner.id), 0.0))
+            ended.add_done_callback(lambda _: self._bereave(owner.id))
+
+    def _bereave(self, owner: str) -> None:
+        self._owners.discard(owner)
+        self._stop(self._owned_by(owner), 0.0)
 
     def _owned_by(self, owner: str | None) -> list[Record]:
         with self.lock:

@@ -196,7 +196,9 @@ class Allocation:
             finally:
                 self._closed = True
                 if gate is None or gate._error is None:
-                    self.job.released.update(h.address.node for h in self.hosts if not h.threads)
+                    for agent in (host.address.node for host in self.hosts if not host.threads):
+                        self.job.released.add(agent)
+                        self.job.note_ended_host(agent)
                 if self._state is not None and self._state.address.node == self.job.address.node:
                     self._state.tell(STOP)
                 self._placement.release()

@@ -67,6 +67,15 @@ def test_a_worker_serves_jobs_side_by_side_and_keeps_nothing(worker, key_file, r
     wait_until(lambda: not any(job().sites[host.address.site]._probes for host in hosts._members))
 
 
+def test_only_the_last_ended_hosts_keep_a_route(worker, key_file, monkeypatch):
+    monkeypatch.setattr("ferrule.actor._job._MAX_ENDED_HOSTS", 1)
+    with attach_to_workers([worker.address] * 2, key=key_file) as hosts:
+        hosts.initialized.get(LONG)
+    names = {host.address.site for host in hosts._members}
+    assert len(names & job().routes.keys()) <= 1 and len(names & job().sites.keys()) <= 1
+    assert isinstance(hosts.initialized.exception(LONG), SupervisionError)
+
+
 def test_the_jobs_key_is_not_the_key_file(runner, key_file):
     from ferrule.alloc._keys import load_key
     from ferrule.alloc._static import worker_secret
