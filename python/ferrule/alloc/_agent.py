@@ -12,6 +12,7 @@ from ferrule.actor._actor import Actor, endpoint
 from ferrule.actor._job import Address, job
 from ferrule.actor._link import link_to
 from ferrule.actor._shape import Extent, Point
+from ferrule.alloc._ended import Ended
 from ferrule.alloc._lines import Lines
 
 TYPE_CHECKING = False
@@ -25,7 +26,6 @@ if TYPE_CHECKING:
 
 _TAIL_BYTES = 8 << 10
 _TAIL_LINES = 20
-_MAX_ENDED = 4096
 #: Output that may wait for the state actor before the procs are made to wait.
 _MAX_BACKLOG = 4 << 20
 #: How long a proc whose connection broke may take to die, before the break is put down to less.
@@ -62,7 +62,7 @@ class Agent(Actor):
         self.inbox, self.client = inbox, client
         self.lock = RLock()
         self.records: dict[str, Record] = {}
-        self._ended: list[str] = []
+        self._ended = Ended(self.records)
         self._owners: set[str] = set()
         self._stops: list[tuple[Port[None], list[Record]]] = []
         self._state: Link | None = None
@@ -239,9 +239,7 @@ class Agent(Actor):
     def note_gone(self, records: list[Record]) -> None:
         for record in records:
             record.gone = True
-            self._ended.append(record.id)
-        while len(self._ended) > _MAX_ENDED:
-            self.records.pop(self._ended.pop(0), None)
+            self._ended.add(record.id)
         stops, self._stops = self._stops, []
         for port, awaited in stops:
             if all(record.gone for record in awaited):

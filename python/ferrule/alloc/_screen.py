@@ -94,15 +94,19 @@ class Screen:
             self._write(source[1], f"\r{start}{text.ljust(len(shown))}")
         self._open, self._shown[source] = source, text
 
+    def forget(self, source: Source) -> None:
+        """Ends its unfinished line."""
+        self._shown.pop(source, None)
+        if self._open == source:
+            self._end_line()
+
     def add_lines(
         self, source: Source, name: str, rank: int, lines: list[str], window: float | None
     ) -> None:
         start, key = prefix(name, [rank]), (name, source[1])
         if lines and source in self._shown:
             self.add_unfinished(source, start, lines[0])
-            del self._shown[source]
-            if self._open == source:
-                self._end_line()
+            self.forget(source)
             lines = lines[1:]
         if not lines:
             return

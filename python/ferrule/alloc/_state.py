@@ -11,6 +11,7 @@ from collections import deque
 from time import monotonic
 
 from ferrule.actor._actor import Actor, endpoint
+from ferrule.alloc._ended import Ended
 from ferrule.alloc._lines import Lines
 from ferrule.alloc._screen import Screen, prefix
 
@@ -24,7 +25,6 @@ if TYPE_CHECKING:
 _PARTIAL_DELAY = 0.1
 _MAX_PAUSE = 0.05
 _MAX_BACKLOG = 4 << 20
-_MAX_ENDED = 4096
 
 
 class _Log:
@@ -44,7 +44,7 @@ class _Log:
 class StateActor(Actor):
     def __init__(self) -> None:
         self._logs: dict[str, _Log] = {}
-        self._ended: deque[str] = deque()
+        self._ended = Ended(self._logs)
         self._screen = Screen()
         self._unfinished: dict[tuple[str, int], float] = {}
         self._puller: Port[Any] | None = None
@@ -85,10 +85,10 @@ class StateActor(Actor):
     def _take_end(self, id: str, fate: dict[str, Any]) -> None:
         for stream in (1, 2):
             self._take_output(id, stream, b"", final=True)
+            self._unfinished.pop((id, stream), None)
+            self._screen.forget((id, stream))
         self._logs[id].status.update(fate, state="stopped" if fate["stopped"] else "failed")
-        self._ended.append(id)
-        if len(self._ended) > _MAX_ENDED:
-            self._logs.pop(self._ended.popleft(), None)
+        self._ended.add(id)
 
     def _offer(self) -> None:
         """Answers the client's open pull, if there is anything to say."""

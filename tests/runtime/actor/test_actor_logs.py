@@ -1,5 +1,6 @@
 """The state actor: output, logging and status."""
 
+import gc
 import logging
 import os
 import sys
@@ -12,6 +13,7 @@ from hypothesis import strategies as st
 from ferrule.actor import SupervisionError, current_rank
 from ferrule.alloc import Allocator, LocalAllocator, ProcessAllocator
 from ferrule.alloc._lines import MAX_LINE, Lines
+from ferrule.alloc._local import _ThreadAgent
 
 
 class Terminal:
@@ -198,3 +200,30 @@ def test_each_allocator_starts_its_own_state_actor_before_any_proc(base):
         (status,) = proc.status().get(LONG)
         assert (status.state, status.pid, status.host) == ("running", pid, os.uname().nodename)
         assert [actor.name for actor in status.actors] == ["worker"]
+
+
+def test_ended_procs_are_kept_for_as_many_as_ran_at_once(monkeypatch):
+    monkeypatch.setattr("ferrule.alloc._ended.AT_LEAST", 2)
+    with LocalAllocator().allocate() as hosts:
+
+        def run(count):
+            with hosts.spawn_procs({"n": count}) as procs:
+                procs.logging_option(stream_to_client=False).get(LONG)
+                procs.spawn("workers", Worker).run.call(print, "bye").get(LONG)
+            return procs
+
+        def kept(meshes):
+            return [procs.logs().get(LONG).count("bye") for procs in meshes]
+
+        assert kept([run(1) for _ in range(4)]) == [0, 0, 1, 1]
+        assert kept([run(5), run(1)]) == [4, 1]
+        inbox = hosts._members[0].inbox
+        [agent] = [a for a in gc.get_objects() if type(a) is _ThreadAgent and a.inbox == inbox]
+        assert len(agent.records) == 5
+
+        with hosts.spawn_procs() as owner:
+            owner.spawn("owner", Worker).run.call_one(
+                lambda: hosts.spawn_procs().initialized.get(LONG)
+            ).get(LONG)
+            assert len(agent._owners) == 1
+        until(lambda: not agent._owners)
