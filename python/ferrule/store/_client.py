@@ -39,7 +39,7 @@ if TYPE_CHECKING:
 _MOST_SPARES = 4
 
 _clients: dict[str, Client] = {}
-#: By store: this process's last call of initialize or shutdown.
+#: By store: this process's last call of initialize or shutdown, while it is under way.
 _turns: dict[str, Future[None]] = {}
 _lock = RLock()
 
@@ -283,16 +283,17 @@ def hold_calls(name: str, turn: Future[None]) -> None:
     with _lock:
         _turns[name] = turn
         client = _clients.pop(name, None)
-    if client is not None:
-        turn.add_done_callback(lambda _: _resume(client, turn))
+    turn.add_done_callback(lambda _: _resume(name, client, turn))
 
 
-def _resume(client: Client, turn: Future[None]) -> None:
-    if turn._error is None:
+def _resume(name: str, client: Client | None, turn: Future[None]) -> None:
+    with _lock:
+        if _turns.get(name) is turn:
+            del _turns[name]
+        if client is not None and turn._error is not None and not client.closed:
+            _clients.setdefault(name, client)
+    if client is not None and turn._error is None:
         client.close()
-    elif not client.closed:
-        with _lock:
-            _clients.setdefault(client.name, client)
 
 
 def _finish_changes() -> None:

@@ -4,8 +4,8 @@ a busy trainer, a dead volume nor a slow reader holds up anyone else."""
 from __future__ import annotations
 
 from _pickle import dumps, loads
-from heapq import heappop, heappush
 from itertools import count
+from math import inf
 from threading import Condition, RLock
 from time import monotonic
 
@@ -27,7 +27,8 @@ if TYPE_CHECKING:
     from ferrule.store._pool import Pool, Segment
     from ferrule.store._volume import VolumeInfo
 
-    Waiter = tuple[Session, Port[bytes], Callable[[], Any]]
+    #: The last is its deadline.
+    Waiter = tuple[Session, Port[bytes], Callable[[], Any], float]
 
 
 class Controller(Actor):
@@ -46,8 +47,9 @@ class Controller(Actor):
         self._lock = RLock()
         self._timer = Condition(self._lock)
         self._numbers = count(1)
-        self._waiting: dict[str | int, dict[int, Waiter]] = {}
-        self._deadlines: list[tuple[float, int, str | int]] = []
+        self._waiting: dict[str | int, list[Waiter]] = {}
+        #: When the timer next wakes.
+        self._alarm = inf
         self._pool_seconds = POOL_SECONDS.get()
         for pool, volume in zip(directory.pools, volumes, strict=True):
             self._when(volume.proc.ended(), pool.lose)
@@ -72,9 +74,7 @@ class Controller(Actor):
         return session.id
 
     def _leave(self, session: Session) -> None:
-        session.alive = False
-        del self._directory.sessions[session.id]
-        self._directory.abandon_reads(session)
+        self._directory.leave(session)
         self._intake.abandon_writes(session)
         self._directory.news += self._waiting
 
@@ -116,10 +116,10 @@ class Controller(Actor):
         try:
             result = work()
         except NotYet as pause:
-            number = next(self._numbers)
-            self._waiting.setdefault(pause.topic, {})[number] = session, port, pause.retry
-            if pause.deadline is not None and pause.deadline < float("inf"):
-                heappush(self._deadlines, (pause.deadline, number, pause.topic))
+            waiter = session, port, pause.retry, pause.deadline
+            self._waiting.setdefault(pause.topic, []).append(waiter)
+            if pause.deadline < self._alarm:
+                self._alarm = pause.deadline
                 self._timer.notify()
             return
         except StoreError as error:
@@ -148,14 +148,14 @@ class Controller(Actor):
             if not woken:
                 return
             for waiters in woken:
-                for waiter in waiters.values():
-                    self._answer(*waiter)
+                for session, port, retry, _ in waiters:
+                    self._answer(session, port, retry)
 
     def _destroy(self, pool: Pool) -> Future[None] | None:
         doomed, pool.doomed = pool.doomed, []
         for segment in doomed:
             self._directory.news.append(segment.id)
-            for user in segment.users & self._directory.sessions.keys():
+            for user in segment.users:
                 self._directory.sessions[user].gone.append(segment.id)
         if pool.lost or not doomed:
             return None
@@ -197,16 +197,15 @@ class Controller(Actor):
     def _keep_time(self) -> None:
         with self._lock:
             while True:
-                now, deadlines = monotonic(), self._deadlines
-                while deadlines and deadlines[0][0] <= now:
-                    _, number, topic = heappop(deadlines)
-                    waiters = self._waiting.get(topic, {})
-                    if waiter := waiters.pop(number, None):
-                        if not waiters:
-                            del self._waiting[topic]
-                        self._answer(*waiter)
+                now = monotonic()
+                self._alarm = now + min(self._pool_seconds / 4, 60)
+                for topic, waiters in self._waiting.items():
+                    due = min(waiter[3] for waiter in waiters)
+                    if due <= now:
+                        self._directory.news.append(topic)
+                    else:
+                        self._alarm = min(self._alarm, due)
                 for pool in self._directory.pools:
                     pool.expire(now - self._pool_seconds)
                 self._settle()
-                due = deadlines[0][0] - monotonic() if deadlines else float("inf")
-                self._timer.wait(min(due, self._pool_seconds / 4, 60))
+                self._timer.wait(self._alarm - monotonic())

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from itertools import count
+from math import inf
 from time import monotonic
 
 from ferrule.store._errors import MissingKeyError, VolumeLostError, WaitTimeoutError, listing
@@ -22,9 +23,7 @@ if TYPE_CHECKING:
 class NotYet(Exception):
     """A request must wait for news of `topic`, a key or a segment's id, and then `retry`."""
 
-    def __init__(
-        self, topic: str | int, retry: Callable[[], Any], deadline: float | None = None
-    ) -> None:
+    def __init__(self, topic: str | int, retry: Callable[[], Any], deadline: float = inf) -> None:
         self.topic, self.retry, self.deadline = topic, retry, deadline
 
 
@@ -123,7 +122,13 @@ class Directory:
         for version in session.reads.pop(ticket, ()):
             version.release()
 
-    def abandon_reads(self, session: Session) -> None:
+    def leave(self, session: Session) -> None:
+        """Forgets a client that has ended, and lets go of what it was reading."""
+        session.alive = False
+        del self.sessions[session.id]
+        for pool in self.pools:
+            for segment in (*pool.segments, *pool.doomed):
+                segment.users.discard(session.id)
         for ticket, versions in list(session.reads.items()):
             if not session.near:
                 # It may only be cut off, and still reading: those bytes must never change.
@@ -161,6 +166,12 @@ class Directory:
                 history.clear()
             elif must_exist:
                 raise MissingKeyError(f"The store has no key {key!r}.")
+            self.forget_if_empty(key)
+
+    def forget_if_empty(self, key: str) -> None:
+        history = self.histories.get(key)
+        if history is None or not (history.kept or history.drafts):
+            self.histories.pop(key, None)
             if key in self.rounds and self.rounds[key].in_step():
                 del self.rounds[key]
 

@@ -54,25 +54,29 @@ class Intake:
                 if needed
             )
             self._check_capacity([write for write, _ in admitted], nbytes)
+            for write, _ in admitted:
+                if write.rounds is not None:
+                    write.rounds.confirm(session)
         except StoreError:
             for key, label, sharding, _ in items:
                 if label is None and sharding and sharding[2] is not None:
-                    self.refused(session, [key], sharding[2])
+                    self.refused(session, [key], sharding[2], sharding[3])
             raise
         writes = session.writes[ticket] = [write for write, _ in admitted]
         for item, (write, wanted) in zip(items, admitted, strict=True):
             self._begin(session, pool, item, write, wanted)
         return self._placed(session, ticket, writes, monotonic())
 
-    def refused(self, session: Session, keys: list[str], rank: int) -> None:
+    def refused(self, session: Session, keys: list[str], rank: int, world: int) -> None:
         """An unlabelled put of shards ended before it had memory."""
         for key in keys:
-            self._rounds(key).refuse(session, rank)
+            self._rounds(key, world).refuse(session, rank)
+            self._directory.forget_if_empty(key)
 
-    def _rounds(self, key: str) -> Rounds:
+    def _rounds(self, key: str, world: int) -> Rounds:
         self._tidy(key)
         rounds = self._directory.rounds
-        return rounds.get(key) or rounds.setdefault(key, Rounds(key))
+        return rounds.get(key) or rounds.setdefault(key, Rounds(key, world))
 
     def _tidy(self, key: str) -> None:
         """Once all its writers have ended, a new job may put a key, unless they left half a
@@ -85,12 +89,7 @@ class Intake:
                 del self._directory.rounds[key]
                 for draft in drafts:
                     history.drop(draft)
-                self._forget_if_empty(key)
-
-    def _forget_if_empty(self, key: str) -> None:
-        history = self._directory.histories.get(key)
-        if history is not None and not (history.kept or history.drafts):
-            del self._directory.histories[key]
+                self._directory.forget_if_empty(key)
 
     def _pool_for(self, volume: int) -> Pool:
         pools = self._directory.pools
@@ -121,11 +120,11 @@ class Intake:
         if sharding is None:
             self._check_label(key, label)
             return write, [True] * len(offers)
-        layout, _, rank, _ = sharding
+        layout, _, rank, world = sharding
         round = 0
         if label is None:
             assert rank is not None
-            write.rounds = self._rounds(key)
+            write.rounds = self._rounds(key, world)
             round = write.rounds.check(session, rank, layout)
             if round <= write.rounds.committed:
                 return write, [False] * len(offers)
@@ -153,7 +152,7 @@ class Intake:
         for history, draft in self._superseded(writes):
             history.drop(draft)
         for write in writes:
-            self._forget_if_empty(write.key)
+            self._directory.forget_if_empty(write.key)
 
     def _check_capacity(self, writes: list[Write], nbytes: int) -> None:
         capacity = self._directory.capacity
@@ -190,7 +189,6 @@ class Intake:
         if sharding is not None and write.rounds is not None:
             assert isinstance(seat, int)
             write.rounds.accept(session, seat, sharding[0])
-            write.rounds.world = sharding[3]
             self._directory.rounds[key] = write.rounds
 
     def _placed(self, session: Session, ticket: int, writes: list[Write], since: float) -> Placed:
@@ -237,6 +235,8 @@ class Intake:
             parts = [part for part in write.parts if part]
             if write.sharded:
                 self._land(write, parts)
+                # A replica may come after the key's deletion.
+                self._directory.forget_if_empty(write.key)
             else:
                 self._publish(write.key, write.label, parts)
         if len(writes) == 1 and not writes[0].sharded:
@@ -307,7 +307,7 @@ class Intake:
             history = self._directory.histories.get(write.key, _NO_HISTORY)
             if draft is not None and not draft.claims and draft in history.drafts.values():
                 history.drop(draft)
-                self._forget_if_empty(write.key)
+                self._directory.forget_if_empty(write.key)
 
     def abandon_writes(self, session: Session) -> None:
         for ticket in list(session.writes):

@@ -49,7 +49,7 @@ class Segment:
         self.spoiled = False
         #: Whether its pages may be taken from under those who still map it.
         self.may_discard = True
-        #: The clients that have been told of it.
+        #: The living clients that have been told of it.
         self.users: set[int] = set()
 
 

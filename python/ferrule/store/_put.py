@@ -64,8 +64,8 @@ class _Put:
     def __init__(self, client: Client, trace: Trace | None, packages: list[Package]) -> None:
         self._client, self._trace, self._packages = client, trace, packages
         self._items = [package.item() for package in packages]
-        #: The keys whose rounds are counted, with this process's rank.
-        self.counted = {p.key: p.sharding[2] for p in packages if p.sharding and p.label is None}
+        #: The keys whose rounds are counted, with this process's rank and world size.
+        self.counted = {p.key: p.sharding[2:] for p in packages if p.sharding and p.label is None}
         self.asked = False
         others = [
             local.data
@@ -80,7 +80,7 @@ class _Put:
         volume = self._client.volume_for(rank)
         for key, seat in self.counted.items():
             if failures := _unreported.pop((self._client.name, key), None):
-                yield from self._client.ask(self._trace, "refused", [key] * len(failures), seat)
+                yield from self._client.ask(self._trace, "refused", [key] * len(failures), *seat)
         self.asked = True
         try:
             yield from self._attempt(volume)

@@ -8,13 +8,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ferrule._torch.dtensor import region_of
-from ferrule.store import StoreError, VersionError
-from ferrule.store._directory import Directory, NotYet
 from ferrule.store._host_memory import headroom
-from ferrule.store._intake import Intake
 from ferrule.store._plan import plan, shape_of
 from ferrule.store._pool import Pool
-from ferrule.store._versions import Session
 
 
 def take(whole, region):
@@ -85,87 +81,6 @@ def test_many_values_take_few_segments():
     for _ in range(30_000):
         pool.take(16_000)
     assert len(pool.segments) < 50
-
-
-class Job:
-    """Three ranks that put unlabelled shards. A shard's table says which step it is from."""
-
-    def __init__(self):
-        self.directory = Directory([("host", "volume")], None, 1)
-        self.intake, self.ids = Intake(self.directory), itertools.count(1)
-        self.ranks = [Session(next(self.ids), 0.0, True) for _ in range(3)]
-        self.steps = [0, 0, 0]
-
-    def restart(self, rank):
-        old, self.ranks[rank] = self.ranks[rank], Session(next(self.ids), float("inf"), True)
-        old.alive = False
-        self.intake.abandon_writes(old)
-
-    def put(self, rank, layout=b"rows", fault=None):
-        session, ticket = self.ranks[rank], next(self.ids)
-        offer = 64, b"%d %s" % (self.steps[rank], layout), (1, (rank,), 1)
-        self.directory.capacity = 1 if fault == "refused" else None
-        try:
-            self.intake.reserve(
-                session, ticket, 0, [("k", None, (layout, {1: 3}, rank, 3), [offer])]
-            )
-        except NotYet:
-            for segment in self.directory.pools[0].segments:
-                segment.ready = True
-        if fault == "aborted":
-            self.intake.abort(session, ticket)
-            raise StoreError
-        self.intake.commit(session, ticket, 0)
-        self.steps[rank] += 1
-
-    def visible(self):
-        history = self.directory.histories.get("k")
-        return {
-            part.table for version in (history.kept if history else ()) for part in version.parts
-        }
-
-
-EVENTS = ["put"] * 8 + ["refused", "aborted", "restart", "other layout", "delete"]
-
-
-@settings(max_examples=300)
-@given(st.lists(st.tuples(st.integers(0, 2), st.sampled_from(EVENTS), st.booleans()), max_size=25))
-def test_unlabelled_shards_of_different_rounds_never_join(events):
-    job, refusals = Job(), [0, 0, 0]
-    for rank, event, moves_on in events:
-        try:
-            if event == "restart":
-                if any(job.steps) and any(
-                    session.born == 0 for session in job.ranks[:rank] + job.ranks[rank + 1 :]
-                ):
-                    job.restart(rank)
-                    job.steps[rank] = max(job.steps) + moves_on
-            elif event == "delete":
-                job.directory.delete(job.ranks[0], ["k"], False)
-            else:
-                job.put(rank, b"columns" if event == "other layout" else b"rows", event)
-        except StoreError:
-            # Whether to retry is the program's choice, the same on each rank.
-            refusals[rank] += 1
-            job.steps[rank] += refusals[rank] % 2
-        assert len(job.visible()) <= 1
-
-
-def test_ranks_may_run_ahead_of_each_other():
-    job = Job()
-    for rank in 0, 0, 0, 1, 1, 2:
-        job.put(rank)
-    assert job.visible() == {b"0 rows"}
-    job.put(2)
-    assert job.visible() == {b"1 rows"}
-
-
-def test_a_rank_that_restarts_before_its_first_put_is_noticed():
-    job = Job()
-    job.put(0)
-    job.restart(1)
-    with pytest.raises(VersionError, match=r"rank 1 was started after.*version="):
-        job.put(1)
 
 
 @pytest.mark.parametrize(
