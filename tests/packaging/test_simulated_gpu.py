@@ -167,12 +167,13 @@ def test_a_transfer_follows_the_kernels_on_the_callers_stream(on):
 
 
 def test_memory_that_ipc_cannot_share_goes_over_tcp(on):
-    # Rank 1 is the owner, since the reader will remember this of it.
     with on(1, offer, 10, RDMABuffer, 1, False) as handle:
         backend, (warning,) = on(0, read_and_write_back_doubled, handle, 0)
         assert on(1, is_doubled)
     assert backend == "tcp"
     assert "CUDA IPC is refused" in warning and "expandable_segments" in warning
+    with on(1, offer, 10, RDMABuffer, 1) as shareable:
+        assert on(0, read_and_write_back_doubled, shareable, 0) == ("local", [])
 
 
 def test_a_forked_child_is_told_why_it_has_no_gpu(on):

@@ -56,7 +56,12 @@ fn refused(cause: impl std::fmt::Display) -> Error {
         "CUDA IPC is refused: {cause} It needs the owner's GPU or a peer of it to be visible, and \
          memory that is not from torch's expandable_segments or cudaMallocAsync allocators"
     );
-    Error::new(Kind::Unavailable, message)
+    Error::new(Kind::Refused, message)
+}
+
+/// Unlike a refusal, which depends on one buffer's GPU and allocator, this holds for all.
+fn no_driver(cause: ferrule_cuda_dl::Error) -> Error {
+    Error::new(Kind::Unavailable, refused(cause).message)
 }
 
 struct Exporter;
@@ -108,7 +113,7 @@ struct Mappings {
 impl Mappings {
     /// The GPU that is to copy `item`, and the address of its buffer there.
     fn map(&mut self, item: &Item, context: &Context) -> Result<(&'static Gpu, usize)> {
-        let (remote, driver) = (&item.remote, driver().map_err(refused)?);
+        let (remote, driver) = (&item.remote, driver().map_err(no_driver)?);
         let own = remote.owner.is_this_process();
         let location = match self.locations.entry(remote.key) {
             Entry::Occupied(known) => known.into_mut(),

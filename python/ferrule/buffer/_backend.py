@@ -44,7 +44,7 @@ class Backend:
         raise NotImplementedError
 
     def connect(self, owner: Owner) -> None:
-        """In a reader, once for each owner, which has a `host`, a `pid` and an `address`."""
+        """In a reader, before it uses an owner, which has a `host`, a `pid` and an `address`."""
 
     def read(self, ticket: Any, offset: int, into: memoryview, timeout: float | None) -> None:
         """Fills `into`, which may be empty, and blocks for at most `timeout` seconds."""

@@ -181,7 +181,7 @@ impl Table {
     pub fn look_up(&self, slot: usize, key: &Key) -> Result<Grant> {
         let too_many = || {
             Error::new(
-                Kind::Unavailable,
+                Kind::Refused,
                 format!("the owner has more than {SLOTS} buffers"),
             )
         };
