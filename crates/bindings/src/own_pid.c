@@ -3,6 +3,9 @@
  * libzmq compares pids at every wake-up of a thread, and `PerProcess` at every use of its state, to
  * notice a fork. glibc has made each of those a system call since 2.25: some 15 of them in one
  * small tcp transfer. The symbol is hidden, so no other library binds to it.
+ *
+ * A child of vfork runs none of this module. One of _Fork or a raw clone runs no fork handler, so it
+ * would see its parent's pid; but it may not use malloc either, and so cannot run Python.
  */
 #include <stdatomic.h>
 #include <stdbool.h>

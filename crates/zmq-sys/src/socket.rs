@@ -96,8 +96,8 @@ pub struct Socket(NonNull<c_void>);
 // SAFETY: a socket may move between threads; it is not Sync, so one uses it at a time.
 unsafe impl Send for Socket {}
 
-fn c_string(address: &str) -> Result<CString> {
-    CString::new(address).map_err(|_| Error::from_code(libc::EINVAL))
+fn c_string(text: &str) -> Result<CString> {
+    CString::new(text).map_err(|_| Error::from_code(libc::EINVAL))
 }
 
 impl Socket {
@@ -121,15 +121,20 @@ impl Socket {
         self.set_bytes(ffi::MAXMSGSIZE, &(bytes as i64).to_ne_bytes())
     }
 
+    /// libzmq wants a key's text with its terminator.
+    fn set_key(&self, option: c_int, key: &str) -> Result<()> {
+        self.set_bytes(option, c_string(key)?.as_bytes_with_nul())
+    }
+
     pub fn encrypt_as_server(&self, keys: &KeyPair) -> Result<()> {
         self.set_bytes(ffi::CURVE_SERVER, &c_int::to_ne_bytes(1))?;
-        self.set_bytes(ffi::CURVE_SECRETKEY, keys.secret.as_bytes())
+        self.set_key(ffi::CURVE_SECRETKEY, &keys.secret)
     }
 
     pub fn encrypt_as_client(&self, keys: &KeyPair, server: &str) -> Result<()> {
-        self.set_bytes(ffi::CURVE_SERVERKEY, server.as_bytes())?;
-        self.set_bytes(ffi::CURVE_PUBLICKEY, keys.public.as_bytes())?;
-        self.set_bytes(ffi::CURVE_SECRETKEY, keys.secret.as_bytes())
+        self.set_key(ffi::CURVE_SERVERKEY, server)?;
+        self.set_key(ffi::CURVE_PUBLICKEY, &keys.public)?;
+        self.set_key(ffi::CURVE_SECRETKEY, &keys.secret)
     }
 
     /// Listens, and returns the address with any wildcard port filled in.
@@ -206,7 +211,8 @@ pub enum Ending {
     NoSocket,
 }
 
-/// A socket that connects once, with word of its connection's end, which libzmq otherwise keeps to itself.
+/// A socket that connects once, with word of its connection's end, which libzmq otherwise keeps
+/// to itself.
 pub struct Monitor {
     pub socket: Socket,
     events: Socket,
