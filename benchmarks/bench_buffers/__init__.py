@@ -1,10 +1,11 @@
 """Buffers.
 
 One process reads or writes another's memory, which is already paged in on both sides. Each figure
-is a median, with the floors taking turns with Ferrule. The raw TCP stream is `sendall` and
-`recv_into` over loopback. Monarch's `RDMABuffer` has one path on a host without an RDMA device;
-it runs in a network namespace of its own, and the better of its default and
-`rdma_tcp_fallback_parallelism=4` is shown. Extra memory is the rise in peak resident size.
+is a median, with the floors taking turns with Ferrule. memcpy is libc's, on one thread and within
+one process. The raw TCP stream is `sendall` and `recv_into` over loopback. Monarch's `RDMABuffer`
+has one path on a host without an RDMA device; it runs in a network namespace of its own, and the
+better of its default and `rdma_tcp_fallback_parallelism=4` is shown. Extra memory is the rise in
+peak resident size.
 """
 
 import ctypes
@@ -20,7 +21,7 @@ from collections.abc import Callable, Iterable, Iterator
 from importlib.util import find_spec
 from pathlib import Path
 
-from benchmarks.bench_buffers.owner import Owner, peak_mib, reset_peak, touched
+from benchmarks.bench_buffers.owner import Owner, address_of, peak_mib, reset_peak, touched
 from benchmarks.harness import Row, interleaved, median_seconds
 from ferrule.buffer import OwnerLostError, RDMAAction
 
@@ -59,7 +60,7 @@ def _monarch() -> dict[str, float]:
 def _process_vm_readv(owner: Owner, into: memoryview) -> Callable[[], None]:
     call = ctypes.CDLL(None, use_errno=True).process_vm_readv
     call.restype = ctypes.c_ssize_t
-    here = (ctypes.c_size_t * 2)(ctypes.addressof(ctypes.c_char.from_buffer(into)), len(into))
+    here = (ctypes.c_size_t * 2)(address_of(into), len(into))
     there = (ctypes.c_size_t * 2)(owner.address, len(into))
     one, flags = ctypes.c_ulong(1), ctypes.c_ulong(0)
 
@@ -83,7 +84,7 @@ def _stream(connection: socket.socket, into: memoryview) -> Callable[[], None]:
 
 
 def _large(owner: Owner, monarch: float | None) -> Iterator[Row]:
-    memory = touched(LARGE, 0)
+    memory, source = touched(LARGE, 0), touched(LARGE, 1)
     local, tcp = owner.buffers["local"], owner.buffers["tcp"]
     tcp.read_into(memory).get()
     assert memory[0] == memory[-1] == 1
@@ -92,6 +93,7 @@ def _large(owner: Owner, monarch: float | None) -> Iterator[Row]:
             "local read": lambda: local.read_into(memory).get(),
             "local write": lambda: local.write_from(memory).get(),
             "process_vm_readv": _process_vm_readv(owner, memory),
+            "memcpy": lambda: ctypes.memmove(address_of(memory), address_of(source), LARGE),
             "tcp read": lambda: tcp.read_into(memory).get(),
             "tcp write": lambda: tcp.write_from(memory).get(),
             "raw TCP": _stream(owner.stream, memory),
@@ -100,14 +102,14 @@ def _large(owner: Owner, monarch: float | None) -> Iterator[Row]:
     )
     ms = {name: value * 1e3 for name, value in seconds.items()}
     peer = {"Monarch": monarch * 1e3} if monarch else {}
-    for backend, floor, factor in (("local", "process_vm_readv", 1.0), ("tcp", "raw TCP", 1.3)):
+    for backend, floors, goal, limit in (
+        ("local", ("memcpy", "process_vm_readv"), "faster than memcpy", ms["memcpy"]),
+        ("tcp", ("raw TCP",), "at most 1.3 times raw TCP", 1.3 * ms["raw TCP"]),
+    ):
         for way in ("read", "write"):
             ours = ms[f"{backend} {way}"]
-            others = {floor: ms[floor], **(peer if way == "read" else {})}
-            goal = f"at most {factor:g} times {floor}"
-            yield Row(
-                f"{backend}, {way} 256 MiB", "ms", ours, others, goal, ours <= factor * ms[floor]
-            )
+            others = {floor: ms[floor] for floor in floors} | (peer if way == "read" else {})
+            yield Row(f"{backend}, {way} 256 MiB", "ms", ours, others, goal, ours < limit)
     encrypted = median_seconds(lambda: owner.buffers["curve"].read_into(memory).get(), repeat=3)
     yield Row("tcp with CURVE, read 256 MiB", "ms", encrypted * 1e3, {"raw TCP": ms["raw TCP"]})
 

@@ -14,13 +14,13 @@ import ferrule
 from ferrule.buffer import RDMABuffer, TCPBuffer
 
 
-def _address(memory: memoryview) -> int:
+def address_of(memory: memoryview) -> int:
     return ctypes.addressof(ctypes.c_char.from_buffer(memory))
 
 
 def touched(size: int, byte: int) -> memoryview:
     memory = memoryview(mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE))
-    ctypes.memset(_address(memory), byte, size)
+    ctypes.memset(address_of(memory), byte, size)
     return memory
 
 
@@ -63,7 +63,7 @@ def _serve(size: int, port: int) -> None:
     buffers = {"local": RDMABuffer(memory, "local"), "tcp": TCPBuffer(memory)}
     ferrule.configure(tcp_encrypt=True)
     buffers["curve"] = TCPBuffer(memory)
-    os.write(sys.stdout.fileno(), pickle.dumps((buffers, _address(memory))))
+    os.write(sys.stdout.fileno(), pickle.dumps((buffers, address_of(memory))))
     while request := stream.recv(8, socket.MSG_WAITALL):
         stream.sendall(memory[: int.from_bytes(request, "little")])
 
