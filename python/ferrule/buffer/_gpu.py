@@ -6,6 +6,7 @@ from ferrule import _torch
 from ferrule._errors import FerruleValueError
 from ferrule._native import devices
 from ferrule._native.tensor import describe, empty, plain
+from ferrule._torch.tensors import Streams
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -39,7 +40,7 @@ def prepare(tensor: Any, role: Role) -> Prepared:
     elif view.conj or view.neg or not view.contiguous:
         # One kernel places the elements far sooner than one copy for each run would.
         tensor = empty(view.shape, view.dtype, f"cuda:{view.device_index}")
-        finish = _torch.deferred_copy(view.obj, tensor)
+        finish = _deferred_copy(view.obj, tensor)
     stream = _torch.current_stream(view.device_index)
     return tensor, devices.cuda_after(view.device_index, stream), finish
 
@@ -55,4 +56,10 @@ def _through_torch(view: View, role: Role) -> Prepared:
     if role == "src":
         return plain(view.obj.detach().cpu()), None, None
     staged = empty(view.shape, view.dtype)
-    return staged, None, _torch.deferred_copy(view.obj, staged)
+    return staged, None, _deferred_copy(view.obj, staged)
+
+
+def _deferred_copy(dst: Any, src: Any) -> Callable[[], None]:
+    """A copy to be made later, on any thread, but in the order of this thread's current stream."""
+    streams = Streams([dst])
+    return lambda: streams.assign([(dst, src)])

@@ -1,7 +1,6 @@
 """GPU calls where there is no NVIDIA driver, and devices that it could not serve anyway."""
 
 import os
-import types
 
 import pytest
 
@@ -19,7 +18,7 @@ def claiming(torch, kind, tensor):
 
     class Elsewhere(torch.Tensor):
         __torch_function__ = torch._C._disabled_torch_function_impl
-        is_cpu, device = False, types.SimpleNamespace(type=kind, index=0)
+        is_cpu, device = False, torch.device(kind, 0)
 
     return tensor.as_subclass(Elsewhere)
 
