@@ -129,6 +129,9 @@ class Intake:
             if round <= write.rounds.committed:
                 return write, [False] * len(offers)
         history = self._directory.histories.get(key, _NO_HISTORY)
+        if label is not None and rank is not None and history.drafts:
+            history.drop_ended_job(session)
+            self._directory.forget_if_empty(key)
         if label is not None and history.is_past(label):
             empty = not any(claim and claim[0] and claim[2] for _, _, claim in offers)
             if history.is_late(label, seat, layout, empty):

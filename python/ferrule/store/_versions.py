@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from time import monotonic
+
 from ferrule.store._errors import VersionError
 from ferrule.store._plan import plan
 
@@ -85,7 +87,7 @@ class Draft:
     """A sharded version that still lacks shards. Readers never see it."""
 
     def __init__(self, label: int | None, round: int, sharding: Sharding) -> None:
-        self.label, self.round = label, round
+        self.label, self.round, self._began = label, round, monotonic()
         self.layout, self._explicit = sharding[0], sharding[2] is None
         self._lacking = dict(sharding[1])
         self.claims: dict[Claim, Part] = {}
@@ -108,6 +110,13 @@ class Draft:
                         f"equal: {region} and {other}, as (offset, length) in each dimension. "
                         "Put slices that tile the tensor, under a new version= label."
                     )
+
+    def is_of_ended_job(self, rank: Session) -> bool:
+        """The ranks of a process group all exist before any of them has a DTensor. Explicit slices
+        may well come from one process after another."""
+        if self._explicit or rank.born < self._began:
+            return False
+        return not any(part.writer.alive for part in self.claims.values())
 
     def wants(self, claim: Claim, seat: Seat) -> bool:
         """A replica is stored once, but a writer replaces its own shard, or a dead writer's."""
@@ -218,6 +227,15 @@ class History:
             superseded = draft.precedes(number + 1, source.round if source else 0)
             if superseded or draft is source:
                 self.drop(draft)
+
+    def drop_ended_job(self, rank: Session) -> None:
+        """A job that resumes reuses the labels that a crashed one did not complete."""
+        labelled = [draft for draft in self.drafts.values() if draft.label is not None]
+        for draft in labelled:
+            if draft.is_of_ended_job(rank):
+                self.drop(draft)
+                newest = self.kept[-1].number if self.kept else -1
+                self.labels = {seat: min(label, newest) for seat, label in self.labels.items()}
 
     def drop(self, draft: Draft) -> None:
         del self.drafts[draft.label, draft.round]

@@ -1,6 +1,7 @@
 """Which shards the controller takes to belong together."""
 
 import itertools
+from time import monotonic
 
 import pytest
 from hypothesis import given, settings
@@ -26,6 +27,13 @@ class Job:
         old, self.ranks[rank] = self.ranks[rank], Session(next(self.ids), float("inf"), True)
         old.alive = False
         self.intake.abandon_writes(old)
+
+    def crash_and_resume(self, step):
+        for rank in range(3):
+            self.restart(rank)
+        self.steps = [step] * 3
+        for session in self.ranks:
+            session.born = monotonic()
 
     def put(self, rank, layout=b"rows", fault=None, label=None, shards=3):
         session, ticket = self.ranks[rank], next(self.ids)
@@ -134,3 +142,37 @@ def test_a_rank_that_keeps_restarting_is_remembered_once():
         with pytest.raises(VersionError, match="restarted"):
             job.put(0)
     assert set(job.directory.rounds["k"]._counts) == set(job.ranks)
+
+
+@pytest.mark.parametrize("layout", [b"rows", b"columns"])
+def test_a_resumed_job_does_not_complete_the_label_of_a_crashed_one(layout):
+    job = Job()
+    for rank, label in (0, 1), (1, 1), (2, 1), (1, 2), (2, 2), (2, 3):
+        job.put(rank, label=label)
+    job.crash_and_resume(100)
+    for rank in range(3):
+        assert job.visible() == {b"0 rows"}
+        job.put(rank, layout, label=2)
+    assert job.visible() == {b"100 " + layout}
+    assert job.directory.stored() == 3 * 64
+
+
+def test_a_resumed_jobs_replica_may_be_late_for_a_label_that_its_rank_put_before():
+    job = Job()
+    for rank, label in (0, 1), (1, 1), (2, 1), (2, 2):
+        job.put(rank, label=label, shards=2)
+    job.crash_and_resume(100)
+    for rank in range(3):
+        with pytest.raises(VersionError, match="only go up"):
+            job.put(rank, label=1, shards=2)
+    for rank in range(3):
+        job.put(rank, label=2, shards=2)
+    assert job.visible() == {b"100 rows"}
+
+
+def test_the_shards_of_ranks_that_put_and_then_exit_count():
+    job = Job()
+    for rank in range(3):
+        job.put(rank, label=1)
+        job.restart(rank)
+    assert job.visible() == {b"0 rows"}
