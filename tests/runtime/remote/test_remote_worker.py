@@ -189,6 +189,29 @@ def test_a_worker_that_comes_late_is_waited_for_and_takes_its_procs_with_it(key_
             is_alive(runner)
 
 
+def test_a_killed_worker_leaves_no_process_and_frees_its_port(key_file, monkeypatch):
+    monkeypatch.setattr(ferrule.actor, "unhandled_fault_hook", lambda failure: None)
+    daemon = "load('subprocess').Popen(['sleep', '600'], start_new_session=True).pid"
+    with (
+        start_worker(key_file) as first,
+        attach_to_workers([first.address], key=key_file, workspace=remote_kit) as hosts,
+    ):
+        try:
+            runner = hosts.spawn_procs().spawn("runner", Runner)
+            pids = runner.evaluate.call_one(f"os.getppid(), os.getpid(), {daemon}").get(LONG)
+        finally:
+            first.kill()
+        wait_until(lambda: all(map(has_ended, pids)))
+        with pytest.raises(SupervisionError):
+            is_alive(runner)
+    with start_worker(key_file, first.address) as second:
+        try:
+            with attach_to_workers([first.address], key=key_file, workspace=remote_kit) as hosts:
+                assert evaluate(hosts, "1") == [1]
+        finally:
+            second.terminate()
+
+
 def test_a_port_that_is_taken_is_named(worker, key_file):
     second = ferrule_command("worker", "--listen", worker.address, FERRULE_KEY_FILE=str(key_file))
     assert "Address already in use" in second.communicate(timeout=LONG)[1]

@@ -175,6 +175,32 @@ def test_fsdp2_over_tensor_parallel_with_its_optimiser(store, ranks, torch, key)
     assert (store.latest(key), store.stats()["incomplete"]) == (1, [])
 
 
+def test_uneven_strided_shards_of_fsdp2(store, ranks, torch, key):
+    needs(torch, (2, 13), "gathering uneven strided shards")
+
+    def both(rows):
+        import torch
+        from torch.distributed.device_mesh import init_device_mesh
+        from torch.distributed.fsdp import fully_shard
+        from torch.distributed.tensor import parallel
+
+        if "dp_tp" not in held:
+            held["dp_tp"] = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
+        mesh, layer = held["dp_tp"], torch.nn.Linear(3, rows, bias=False)
+        layer.weight.data.copy_(counting((rows, 3)))
+        parallel.parallelize_module(layer, mesh["tp"], parallel.ColwiseParallel())
+        weight = fully_shard(layer, mesh=mesh["dp"]).state_dict()["weight"]
+        assert type(weight.placements[0]).__name__ == "_StridedShard"
+        store.put(key, weight, rows)
+        mine = store.get(key, torch.zeros_like(weight), version=rows, wait=LONG)
+        assert torch.equal(mine.to_local(), weight.to_local())
+        return weight.full_tensor()
+
+    for rows in 3, 5, 6, 7, 9, 10, 11:
+        whole = on_all(ranks, both, rows)[0]
+        assert store.get(key).tolist() == whole.tolist() == counting((rows, 3)).tolist()
+
+
 def test_replicas_are_written_once(store, ranks, key):
     def put(version):
         dtensor = distribute(counting((64, 64)), (2, 2), (None, 0))

@@ -109,6 +109,18 @@ def test_a_shard_put_again_replaces_itself_and_a_replica_is_stored_once(store, w
     assert store.stored() == SIZE and (store.get("k") == 1).all()
 
 
+def test_tied_slices_are_whole_under_each_name(store):
+    whole = np.arange(24).reshape(6, 4)
+    for shard, spec in chunks(whole, 4, 0):
+        tied = LocalShard(shard, spec)
+        store.put_state_dict({"in": tied, "out": tied}, "k", version=1)
+    got = store.get_state_dict("k")
+    assert got["in"].tolist() == got["out"].tolist() == whole.tolist()
+    mine = LocalShard(np.zeros((6, 1), whole.dtype), TensorSlice((0, 2), (6, 1), (6, 4)))
+    store.get_state_dict("k", {"in": mine, "out": mine})
+    assert mine.data.tolist() == whole[:, 2:3].tolist()
+
+
 def put_half(store, version, index, number=None):
     shard, spec = list(chunks(filled(number or version), 2, 0))[index]
     store.put("k", shard, version, tensor_slice_spec=spec)
