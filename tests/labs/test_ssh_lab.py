@@ -124,6 +124,21 @@ def test_ssh_args_reach_ssh_and_its_complaint_comes_back(client):
     assert "a: ssh exited with status 255" in error and "port 2222: Connection refused" in error
 
 
+def the_second_of_two_allocations_goes_on(python, ssh_args):
+    lab.start("SSH", ["a"], python, ssh_args)
+    first = lab.held.hosts
+    lab.start("SSH", ["a"], python, ssh_args)
+    first.shutdown().get(60)
+    assert lab.on_all(lab_actors.environment, "USER") == ["root"]
+    lab.shutdown()
+
+
+def test_no_session_depends_on_another_where_connections_are_shared(network, client, python):
+    config = network.client.home / "sharing"
+    config.write_text(f"ControlMaster auto\nControlPath {network.folder}/master\n")
+    client.call(the_second_of_two_allocations_goes_on, python, ["-F", str(config)])
+
+
 @pytest.mark.parametrize(
     "python", ["x; touch made", "$(touch made)", "'`touch made`'", "~/x;touch made"]
 )

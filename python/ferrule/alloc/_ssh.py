@@ -55,6 +55,9 @@ class SSH(Initializer):
             "ConnectTimeout": math.ceil(max(10, HOST_TIMEOUT.get())),
             # The session is the agent's lifeline, and firewalls drop connections that are idle.
             "ServerAliveInterval": 60,
+            "ServerAliveCountMax": 3 + int(HOST_TIMEOUT.get() // 60),
+            # As a master it would take other sessions with it when it ends. It still uses one.
+            "ControlMaster": "no",
             "RemoteCommand": "none",
         }
         ours = [f"-o{name}={value}" for name, value in options.items()]
