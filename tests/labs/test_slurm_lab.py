@@ -62,6 +62,15 @@ def test_options_reach_the_scheduler_as_text(network, client, python):
     assert not list(network.folder.glob("hosts/*/home/made"))
 
 
+def test_defaults_meant_for_other_jobs_and_steps_are_passed_over(network, python):
+    defaults = {"SBATCH_WAIT": "1", "SBATCH_ARRAY_INX": "1-2", "SRUN_CPUS_PER_TASK": "1"}
+    with lab.client_of(network, defaults) as client:
+        assert client.call(lab.start, "Slurm", 1, python=python, exclusive=True) == ["a"]
+        assert queue(network, "%K") == ["N/A"]
+        assert client.call(lab.on_all, lab_actors.environment, "SLURM_CPUS_ON_NODE") == ["4"]
+    wait_until_empty(network)
+
+
 def test_a_refused_option_gives_slurms_reason(client):
     error = client.call(lab.failure_of, "Slurm", 1, partition="absent")
     assert "sbatch failed" in error and "Invalid partition name" in error

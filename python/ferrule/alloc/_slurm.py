@@ -38,10 +38,16 @@ done
 """
 #: Cancels the job as soon as its input ends, as it does when the client is killed.
 _GUARD = 'read -r _; exec scancel "$1"'
-_WAITING = ("PENDING", "CONFIGURING", "SUSPENDED")
+#: The states in squeue(1) from which a job may yet run.
+_WAITING = (
+    *("PENDING", "CONFIGURING", "SUSPENDED", "STOPPED", "RESIZING", "SIGNALING"),
+    *("REQUEUED", "REQUEUE_FED", "REQUEUE_HOLD", "RESV_DEL_HOLD", "SPECIAL_EXIT"),
+)
 #: The other SLURM_ variables describe the job or step that the client is in, and srun would take
 #: them for options.
 _KEPT = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT", "SLURM_CLUSTERS", "FERRULE_HOST_CACHE")
+#: They would give a host only one task's CPUs, make sbatch wait for the job's end, or make it many.
+_DROPPED = ("SRUN_CPUS_PER_TASK", "SBATCH_WAIT", "SBATCH_ARRAY_INX")
 _MAX_SILENT_POLLS = 10
 
 
@@ -87,6 +93,7 @@ class _SlurmJob(Reservation):
         self._environ = {
             name: value
             for name, value in child_environ().items()
+            if name not in _DROPPED
             if name in _KEPT or not name.startswith(("SLURM_", "SQUEUE_", "SCANCEL_", "FERRULE_"))
         }
 
