@@ -57,7 +57,7 @@ def serve(config: dict[str, Any], lifeline: int = LIFELINE) -> None:
     os._exit(0)
 
 
-def run_agent(role: str) -> None:
+def run_agent() -> None:
     _close_inherited()
     _leave_terminal()
     config = read_config()

@@ -35,7 +35,7 @@ def main() -> None:
     else:
         from ferrule.alloc._agent_main import run_agent
 
-        run_agent(sys.argv[1])
+        run_agent()
 
 
 if __name__ == "__main__":

@@ -58,23 +58,19 @@ class _Window:
 class Screen:
     def __init__(self) -> None:
         self._chunks: list[tuple[int, str]] = []
-        self._size = 0
+        self.backlog = 0
         self._windows: dict[tuple[str, int], _Window] = {}
         #: The source whose unfinished line the cursor is at the end of.
         self._open: Source | None = None
         self._shown: dict[Source, str] = {}
 
-    @property
-    def backlog(self) -> int:
-        return self._size
-
     def take(self) -> list[tuple[int, str]]:
-        chunks, self._chunks, self._size = self._chunks, [], 0
+        chunks, self._chunks, self.backlog = self._chunks, [], 0
         return chunks
 
     def _write(self, stream: int, text: str) -> None:
         self._chunks.append((stream, text))
-        self._size += len(text)
+        self.backlog += len(text)
 
     def _end_line(self) -> None:
         if self._open is not None:

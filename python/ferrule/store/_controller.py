@@ -39,7 +39,7 @@ class Controller(Actor):
         handlers: list[Callable[..., Any]] = [
             *(directory.open, directory.latest, directory.exists, directory.keys),
             *(directory.delete, self.stats),
-            *(intake.reserve, intake.refused, intake.commit, intake.commit_spare),
+            *(intake.reserve, intake.admission.refused, intake.commit, intake.commit_spare),
             intake.return_spare,
         ]
         self._handlers = {handler.__name__: handler for handler in handlers}

@@ -44,6 +44,10 @@ class Directory:
     def history(self, key: str) -> History:
         return self.histories.get(key) or self.histories.setdefault(key, History())
 
+    def peek(self, key: str) -> History:
+        """Unlike `history`, it makes no record of a key that has none."""
+        return self.histories.get(key) or History()
+
     def _find(self, key: str, number: int | None, newer_than: int | None) -> Version | None:
         history = self.histories.get(key)
         if history is None or not history.kept:
@@ -60,7 +64,7 @@ class Directory:
         return version
 
     def _state(self, key: str) -> str:
-        history = self.histories.get(key) or History()
+        history = self.peek(key)
         kept = listing(str(version.number) for version in history.kept)
         return (f"; it has version {kept}" if kept else "") + (
             "; an incomplete version still lacks shards (see stats())" if history.drafts else ""
@@ -110,7 +114,7 @@ class Directory:
             key: part.extent.segment.pool.name
             for key, version in zip(keys, versions, strict=True)
             for part in version.parts
-            if part.extent.segment.pool.lost
+            if part.is_lost()
         }
         if lost:
             raise VolumeLostError(
@@ -205,7 +209,7 @@ class Directory:
             "lost": sorted(
                 key
                 for key, version in newest.items()
-                if any(part.extent.segment.pool.lost for part in version.parts)
+                if any(part.is_lost() for part in version.parts)
             ),
             "readers": sum(len(other.reads) for other in self.sessions.values()),
             "volumes": volumes,

@@ -8,88 +8,33 @@ from __future__ import annotations
 
 from time import monotonic
 
+from ferrule.store._admission import Admission
 from ferrule.store._directory import NotYet
-from ferrule.store._errors import (
-    StoreError,
-    StoreFullError,
-    VersionError,
-    VolumeLostError,
-    amount,
-    listing,
-)
+from ferrule.store._errors import StoreError, StoreFullError, VolumeLostError, listing
 from ferrule.store._pool import SMALL, size_class
-from ferrule.store._rounds import Rounds
-from ferrule.store._versions import Draft, History, Part, Write, free
+from ferrule.store._versions import Draft, Part, Write, free
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Iterable
-
     from ferrule.store._directory import Directory
     from ferrule.store._pool import Location, Pool
     from ferrule.store._versions import Item, Session
 
     Placed = tuple[list[list[Location | None]], float]
 
-_NO_HISTORY = History()
-
-
-def _names(keys: Iterable[str]) -> str:
-    return listing(map(repr, keys), 8)
-
 
 class Intake:
     def __init__(self, directory: Directory) -> None:
-        self._directory = directory
+        self._directory, self.admission = directory, Admission(directory)
 
     def reserve(self, session: Session, ticket: int, volume: int, items: list[Item]) -> Placed:
         """Where to write each part (`None` for a replica), and the seconds spent on new memory."""
-        try:
-            pool = self._pool_for(volume)
-            admitted = [self._admit(session, item) for item in items]
-            nbytes = sum(
-                offer[0]
-                for item, (_, wanted) in zip(items, admitted, strict=True)
-                for offer, needed in zip(item[3], wanted, strict=True)
-                if needed
-            )
-            self._check_capacity([write for write, _ in admitted], nbytes)
-            for write, _ in admitted:
-                if write.rounds is not None:
-                    write.rounds.confirm(session)
-        except StoreError:
-            for key, label, sharding, _ in items:
-                if label is None and sharding and sharding[2] is not None:
-                    self.refused(session, [key], sharding[2], sharding[3])
-            raise
+        pool = self._pool_for(volume)
+        admitted = self.admission.admit(session, items)
         writes = session.writes[ticket] = [write for write, _ in admitted]
         for item, (write, wanted) in zip(items, admitted, strict=True):
             self._begin(session, pool, item, write, wanted)
         return self._placed(session, ticket, writes, monotonic())
-
-    def refused(self, session: Session, keys: list[str], rank: int, world: int) -> None:
-        """An unlabelled put of shards ended before it had memory."""
-        for key in keys:
-            self._rounds(key, world).refuse(session, rank)
-            self._directory.forget_if_empty(key)
-
-    def _rounds(self, key: str, world: int) -> Rounds:
-        self._tidy(key)
-        rounds = self._directory.rounds
-        return rounds.get(key) or rounds.setdefault(key, Rounds(key, world))
-
-    def _tidy(self, key: str) -> None:
-        """Once all its writers have ended, a new job may put a key, unless they left half a
-        round that nobody has been told of."""
-        rounds = self._directory.rounds.get(key)
-        if rounds is not None and rounds.abandoned():
-            history = self._directory.histories.get(key, _NO_HISTORY)
-            drafts = [draft for draft in history.drafts.values() if draft.label is None]
-            if rounds.doubt or not drafts:
-                del self._directory.rounds[key]
-                for draft in drafts:
-                    history.drop(draft)
-                self._directory.forget_if_empty(key)
 
     def _pool_for(self, volume: int) -> Pool:
         pools = self._directory.pools
@@ -102,80 +47,6 @@ class Intake:
                 "Call shutdown(), and initialize() again."
             )
         return min(living, key=lambda pool: pool.host != pools[volume].host)
-
-    def _check_label(self, key: str, label: int | None) -> None:
-        history = self._directory.histories.get(key, _NO_HISTORY)
-        if label is not None and history.is_past(label):
-            raise VersionError(
-                f"Cannot put version {label} of {key!r}: version {history.kept[-1].number} is "
-                "committed, and versions only go up. Use a larger version=, or delete the key. "
-                "If several ranks hold the same unsharded value, let one of them put it."
-            )
-
-    def _admit(self, session: Session, item: Item) -> tuple[Write, list[bool]]:
-        """Checks one key of a put, and says which of its parts are needed."""
-        key, label, sharding, offers = item
-        seat = session if sharding is None or sharding[2] is None else sharding[2]
-        write = Write(key, label, seat, sharding is not None)
-        if sharding is None:
-            self._check_label(key, label)
-            return write, [True] * len(offers)
-        layout, _, rank, world = sharding
-        round = 0
-        if label is None:
-            assert rank is not None
-            write.rounds = self._rounds(key, world)
-            round = write.rounds.check(session, rank, layout)
-            if round <= write.rounds.committed:
-                return write, [False] * len(offers)
-        history = self._directory.histories.get(key, _NO_HISTORY)
-        if label is not None and rank is not None and history.drafts:
-            history.drop_ended_job(session)
-            self._directory.forget_if_empty(key)
-        if label is not None and history.is_past(label):
-            empty = not any(claim and claim[0] and claim[2] for _, _, claim in offers)
-            if history.is_late(label, seat, layout, empty):
-                return write, [False] * len(offers)
-        self._check_label(key, label)
-        draft = write.draft = history.drafts.get((label, round)) or Draft(label, round, sharding)
-        draft.check(key, layout, offers)
-        return write, [claim is not None and draft.wants(claim, seat) for _, _, claim in offers]
-
-    def _superseded(self, writes: list[Write]) -> list[tuple[History, Draft]]:
-        return [
-            (history, draft)
-            for write in writes
-            if (history := self._directory.histories.get(write.key))
-            for draft in history.drafts.values()
-            if draft.precedes(write.label, write.draft.round if write.draft else 0)
-        ]
-
-    def _drop_superseded(self, writes: list[Write]) -> None:
-        """An incomplete version must not keep out the later one whose commit would free it."""
-        for history, draft in self._superseded(writes):
-            history.drop(draft)
-        for write in writes:
-            self._directory.forget_if_empty(write.key)
-
-    def _check_capacity(self, writes: list[Write], nbytes: int) -> None:
-        capacity = self._directory.capacity
-        if capacity is None or not nbytes:
-            return
-        stored = self._directory.stored()
-        if stored + nbytes <= capacity:
-            return
-        stale = sum(
-            p.extent.nbytes for _, draft in self._superseded(writes) for p in draft.landed()
-        )
-        if stored - stale + nbytes <= capacity:
-            self._drop_superseded(writes)
-        else:
-            keys = [write.key for write in writes]
-            raise StoreFullError(
-                f"The put of {_names(keys)} needs {amount(nbytes)}, but the store's capacity is "
-                f"{amount(capacity)} and it holds {amount(stored)}. An old version stays until "
-                "the new one is whole and its readers are done. Delete keys, or raise capacity=."
-            )
 
     def _begin(
         self, session: Session, pool: Pool, item: Item, write: Write, wanted: list[bool]
@@ -203,7 +74,7 @@ class Intake:
                 if segment.refusal or segment.pool.lost:
                     self.abort(session, ticket, touched=False)
                     if segment.refusal:
-                        self._drop_superseded(writes)
+                        self.admission.drop_superseded(writes)
                     raise self._failure(write.key, segment.pool, segment.refusal)
                 if not segment.ready:
                     raise NotYet(segment.id, lambda: self._placed(session, ticket, writes, since))
@@ -224,7 +95,7 @@ class Intake:
         try:
             for write in writes:
                 if not write.sharded:
-                    self._check_label(write.key, write.label)
+                    self.admission.check_label(write.key, write.label)
                 for part in filter(None, write.parts):
                     if part.is_lost():
                         raise self._failure(write.key, part.extent.segment.pool)
@@ -284,8 +155,8 @@ class Intake:
         try:
             if pool.lost:
                 raise self._failure(key, pool)
-            self._check_label(key, label)
-            self._check_capacity([Write(key, label, session, False)], nbytes)
+            self.admission.check_label(key, label)
+            self.admission.check_capacity([Write(key, label, session, False)], nbytes)
         except StoreError:
             free(extent)
             raise
@@ -307,7 +178,7 @@ class Intake:
                 free(part.extent)
             if write.rounds is not None:
                 write.rounds.doubt = write.rounds.doubt or "an earlier put failed on one rank"
-            history = self._directory.histories.get(write.key, _NO_HISTORY)
+            history = self._directory.peek(write.key)
             if draft is not None and not draft.claims and draft in history.drafts.values():
                 history.drop(draft)
                 self._directory.forget_if_empty(write.key)
@@ -321,4 +192,4 @@ class Intake:
             extent.reusable = False
             free(extent)
         for key in list(self._directory.rounds):
-            self._tidy(key)
+            self.admission.tidy(key)

@@ -1,0 +1,135 @@
+"""Whether the store takes a put: its labels, its rounds, and the room that it needs."""
+
+from __future__ import annotations
+
+from ferrule.store._errors import StoreError, StoreFullError, VersionError, amount, listing
+from ferrule.store._rounds import Rounds
+from ferrule.store._versions import Draft, Write
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from ferrule.store._directory import Directory
+    from ferrule.store._versions import History, Item, Session
+
+
+class Admission:
+    def __init__(self, directory: Directory) -> None:
+        self._directory = directory
+
+    def admit(self, session: Session, items: list[Item]) -> list[tuple[Write, list[bool]]]:
+        """Checks a put, and says which parts of each key are needed."""
+        try:
+            admitted = [self._admit(session, item) for item in items]
+            nbytes = sum(
+                offer[0]
+                for item, (_, wanted) in zip(items, admitted, strict=True)
+                for offer, needed in zip(item[3], wanted, strict=True)
+                if needed
+            )
+            self.check_capacity([write for write, _ in admitted], nbytes)
+            for write, _ in admitted:
+                if write.rounds is not None:
+                    write.rounds.confirm(session)
+        except StoreError:
+            for key, label, sharding, _ in items:
+                if label is None and sharding and sharding[2] is not None:
+                    self.refused(session, [key], sharding[2], sharding[3])
+            raise
+        return admitted
+
+    def refused(self, session: Session, keys: list[str], rank: int, world: int) -> None:
+        """An unlabelled put of shards ended before it had memory."""
+        for key in keys:
+            self._rounds(key, world).refuse(session, rank)
+            self._directory.forget_if_empty(key)
+
+    def _rounds(self, key: str, world: int) -> Rounds:
+        self.tidy(key)
+        rounds = self._directory.rounds
+        return rounds.get(key) or rounds.setdefault(key, Rounds(key, world))
+
+    def tidy(self, key: str) -> None:
+        """Once all its writers have ended, a new job may put a key, unless they left half a
+        round that nobody has been told of."""
+        rounds = self._directory.rounds.get(key)
+        if rounds is not None and rounds.abandoned():
+            history = self._directory.peek(key)
+            drafts = [draft for draft in history.drafts.values() if draft.label is None]
+            if rounds.doubt or not drafts:
+                del self._directory.rounds[key]
+                for draft in drafts:
+                    history.drop(draft)
+                self._directory.forget_if_empty(key)
+
+    def check_label(self, key: str, label: int | None) -> None:
+        history = self._directory.peek(key)
+        if label is not None and history.is_past(label):
+            raise VersionError(
+                f"Cannot put version {label} of {key!r}: version {history.kept[-1].number} is "
+                "committed, and versions only go up. Use a larger version=, or delete the key. "
+                "If several ranks hold the same unsharded value, let one of them put it."
+            )
+
+    def _admit(self, session: Session, item: Item) -> tuple[Write, list[bool]]:
+        key, label, sharding, offers = item
+        seat = session if sharding is None or sharding[2] is None else sharding[2]
+        write = Write(key, label, seat, sharding is not None)
+        if sharding is None:
+            self.check_label(key, label)
+            return write, [True] * len(offers)
+        layout, _, rank, world = sharding
+        round = 0
+        if label is None:
+            assert rank is not None
+            write.rounds = self._rounds(key, world)
+            round = write.rounds.check(session, rank, layout)
+            if round <= write.rounds.committed:
+                return write, [False] * len(offers)
+        history = self._directory.peek(key)
+        if label is not None and rank is not None and history.drafts:
+            history.drop_ended_job(session)
+            self._directory.forget_if_empty(key)
+        if label is not None and history.is_past(label):
+            empty = not any(claim and claim[0] and claim[2] for _, _, claim in offers)
+            if history.is_late(label, seat, layout, empty):
+                return write, [False] * len(offers)
+        self.check_label(key, label)
+        draft = write.draft = history.drafts.get((label, round)) or Draft(label, round, sharding)
+        draft.check(key, layout, offers)
+        return write, [claim is not None and draft.wants(claim, seat) for _, _, claim in offers]
+
+    def _superseded(self, writes: list[Write]) -> list[tuple[History, Draft]]:
+        return [
+            (history, draft)
+            for write in writes
+            if (history := self._directory.histories.get(write.key))
+            for draft in history.drafts.values()
+            if draft.precedes(write.label, write.draft.round if write.draft else 0)
+        ]
+
+    def drop_superseded(self, writes: list[Write]) -> None:
+        """An incomplete version must not keep out the later one whose commit would free it."""
+        for history, draft in self._superseded(writes):
+            history.drop(draft)
+        for write in writes:
+            self._directory.forget_if_empty(write.key)
+
+    def check_capacity(self, writes: list[Write], nbytes: int) -> None:
+        capacity = self._directory.capacity
+        if capacity is None or not nbytes:
+            return
+        stored = self._directory.stored()
+        if stored + nbytes <= capacity:
+            return
+        stale = sum(
+            p.extent.nbytes for _, draft in self._superseded(writes) for p in draft.landed()
+        )
+        if stored - stale + nbytes <= capacity:
+            self.drop_superseded(writes)
+        else:
+            keys = listing((repr(write.key) for write in writes), 8)
+            raise StoreFullError(
+                f"The put of {keys} needs {amount(nbytes)}, but the store's capacity is "
+                f"{amount(capacity)} and it holds {amount(stored)}. An old version stays until "
+                "the new one is whole and its readers are done. Delete keys, or raise capacity=."
+            )
