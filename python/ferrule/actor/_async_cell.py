@@ -155,9 +155,9 @@ class Server:
                 handled = await handled
         except Exception as error:
             handled = False
-            self.cell.add_fault(("__supervise__", capture(error)))
+            self.cell.faults.add(("__supervise__", capture(error)))
         if not handled:
-            self.cell.add_fault(failure)
+            self.cell.faults.add(failure)
 
 
 async def _main(cell: Cell, recipe: list[Any]) -> BaseException | None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from _pickle import loads
-from _thread import allocate_lock, get_ident
+from _thread import get_ident
 from itertools import count
 from time import monotonic
 from types import CoroutineType
@@ -17,9 +17,9 @@ from ferrule.actor._job import job, start_thread
 from ferrule.actor._link import link_to
 from ferrule.actor._pickling import pack
 from ferrule.actor._ports import ResponsePort
-from ferrule.actor._raised import capture
+from ferrule.actor._raised import capture, reply_with
 from ferrule.actor._stopping import CHORES, PING, STOP
-from ferrule.actor._supervision import MeshFailure
+from ferrule.actor._supervision import Faults, MeshFailure
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -32,7 +32,6 @@ if TYPE_CHECKING:
     from ferrule.actor._control import Proc
     from ferrule.actor._job import Address
     from ferrule.actor._link import Link
-    from ferrule.actor._ports import Port
     from ferrule.actor._proc_mesh import ProcMesh
     from ferrule.actor._raised import Raised
     from ferrule.actor._receiver import PortReceiver
@@ -40,7 +39,6 @@ if TYPE_CHECKING:
 
 #: A head names its sender, so the plans that are kept are in proportion to the senders that live.
 _PLANS, _PLANS_PER_SENDER = 128, 16
-_MAX_FAULTS = 100
 
 
 class Plan:
@@ -90,9 +88,7 @@ class Cell:
         self.aborted: SupervisionError | None = None
         self._end_reason = ""
         self.finished: Future[None] = Future()
-        self._faults: list[Any] = []
-        self._fault_port: Port[list[Any] | None] | None = None
-        self._fault_lock = allocate_lock()
+        self.faults = Faults(lambda: proc.supervised.pop(inbox_name, None))
 
     def start(self, make: Callable[[], tuple[Any, Any, Any]]) -> None:
         """`make` runs on the actor's thread, and gives a class or function, and arguments."""
@@ -134,7 +130,7 @@ class Cell:
 
     def fail_to_start(self, error: BaseException) -> None:
         self.start_failure = capture(error, self.proc.last_output())
-        self.add_fault(("__init__", self.start_failure))
+        self.faults.add(("__init__", self.start_failure))
 
     def _serve(self) -> None:
         receive, handle = self.inbox.receive, self.handle
@@ -205,7 +201,7 @@ class Cell:
                 self._supervise(self.failures.pop(0))
         elif self.start_failure is not None:
             if id:
-                conn.reply(id, True, *pack(self.start_failure, "an error", limited=False))
+                reply_with(conn, id, self.start_failure)
         elif name == PING:
             self.answer(conn, id, name, None)
         else:
@@ -232,30 +228,13 @@ class Cell:
     def fail(self, conn: Conn, id: int, endpoint: str, error: BaseException) -> None:
         raised = capture(error)
         if id:
-            conn.reply(id, True, *pack(raised, "an error", limited=False))
+            reply_with(conn, id, raised)
         else:
             # The owner gets the traceback. This line stays in the logs even if the owner is gone.
             print(
                 f"{self.name}.{endpoint} failed with nobody waiting: {raised[0]}", file=sys.stderr
             )
-            self.add_fault((endpoint, raised))
-
-    def add_fault(self, fault: object) -> None:
-        with self._fault_lock:
-            if len(self._faults) < _MAX_FAULTS:
-                self._faults.append(fault)
-        self.offer_faults(None)
-
-    def offer_faults(self, port: Port[list[Any] | None] | None) -> None:
-        """Answers the owner's open call if there is news. `None` says that no more will come."""
-        with self._fault_lock:
-            port = self._fault_port = port or self._fault_port
-            if port is None or not (self._faults or self.finished._done):
-                return
-            faults, self._faults, self._fault_port = self._faults, [], None
-        if not faults:
-            self.proc.supervised.pop(self.inbox_name, None)
-        port.send(faults or None)
+            self.faults.add((endpoint, raised))
 
     def adopt(self, procs: ProcMesh) -> None:
         """Has `procs` stop with this actor."""
@@ -272,7 +251,7 @@ class Cell:
     def supervise(self, failure: MeshFailure) -> None:
         """From any thread: a mesh that this actor owns has failed."""
         if self.instance is not None and not hasattr(self.instance, "__supervise__"):
-            self.add_fault(failure)
+            self.faults.add(failure)
             return
         self.failures.append(failure)
         if (server := self.server) is not None:
@@ -291,7 +270,7 @@ class Cell:
             return
         link, self._end_reason = self._own_link(), f"it aborted: {reason}"
         self.aborted = link.error({"reason": self._end_reason})
-        self.add_fault(MeshFailure(self.name, self.point.rank, self.aborted))
+        self.faults.add(MeshFailure(self.name, self.point.rank, self.aborted))
         # The request jumps the queue. The message only wakes an actor that is idle.
         self.stop_requests.append((link.conn, 0))
         self.request_stop()
@@ -306,10 +285,10 @@ class Cell:
         try:
             handled = self.begin_supervising(failure)
         except BaseException as error:
-            self.add_fault(("__supervise__", capture(error)))
+            self.faults.add(("__supervise__", capture(error)))
         self.doing = None
         if not handled:
-            self.add_fault(failure)
+            self.faults.add(failure)
 
     def begin_cleanup(self) -> Any:
         self.enter()
@@ -332,7 +311,7 @@ class Cell:
         self.finished._resolve(None)
         for relay in self.relays.copy():
             relay.close()
-        self.offer_faults(None)
+        self.faults.close()
 
     def own_mesh(self) -> ActorMesh:
         from ferrule.actor._actor_mesh import ActorMesh

@@ -142,7 +142,7 @@ class _Control(Actor):
         if cell is None:
             port.send(None)
         else:
-            cell.offer_faults(port)
+            cell.faults.offer(port)
 
     @endpoint
     def controller(self, name: str, endpoints: Any, recipe: Packed | None) -> ActorMesh | None:

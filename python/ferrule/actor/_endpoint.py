@@ -12,8 +12,9 @@ from ferrule._native.channel import send_all
 from ferrule.actor._job import job
 from ferrule.actor._link import make_head
 from ferrule.actor._pickling import pack, size_of
-from ferrule.actor._replies import MeshReply, Reply, as_mesh
+from ferrule.actor._replies import MeshReply, Reply
 from ferrule.actor._room import make_room, queue_limit
+from ferrule.actor._shape import ValueMesh
 from ferrule.actor._supervision import report_lost_broadcast
 
 TYPE_CHECKING = False
@@ -25,7 +26,6 @@ if TYPE_CHECKING:
     from ferrule.actor._actor_mesh import ActorMesh
     from ferrule.actor._link import Link
     from ferrule.actor._ports import Port
-    from ferrule.actor._shape import ValueMesh
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -89,8 +89,8 @@ class Endpoint(Generic[P, R]):
 
     def call(self, /, *args: P.args, **kwargs: P.kwargs) -> Future[ValueMesh[R]]:
         """Calls every actor. The future fails as soon as any of them does."""
-        tickets = self._send_all(args, kwargs, True)
-        return MeshReply(tickets, self._links, self._name, as_mesh(self._mesh._extent))
+        tickets, extent = self._send_all(args, kwargs, True), self._mesh._extent
+        return MeshReply(tickets, self._links, self._name, lambda values: ValueMesh(extent, values))
 
     def call_one(self, /, *args: P.args, **kwargs: P.kwargs) -> Future[R]:
         """Calls the one actor of a mesh of one."""

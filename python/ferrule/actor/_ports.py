@@ -10,6 +10,7 @@ from ferrule.actor._context import current_rank
 from ferrule.actor._job import job
 from ferrule.actor._link import link_to
 from ferrule.actor._pickling import pack, size_of
+from ferrule.actor._raised import reply_with
 from ferrule.actor._receiver import ERROR, PortReceiver
 from ferrule.actor._room import make_room, queue_limit
 
@@ -95,7 +96,7 @@ class ResponsePort(Port[R]):
 
     def fail_with(self, raised: Raised) -> None:
         self._close()
-        self._conn.reply(self._id, True, *pack(raised, "an error", limited=False))
+        reply_with(self._conn, self._id, raised)
 
     def __reduce__(self) -> Any:
         """Another proc answers through a channel that ends here."""

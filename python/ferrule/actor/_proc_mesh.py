@@ -14,7 +14,7 @@ from ferrule.actor._link import UNLIMITED, agent_of, link_to, make_head
 from ferrule.actor._pickling import Packed, pack
 from ferrule.actor._replies import gather
 from ferrule.actor._shape import Mesh
-from ferrule.actor._status import MeshStatus, ProcStatus
+from ferrule.actor._status import ACTIVITY_TIMEOUT, MeshStatus, ProcStatus, interpret
 from ferrule.actor._stopping import flush_messages, grace_period, settle
 from ferrule.actor._supervision import supervise_actor
 
@@ -34,8 +34,6 @@ if TYPE_CHECKING:
 A = TypeVar("A", bound=Actor)
 
 _INFO = 20
-#: How long `status()` waits for a proc's own account before calling it unresponsive.
-_ACTIVITY_TIMEOUT = 2.0
 
 
 def pack_recipe(name: str, cls: type, args: Any, kwargs: Any) -> tuple[tuple[str, ...], Packed]:
@@ -62,6 +60,14 @@ def ask_state(agents: Sequence[Link], endpoint: str, *args: object) -> Any:
         except SupervisionError:
             if not attempts_left:
                 raise
+
+
+def flush_output(agents: Sequence[Link]) -> None:
+    """Waits until the client has shown what these agents' procs wrote, if it still can."""
+    try:  # noqa: SIM105 - importing contextlib would slow every start
+        ask_state(agents, "flush")
+    except SupervisionError:
+        pass
 
 
 class ProcMesh(Mesh):
@@ -150,10 +156,7 @@ class ProcMesh(Mesh):
             left = flushed()
             # If an agent is gone, so are its procs.
             settle([agent.ask("stop_procs", ids, left) for agent, ids in agents.items()], None)
-            try:  # noqa: SIM105 - importing contextlib would slow every start
-                ask_state(list(agents), "flush")
-            except SupervisionError:
-                pass
+            flush_output(list(agents))
 
         return in_thread("stop", stop)
 
@@ -206,43 +209,23 @@ class ProcMesh(Mesh):
     def _status(self) -> MeshStatus:
         procs = [proc for proc, _ in self._members]
         gates = {proc.gate for proc in procs if proc.gate is not None}
-        settle(gates, _ACTIVITY_TIMEOUT)
+        settle(gates, ACTIVITY_TIMEOUT)
         if waiting := [gate for gate in gates if not gate._done]:
             pending = {"state": "pending", "reason": waiting[0].why()}
             return MeshStatus(ProcStatus(rank, pending) for rank in range(len(procs)))
         accounts = [control.ask("activity") for control in self._controls()]
-        settle(accounts, _ACTIVITY_TIMEOUT)
+        settle(accounts, ACTIVITY_TIMEOUT)
         records: list[dict[str, Any]] = [{} for _ in procs]
         if procs[0].agent is not None:
             agents, ids = list(self._by_agent("status()")), [proc.id for proc in procs]
             # The state actor is held up while the client's own output is. The procs are not.
             recorded = in_thread("status", lambda: ask_state(agents, "status", ids))
-            if recorded._wait(2 * _ACTIVITY_TIMEOUT) and recorded._error is None:
+            if recorded._wait(2 * ACTIVITY_TIMEOUT) and recorded._error is None:
                 records = recorded._value
         for record, account in zip(records, accounts, strict=True):
             if "state" not in record:
-                record.update(_interpret(account))
+                record.update(interpret(account))
         return MeshStatus(ProcStatus(rank, record) for rank, record in enumerate(records))
-
-
-def _interpret(account: Future[dict[str, Any]]) -> dict[str, Any]:
-    if not account.done():
-        return {
-            "state": "unresponsive",
-            "reason": f"no answer in {_ACTIVITY_TIMEOUT:g} s: it is suspended, or still starting, "
-            "or native code in it holds the GIL",
-        }
-    error = account._error
-    if error is None:
-        return account._value
-    if not isinstance(error, SupervisionError):
-        return {"state": "failed", "reason": str(error)}
-    return {
-        "state": "stopped" if error.stopped else "failed",
-        "reason": str(error),
-        "signal": error.signal,
-        "exit_code": error.exit_code,
-    }
 
 
 def mesh_of(address: Address) -> ProcMesh:

@@ -5,12 +5,14 @@ from __future__ import annotations
 from _pickle import loads
 
 from ferrule.actor._errors import ActorError, ActorStartError, rebuild, with_output
-from ferrule.actor._pickling import dumps_whole
+from ferrule.actor._pickling import dumps_whole, pack
 from ferrule.actor._settings import MAX_MESSAGE_SIZE
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import TypeAlias
+
+    from ferrule._native.channel import Conn
 
     # A summary, the traceback, the pickled exception if it can be pickled, and, for an actor
     # that failed to start, its proc's last output. All plain, so that it always arrives.
@@ -48,6 +50,10 @@ def capture(error: BaseException, output: list[str] | None = None) -> Raised:
     summary = "".join(traceback.format_exception_only(type(error), error)).strip()
     text = "".join(traceback.format_exception(type(error), error, frames)).rstrip()
     return summary, text, _pickled(error), output
+
+
+def reply_with(conn: Conn, id: int, raised: Raised) -> None:
+    conn.reply(id, True, *pack(raised, "an error", limited=False))
 
 
 def to_error(raised: Raised, actor: str, rank: int, endpoint: str) -> ActorError:

@@ -12,7 +12,6 @@ from ferrule._hints import TypeVar
 from ferrule._native.channel import RAISED, REPLY, wait_all
 from ferrule.actor._errors import SerializationError
 from ferrule.actor._raised import to_error
-from ferrule.actor._shape import ValueMesh
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -22,7 +21,6 @@ if TYPE_CHECKING:
     from ferrule._native.channel import Ticket
     from ferrule.actor._job import Job
     from ferrule.actor._link import Link
-    from ferrule.actor._shape import Extent
 
 T = TypeVar("T")
 
@@ -203,10 +201,6 @@ class MeshReply(Future[T]):
 
         for reply in self._replies:
             reply.add_done_callback(arrived)
-
-
-def as_mesh(extent: Extent) -> Callable[[list[T]], ValueMesh[T]]:
-    return lambda values: ValueMesh(extent, values)
 
 
 def gather(replies: Sequence[Reply[Any]], finish: Callable[[list[Any]], T]) -> Future[T]:

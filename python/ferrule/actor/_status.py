@@ -6,14 +6,19 @@ import os
 import sys
 from time import monotonic
 
+from ferrule.actor._errors import SupervisionError
 from ferrule.actor._job import job
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
+    from ferrule._future import Future
     from ferrule.actor._cell import Cell
     from ferrule.actor._control import Proc
+
+#: How long `status()` waits for a proc's own account before calling it unresponsive.
+ACTIVITY_TIMEOUT = 2.0
 
 
 class ActorStatus:
@@ -132,3 +137,24 @@ def describe_proc(proc: Proc) -> dict[str, Any]:
     elif proc.booted._error is not None:
         fields.update(state="failed", reason=f"its bootstrap raised {proc.booted._error!r}")
     return fields
+
+
+def interpret(account: Future[dict[str, Any]]) -> dict[str, Any]:
+    """What a call of `describe_proc` shows, whether or not it was answered."""
+    if not account.done():
+        return {
+            "state": "unresponsive",
+            "reason": f"no answer in {ACTIVITY_TIMEOUT:g} s: it is suspended, or still starting, "
+            "or native code in it holds the GIL",
+        }
+    error = account._error
+    if error is None:
+        return account._value
+    if not isinstance(error, SupervisionError):
+        return {"state": "failed", "reason": str(error)}
+    return {
+        "state": "stopped" if error.stopped else "failed",
+        "reason": str(error),
+        "signal": error.signal,
+        "exit_code": error.exit_code,
+    }

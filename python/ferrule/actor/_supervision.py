@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+from _thread import allocate_lock
 
 from ferrule.actor._context import current_cell
 from ferrule.actor._errors import ActorError, SupervisionError
@@ -17,6 +18,9 @@ if TYPE_CHECKING:
     from ferrule._future import Future
     from ferrule.actor._cell import Cell
     from ferrule.actor._link import Link
+    from ferrule.actor._ports import Port
+
+_MAX_FAULTS = 100
 
 
 class MeshFailure:
@@ -57,6 +61,37 @@ def report(owner: Cell | None, failure: MeshFailure) -> None:
         unhandled_fault_hook(failure)
         print(f"ferrule: interrupting, as unhandled_fault_hook raised {error!r}", file=sys.stderr)
         os.kill(os.getpid(), signal.SIGINT)
+
+
+class Faults:
+    """An actor's faults, until its owner hears them. `heard_last` runs when no more can come."""
+
+    def __init__(self, heard_last: Callable[[], object]) -> None:
+        self._heard_last, self._closed = heard_last, False
+        self._news: list[Any] = []
+        self._port: Port[list[Any] | None] | None = None
+        self._lock = allocate_lock()
+
+    def add(self, fault: object) -> None:
+        with self._lock:
+            if len(self._news) < _MAX_FAULTS:
+                self._news.append(fault)
+        self.offer(None)
+
+    def close(self) -> None:
+        self._closed = True
+        self.offer(None)
+
+    def offer(self, port: Port[list[Any] | None] | None) -> None:
+        """Answers the owner's open call if there is news. `None` says that no more will come."""
+        with self._lock:
+            port = self._port = port or self._port
+            if port is None or not (self._news or self._closed):
+                return
+            news, self._news, self._port = self._news, [], None
+        if not news:
+            self._heard_last()
+        port.send(news or None)
 
 
 def supervise_actor(owner: Cell | None, control: Link, inbox: str, name: str, rank: int) -> None:

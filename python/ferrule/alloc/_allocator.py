@@ -9,7 +9,7 @@ from ferrule.actor._errors import SupervisionError
 from ferrule.actor._host_mesh import Host, HostMesh
 from ferrule.actor._job import Address, job, new_id, start_thread
 from ferrule.actor._link import Link, link_to
-from ferrule.actor._proc_mesh import ask_state
+from ferrule.actor._proc_mesh import flush_output
 from ferrule.actor._replies import gather
 from ferrule.actor._stopping import PING, STOP, flush_messages, settle
 from ferrule.alloc._errors import AllocationError
@@ -213,7 +213,4 @@ class Allocation:
             stopping = [agent.ask("stop_all", owner, left) for agent in self._agents]
             settle(stopping, left + _AGENT_SLACK)
         if all(reply._done for reply in stopping):
-            try:  # noqa: SIM105 - importing contextlib would slow every start
-                ask_state(self._agents, "flush")
-            except SupervisionError:
-                pass
+            flush_output(self._agents)
