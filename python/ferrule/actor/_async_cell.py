@@ -38,7 +38,8 @@ def _start_at_once(
     def divert(callback: Any, *args: object, context: Any = None) -> object:
         owner = getattr(callback, "__self__", None)
         if isinstance(owner, asyncio.Task) and owner.get_coro() is coroutine:
-            return steps.append((callback, context))
+            steps.append((callback, context))
+            return None
         return type(loop).call_soon(loop, callback, *args, context=context)
 
     vars(loop)["call_soon"] = divert

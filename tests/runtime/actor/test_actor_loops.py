@@ -196,7 +196,7 @@ def test_raising_the_limit_on_concurrent_calls_at_that_limit_stalls_nothing(host
         assert crowded.nothing.call_one().get(LONG) == "served"
 
 
-@pytest.mark.skipif(sys.version_info >= (3, 12), reason="asyncio starts a task at once by itself")
+@pytest.mark.skipif(sys.version_info >= (3, 12), reason="needs a Python without eager tasks")
 def test_a_finalizer_may_use_the_loop_while_a_call_starts(host):
     class Littered(Actor):
         def __init__(self):
