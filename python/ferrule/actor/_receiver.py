@@ -111,6 +111,11 @@ class PortReceiver(Generic[R]):
         raise FerruleTypeError("A PortReceiver stays in its process. Send the Port instead.")
 
     def _join(self, place: _Next[R], waiters: int) -> None:
+        if self._job.forked:
+            raise FerruleValueError(
+                "This channel was opened before the process forked, so its values go to the "
+                "parent. Open another in this process."
+            )
         with self._changing:
             place._waiters += waiters
             if place._taken or place._message is not None or place in self._line:

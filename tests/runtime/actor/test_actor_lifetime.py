@@ -93,6 +93,23 @@ def test_a_forked_child_of_the_client_can_call_and_keeps_no_proc_alive(programs)
     client.communicate(timeout=LONG)
 
 
+def test_a_forked_child_takes_no_value_from_its_parents_channel(programs):
+    out, _ = programs.run("""
+        port, receiver = Channel.open()
+        port.send("the parent's")
+        if os.fork() == 0:
+            try:
+                receiver.recv().get(LONG)
+            except ValueError as error:
+                print(error, flush=True)
+            os._exit(0)
+        os.wait()
+        print(receiver.recv().get(LONG))
+    """)
+    assert "forked" in out
+    assert out.endswith("\nthe parent's\n")
+
+
 def test_an_uncaught_exception_stops_the_procs(programs):
     environ = {"FERRULE_STOP_TIMEOUT": "0.05"}
     _, err = programs.run(BUSY_JOB + "    raise OSError('mine')", status=1, env=environ)
