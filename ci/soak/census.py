@@ -11,7 +11,7 @@ from pathlib import Path
 #: Allocators keep some freed memory even after a trim, in pages that are partly in use.
 MEMORY_SLACK = 4 << 20
 _SET_CHILD_SUBREAPER = 36
-_MMAP_THRESHOLD = -3
+_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,8 @@ def adopt_orphans() -> None:
 
 def unmap_what_is_freed() -> None:
     """glibc would keep tens of MiB for each thread. This way a late write also faults."""
-    ctypes.CDLL(None).mallopt(_MMAP_THRESHOLD, 256 << 10)
+    for threshold in (_MMAP_THRESHOLD, _TRIM_THRESHOLD):
+        ctypes.CDLL(None).mallopt(threshold, 256 << 10)
 
 
 def give_back_memory() -> None:
