@@ -5,13 +5,13 @@ import json
 import os
 import re
 import shutil
-import subprocess
 import sys
 from functools import partial
 from pathlib import Path
 
 import pytest
 import yaml
+from lab_torchrun import launch
 
 from ci.labs import PATH
 from ci.labs.network import Network, wait_until
@@ -21,7 +21,6 @@ from ci.manual import PAGES, block
 from ferrule_tools.conda import conda_environment
 
 ENVIRON = {**client_environ(), "PATH": f"{os.path.dirname(sys.executable)}:{PATH}"}
-PIPES = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
 
 
 @pytest.fixture
@@ -54,18 +53,14 @@ def test_attaching_to_workers(network):
 def test_torchrun_on_two_hosts(network):
     keygen, export, first = block("torchrun.md", "--node-rank 0").lines
     share_key(network, keygen)
-    launchers = []
+    # torch's scripts are in the environment that this one is made from.
+    script = f'torchrun() {{ python -m torch.distributed.run "$@"; }}\n{export}\n{first}'
+    commands = {}
     for number, host in enumerate(network.hosts):
         (host.home / "train.py").write_text(block("torchrun.md", "initialize_spmd").text)
-        # torch's scripts are in the environment that this one is made from.
-        env = {**ENVIRON, "PYTHONUNBUFFERED": ""}
-        launch = first.replace("--node-rank 0", f"--node-rank {number}")
-        script = f'torchrun() {{ python -m torch.distributed.run "$@"; }}\n{export}\n{launch}'
-        launchers.append(host.start("sh", "-ec", script, env=env, **PIPES))
-    results = [launcher.communicate(timeout=240) for launcher in launchers]
-    assert [launcher.returncode for launcher in launchers] == [0, 0], results
-    printed = sorted(line for out, _ in results for line in out.splitlines())
-    assert printed == [f"{rank} [0, 0, 0, 0]" for rank in range(4)]
+        commands[host] = "sh", "-ec", script.replace("--node-rank 0", f"--node-rank {number}")
+    out, _ = launch(commands, ENVIRON)
+    assert sorted(out.splitlines()) == [f"{rank} [0, 0, 0, 0]" for rank in range(4)]
 
 
 def test_the_kubernetes_manifest_with_namespaces_for_its_pods():

@@ -5,6 +5,7 @@ import sys
 
 import pytest
 from lab_client import HERE
+from lab_torchrun import launch
 
 from ci.labs.network import Network
 from ci.labs.pythons import client_environ
@@ -25,17 +26,16 @@ def test_the_ranks_share_a_store(network):
     command = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--nproc-per-node=2"]
     # On a itself, this name resolves to loopback.
     command += ["--master-addr=a", "--master-port=29500"]
-    launchers = [
-        host.start(*command, f"--node-rank={n}", HERE / "torchrun_program.py", env=environ, **PIPES)
-        for n, host in enumerate(network.hosts)
-    ]
-    results = [launcher.communicate(timeout=240) for launcher in launchers]
-    assert [launcher.returncode for launcher in launchers] == [0, 0], "".join(e for _, e in results)
-    assert sorted(line for out, _ in results for line in out.splitlines()) == [
+    program = HERE / "torchrun_program.py"
+    out, err = launch(
+        {host: [*command, f"--node-rank={n}", program] for n, host in enumerate(network.hosts)},
+        environ,
+    )
+    assert sorted(out.splitlines()) == [
         f"{rank} is {{'hosts': {rank // 2}, 'gpus': {rank % 2}}} on {'aabb'[rank]}"
         for rank in range(4)
     ]
-    assert not any("ferrule:" in err for _, err in results), results
+    assert "ferrule:" not in err
 
 
 def test_a_rank_with_another_key_is_refused_and_rank_0_names_it(network):

@@ -76,7 +76,7 @@ class Archive:
                     break
                 crc = isal_zlib.crc32(chunk, crc)
                 yield chunk
-        except isal_zlib.error as error:
+        except isal_zlib.error as error:  # type: ignore[misc]  # its stub calls it an instance
             raise self.damaged(f"{member.filename} cannot be unpacked ({error})") from None
         if (size, crc) != (member.file_size, member.CRC):
             raise self.damaged(f"{member.filename} does not match its size or checksum")
