@@ -60,7 +60,8 @@ def test_torchrun_on_two_hosts(network):
         (host.home / "train.py").write_text(block("torchrun.md", "initialize_spmd").text)
         commands[host] = "sh", "-ec", script.replace("--node-rank 0", f"--node-rank {number}")
     out, _ = launch(commands, ENVIRON)
-    assert sorted(out.splitlines()) == [f"{rank} [0, 0, 0, 0]" for rank in range(4)]
+    # The ranks write unbuffered, so the words of their lines may mix.
+    assert sorted("".join(out.replace("[0, 0, 0, 0]", "x").split())) == list("0123xxxx")
 
 
 def test_the_kubernetes_manifest_with_namespaces_for_its_pods():
