@@ -4,7 +4,6 @@ A command that would run a whole suite, or install a package as root, is checked
 """
 
 import argparse
-import json
 import os
 import re
 import shlex
@@ -51,8 +50,8 @@ def test_the_readme_builds_this_wheel_and_tests_as_ci_does(clone, runtime_wheel)
     assert words(test) in map(str.split, (ROOT / ".ci/run").read_text().splitlines())
 
 
-def test_each_session_that_is_named_exists():
-    sessions = {entry["session"] for entry in json.loads(shell("ci/nox --list --json", ROOT))}
+def test_the_manual_names_each_session_and_no_other():
+    sessions = set(re.findall(r"^[*-] ([\w-]+) ->", shell("ci/nox --list", ROOT), re.MULTILINE))
     manual = "".join(page.read_text() for page in PAGES.values())
     assert set(re.findall(r"nox -s ([\w-]+)", manual)) == sessions
 
