@@ -21,10 +21,12 @@ T = TypeVar("T")
 Argument = str | Path
 
 #: Arguments: the name, then pairs of a source and the path that it covers. As process 1 this must
-#: reap orphans, which ignoring SIGCHLD does.
+#: reap orphans, which ignoring SIGCHLD does. Pids repeat between hosts, and LLVM's OpenMP aborts
+#: if it finds a file in /dev/shm that another process is writing under the same pid.
 _HOLD = """
 set -e
 hostname "$1"; shift
+mount -t tmpfs shm /dev/shm
 while [ $# -gt 0 ]; do mount --bind "$1" "$2"; shift 2; done
 echo ready
 exec env --ignore-signal=CHLD cat

@@ -21,6 +21,13 @@ def network():
         yield network
 
 
+def test_hosts_do_not_share_the_files_that_openmp_names_by_pid(network):
+    first, second = network.hosts
+    first.run("touch", "/dev/shm/mark")
+    assert "mark" in first.run("ls", "/dev/shm")
+    assert "mark" not in second.run("ls", "/dev/shm")
+
+
 def test_the_ranks_share_a_store(network):
     environ = {**client_environ(), **make_key(network), "GLOO_SOCKET_IFNAME": "eth0"}
     command = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--nproc-per-node=2"]
