@@ -11,7 +11,7 @@ from pathlib import Path
 #: Allocators keep some freed memory even after a trim, in pages that are partly in use.
 MEMORY_SLACK = 4 << 20
 _SET_CHILD_SUBREAPER = 36
-_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3
+_TRIM_THRESHOLD, _TOP_PAD, _MMAP_THRESHOLD = -1, -2, -3
 
 
 @dataclass(frozen=True)
@@ -31,8 +31,11 @@ def adopt_orphans() -> None:
 
 def unmap_what_is_freed() -> None:
     """glibc would keep tens of MiB for each thread. This way a late write also faults."""
-    for threshold in (_MMAP_THRESHOLD, _TRIM_THRESHOLD):
-        ctypes.CDLL(None).mallopt(threshold, 256 << 10)
+    mallopt = ctypes.CDLL(None).mallopt
+    mallopt(_MMAP_THRESHOLD, 256 << 10)
+    # malloc_trim leaves the free top of each thread's heap alone.
+    mallopt(_TRIM_THRESHOLD, 0)
+    mallopt(_TOP_PAD, 0)
 
 
 def give_back_memory() -> None:
