@@ -176,13 +176,16 @@ def memory() -> Iterator[Row]:
 def _segment_bytes(pid: int) -> int:
     """What the kernel says that the volume's segments hold."""
     paths = [f"/proc/{pid}/fd/{fd}" for fd in os.listdir(f"/proc/{pid}/fd")]
-    total = 0
+    sizes = {}
     for path in paths:
         try:
-            total += os.stat(path).st_blocks * 512 * ("ferrule-store" in os.readlink(path))
+            # By inode: a segment that is being handed to a client is open twice.
+            if "ferrule-store" in os.readlink(path):
+                status = os.stat(path)
+                sizes[status.st_ino] = status.st_blocks * 512
         except FileNotFoundError:
             continue
-    return total
+    return sum(sizes.values())
 
 
 def measure(case: Callable[[], Iterator[Row]]) -> list[Row]:

@@ -134,15 +134,17 @@ def resume():
 
 
 def segments_of(pid):
-    """The memory behind a process's open segments, in bytes."""
-    total = 0
+    """The memory behind a process's open segments, in bytes. One that is being handed to a client
+    is open twice."""
+    sizes = {}
     for fd in os.listdir(f"/proc/{pid}/fd"):
         try:
             if "ferrule-store" in os.readlink(f"/proc/{pid}/fd/{fd}"):
-                total += os.stat(f"/proc/{pid}/fd/{fd}").st_blocks * 512
+                status = os.stat(f"/proc/{pid}/fd/{fd}")
+                sizes[status.st_ino] = status.st_blocks * 512
         except FileNotFoundError:
             pass
-    return total
+    return sum(sizes.values())
 
 
 def mappings_of(pid):
