@@ -57,7 +57,8 @@ class Suite:
             }
             command: list[str | Path] = [env.executable, "-m", "pytest", self.tests, "-q"]
             command += ["-p", PLUGIN, "-p", "no:cacheprovider", f"--junitxml={junit}"]
-            command += ["--continue-on-collection-errors", *self.arguments]
+            # The end of the output is shown on a failure, and a list of skips would fill it.
+            command += ["-rfE", "--continue-on-collection-errors", *self.arguments]
             variables = {**env.variables(), **(mixed or {})}
             variables["FERRULE_MATRIX_ORDERS"] = json.dumps(orders)
             start, ending = time.monotonic(), ""
