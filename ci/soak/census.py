@@ -4,12 +4,18 @@ import ctypes
 import gc
 import os
 import re
+import sys
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
-#: Allocators keep some freed memory even after a trim, in pages that are partly in use.
-MEMORY_SLACK = 4 << 20
+#: Allocators keep some freed memory even after a trim, in pages that are partly in use: up to 4 MiB
+#: in a process with 16 heaps. So a small leak shows only in what is allocated.
+MEMORY_SLACK = 8 << 20
+#: For the caches of recent peers, which are bounded. Twenty minutes have some 13,000 plays, so one
+#: object or 160 bytes left by each is too much.
+MALLOC_SLACK, OBJECT_SLACK = 2 << 20, 10_000
 _SET_CHILD_SUBREAPER = 36
 _TRIM_THRESHOLD, _TOP_PAD, _MMAP_THRESHOLD = -1, -2, -3
 
@@ -21,6 +27,15 @@ class Usage:
     memory: int
     threads: Counter[str]
     descriptors: Counter[str]
+
+
+class Allocated(NamedTuple):
+    from_malloc: int
+    small_objects: int
+
+
+class _MallocInfo(ctypes.Structure):
+    _fields_ = (("counts", ctypes.c_int * 10),)
 
 
 def adopt_orphans() -> None:
@@ -38,9 +53,30 @@ def unmap_what_is_freed() -> None:
     mallopt(_TOP_PAD, 0)
 
 
-def give_back_memory() -> None:
+def give_back_memory() -> Allocated:
+    """Gives what this process still has in use."""
     gc.collect()
-    ctypes.CDLL(None).malloc_trim(0)
+    libc = ctypes.CDLL(None)
+    libc.malloc_trim(0)
+    libc.mallinfo.restype = _MallocInfo
+    _, _, _, _, mapped, _, _, in_heaps, _, _ = libc.mallinfo().counts
+    return Allocated(mapped + in_heaps, sys.getallocatedblocks())
+
+
+def gains(before: dict[str, Allocated], after: dict[str, Allocated]) -> dict[str, Allocated]:
+    return {
+        who: Allocated(*(now - then for now, then in zip(after[who], earlier, strict=True)))
+        for who, earlier in before.items()
+    }
+
+
+def kept(gained: dict[str, Allocated]) -> list[str]:
+    return [
+        f"{who} has {more.from_malloc >> 10} KiB more from malloc, and {more.small_objects} more "
+        "small objects"
+        for who, more in gained.items()
+        if more.from_malloc > MALLOC_SLACK or more.small_objects > OBJECT_SLACK
+    ]
 
 
 def _usage(folder: Path) -> Usage:

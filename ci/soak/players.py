@@ -27,8 +27,8 @@ class Echo(Actor):
         return os.getpid()
 
     @endpoint
-    def trim(self) -> None:
-        census.give_back_memory()
+    def trim(self) -> census.Allocated:
+        return census.give_back_memory()
 
     @endpoint
     def echo(self, tag: int, value: Words) -> Words:

@@ -22,6 +22,7 @@ _LANES = 3
 #: Longer than Ferrule keeps an idle connection or thread.
 _SETTLE = 13
 _Part = Lane | ProcFaults | LinkFaults
+_Count = tuple[dict[int, census.Usage], dict[str, census.Allocated]]
 
 
 def _say(text: str) -> None:
@@ -64,22 +65,24 @@ def _empty(stage: Stage, lanes: Sequence[Lane]) -> None:
     _count(stage)
 
 
-def _count(stage: Stage) -> dict[int, census.Usage]:
+def _count(stage: Stage) -> _Count:
     for proc in stage.steady:
         proc.player.rest.call_one(stage.steady_store.name).get(PATIENCE)
-    for proc in [*stage.steady, *stage.steady_store.volumes]:
-        proc.echo.trim.call_one().get(PATIENCE)
-    census.give_back_memory()
-    return census.take()
+    procs = [*stage.steady, *stage.steady_store.volumes]
+    allocated = {proc.name: proc.echo.trim.call_one().get(PATIENCE) for proc in procs}
+    allocated["the client"] = census.give_back_memory()
+    return census.take(), allocated
 
 
-def _leaks(stage: Stage, before: dict[int, census.Usage]) -> list[str]:
+def _leaks(stage: Stage, start: _Count) -> list[str]:
+    before, allocated_before = start
     names = {proc.pid: proc.name for proc in [*stage.steady, *stage.steady_store.volumes]}
     names[os.getpid()] = "the client"
     deadline = time.monotonic() + PATIENCE
     while True:
-        after = _count(stage)
-        found = census.leaks(before, after, names)
+        after, allocated = _count(stage)
+        gained = census.gains(allocated_before, allocated)
+        found = census.leaks(before, after, names) + census.kept(gained)
         for proc in stage.steady:
             if held := proc.player.registered.call_one().get(PATIENCE):
                 found.append(f"{proc.name} still has {held} buffers")
@@ -89,6 +92,8 @@ def _leaks(stage: Stage, before: dict[int, census.Usage]) -> list[str]:
             _say(f"before: {census.summary(before)}")
             _say(f"after:  {census.summary(after)}")
             _say(f"most growth: {census.growth(before, after, names)}")
+            malloc, objects = map(max, zip(*gained.values(), strict=True))
+            _say(f"most gained in use: {malloc >> 10} KiB from malloc; {objects} small objects")
             return found
         time.sleep(2)
 

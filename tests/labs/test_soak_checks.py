@@ -49,6 +49,18 @@ def test_the_census_finds_each_kind_of_leak():
         assert leak in found
 
 
+@pytest.mark.parametrize(("count", "size"), [(13_000, 8), (2_500, 1000), (1, 3 << 20)])
+def test_a_leak_too_small_for_resident_memory_shows_in_what_is_allocated(count, size):
+    def found():
+        return census.kept(census.gains(before, {"this": census.give_back_memory()}))
+
+    before = {"this": census.give_back_memory()}
+    leaked = [os.urandom(size) for _ in range(count)]
+    assert len(found()) == 1
+    del leaked
+    assert found() == []
+
+
 def test_memcheck_keeps_the_reports_with_our_module_on_a_stack():
     def error(obj):
         frame = f"<frame><obj>{obj}</obj><fn>copy</fn></frame>"
