@@ -1,5 +1,7 @@
 """Hosts that run `ferrule worker`, and the faults of a network."""
 
+import os
+import signal
 import time
 
 import lab_actors
@@ -72,6 +74,33 @@ def test_a_lost_host_fails_its_calls_in_ten_seconds_by_default(network):
         finally:
             host.mend()
         assert "rank 1 " in client.call(lab.status).partition("failed")[0]
+
+
+def error_of_the_call():
+    with pytest.raises(lab.SupervisionError) as raised:
+        lab.held.call.get(40)
+    return str(raised.value)
+
+
+def test_a_death_during_a_short_cut_still_fails_the_call(network):
+    """A socket with unread data ends with one reset, which TCP does not send again."""
+    with lab.client_of(network, {"FERRULE_HOST_TIMEOUT": "60"}) as client:
+        client.call(lab.start, "Static", WORKERS[:2])
+        host = network.hosts[1]
+        (pid,) = (pid for pid, argv in host.processes().items() if argv[-1] == "proc")
+        os.kill(pid, signal.SIGSTOP)
+        client.call(begin_long_call, 1)
+        # Long enough for the call to be acknowledged, so that it is not sent again either.
+        time.sleep(1)
+        host.cut()
+        try:
+            os.kill(pid, signal.SIGKILL)
+            wait_until(lambda: not procs_on(host), "the proc to end")
+            time.sleep(0.5)
+        finally:
+            host.mend()
+        assert "SIGKILL" in client.call(error_of_the_call)
+    lab.wait_until_clear(network)
 
 
 def test_a_vanished_client_is_noticed_by_every_host(network, client):

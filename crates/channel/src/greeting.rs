@@ -103,9 +103,12 @@ fn pass_on(proc: &str, socket: &OwnedFd, opening: &[u8]) -> io::Result<()> {
 
 pub(crate) fn tune_tcp(fd: &OwnedFd) -> io::Result<()> {
     sockopt::set_tcp_nodelay(fd, true)?;
-    // Heartbeats find a lost host. This only frees the sockets that its callers left behind.
+    // A killed peer's reset is sent once and may be lost, so an early probe draws another. Giving
+    // up takes as many as Linux allows: it is the heartbeats that find a lost host.
     sockopt::set_socket_keepalive(fd, true)?;
-    Ok(sockopt::set_tcp_keepidle(fd, Duration::from_secs(120))?)
+    sockopt::set_tcp_keepidle(fd, Duration::from_secs(5))?;
+    sockopt::set_tcp_keepintvl(fd, Duration::from_secs(10))?;
+    Ok(sockopt::set_tcp_keepcnt(fd, 127)?)
 }
 
 impl Greeting {
