@@ -159,3 +159,13 @@ def test_the_suite_runs_on_a_backend_of_ones_own(tmp_path):
         PYTEST_ADDOPTS="-v -k test_offsets_count_bytes",
     )
     assert "test_offsets_count_bytes[mine] PASSED" in printed
+
+
+def test_the_transfer_fuzzers_variables_get_through_to_it(tools):
+    (line,) = re.findall(
+        r"`(FERRULE_FUZZ_SECONDS.*?) ferrule-tools run", PAGES["soak.md"].read_text()
+    )
+    variables = dict(word.split("=") for word in words(line))
+    printed = tools("run", "env", cwd=ROOT, CFLAGS="-march=native", **variables).stdout
+    assert set(words(line)) <= set(printed.splitlines())
+    assert "-march=native" not in printed

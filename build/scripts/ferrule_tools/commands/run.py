@@ -43,7 +43,11 @@ def run(args: argparse.Namespace) -> int:
         lines = (f"{name}={value}" for name, value in variables.items())
         print(json.dumps(variables) if args.json else "\n".join(lines))
         return 0
-    kept = {name: os.environ[name] for name in ("HOME", "TERM", "TMPDIR") if name in os.environ}
+    kept = {
+        name: value
+        for name, value in os.environ.items()
+        if name in ("HOME", "TERM", "TMPDIR") or name.startswith("FERRULE_")
+    }
     try:
         status = subprocess.call(
             command, env=kept | variables, stdout=sys.stderr if args.json else None
