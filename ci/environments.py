@@ -10,7 +10,7 @@ from ci.bootstrap import ROOT
 from ferrule_tools.cache import digest, remove_tree
 from ferrule_tools.conda import conda_environment
 from ferrule_tools.config import read_toml
-from ferrule_tools.errors import ToolError
+from ferrule_tools.errors import without_traceback
 from ferrule_tools.progress import step
 from ferrule_tools.venvs import make_venv, uv
 
@@ -42,7 +42,5 @@ def make_environment(group: str, wheel: Path | None) -> Path:
 
 
 if __name__ == "__main__":
-    try:
+    with without_traceback():
         print(make_environment(sys.argv[1], Path(sys.argv[2]) if sys.argv[2:] else None))
-    except ToolError as error:
-        sys.exit(f"error: {error}")
