@@ -69,6 +69,19 @@ def tests(session: nox.Session) -> None:
         cargo(session, "test", "--locked", "--workspace")
 
 
+@nox.session
+def dev(session: nox.Session) -> None:
+    """Make .nox/dev, in which plain `pytest` tests the checkout's Python with no build."""
+    folder = Path(tool(session, "ci.editable", build(session), capture=True))
+    session.log(f"now run `. {folder.relative_to(ROOT)}/bin/activate`, and then `pytest`")
+
+
+@nox.session
+def projects(session: nox.Session) -> None:
+    """Build, release and audit real projects from PyPI. Arguments go to pytest."""
+    pytest(session, *(session.posargs or ["tests/projects"]))
+
+
 @nox.session(name="test-torch-matrix")
 def torch_matrix(session: nox.Session) -> None:
     """Run tests/runtime on one wheel, for each torch and Python."""

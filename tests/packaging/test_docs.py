@@ -163,7 +163,7 @@ def test_each_link_leads_somewhere(page):
 
 
 def test_the_readme_lists_every_page():
-    listed = set(re.findall(r"\(docs/([\w-]+\.md)", PAGES["README.md"].read_text()))
+    listed = set(re.findall(r"\((?:docs/)?([\w-]+\.md)", PAGES["README.md"].read_text()))
     assert listed == PAGES.keys() - {"README.md"}
 
 
