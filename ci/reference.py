@@ -9,7 +9,7 @@ from ferrule._settings import all_settings
 
 _MODULES = ("", ".actor", ".alloc", ".buffer", ".collective", ".store")
 # Classes that a program is given, and does not make.
-_GIVEN = {
+GIVEN = {
     "ActorMesh",
     "Context",
     "Endpoint",
@@ -76,7 +76,7 @@ def _members(name: str, cls: type, shown: set[object]) -> Iterator[tuple[str, ob
     """Leaves out what a base that has been `shown` already lists."""
     ours = [base for base in reversed(cls.__mro__) if base.__module__.startswith("ferrule")]
     members = {key: member for base in ours for key, member in vars(base).items()}
-    is_made = "__init__" in members and name not in _GIVEN and not issubclass(cls, Exception)
+    is_made = "__init__" in members and name not in GIVEN and not issubclass(cls, Exception)
     yield (_call(name, members["__init__"]) if is_made else name), cls
     for key, member in members.items():
         if key.startswith("_") or any(hasattr(base, key) for base in shown & set(ours)):
