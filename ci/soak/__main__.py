@@ -9,7 +9,7 @@ from contextlib import ExitStack
 from ci.labs import LabUnavailable
 from ci.labs.network import Host, Network
 from ci.labs.workers import make_key, start_workers
-from ci.soak import census
+from ci.soak import usage
 
 
 def _join_network(host: Host) -> None:
@@ -21,13 +21,13 @@ def _join_network(host: Host) -> None:
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m ci.soak")
-    parser.add_argument("--seconds", type=float, default=1200, help="of play; 1200 by default")
+    parser.add_argument("--seconds", type=float, default=1200, help="of load; 1200 by default")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--one-host", action="store_true", help="cut no link, and need no root")
     args = parser.parse_args()
     if not 0 < args.seconds < float("inf"):
         parser.error("--seconds must be above 0")
-    census.adopt_orphans()
+    usage.adopt_orphans()
     with ExitStack() as stack:
         hosts: list[Host] = []
         workers: list[str] = []

@@ -1,4 +1,4 @@
-"""Seeded faults. Each waits for a play with its victim to begin, so as to land in mid-work."""
+"""Seeded faults. Each waits for a scenario with its victim to begin, so as to land in mid-work."""
 
 import random
 import signal
@@ -7,20 +7,20 @@ from collections import Counter
 from contextlib import suppress
 
 from ci.labs.network import wait_until
-from ci.soak.stage import Proc, Stage, Store
-from ci.soak.values import PATIENCE, WrongValueError
+from ci.soak.cluster import Cluster, Proc, Store
+from ci.soak.values import HANG_TIMEOUT, WrongValueError
 from ferrule.actor import ActorError
 
 #: Seconds of silence after which a host, or a buffer's peer, counts as lost.
-SILENCE = 7
+HOST_TIMEOUT = 7
 #: TCP doubles its wait between retransmissions, so a cut can silence a link for twice as long.
-_SHORT = 1.5
+_SHORT_FAULT = 1.5
 
 
 class _Faults:
-    def __init__(self, stage: Stage, seed: int) -> None:
-        self.tally: Counter[str] = Counter()
-        self._stage = stage
+    def __init__(self, cluster: Cluster, seed: int) -> None:
+        self.counts: Counter[str] = Counter()
+        self._cluster = cluster
         self._rng = random.Random(f"{seed} {type(self).__name__}")
 
     def _aim_at(self, victim: Proc | Store) -> None:
@@ -31,84 +31,92 @@ class _Faults:
     def _kill(self, proc: Proc) -> None:
         proc.dead = True
         proc.signal(signal.SIGKILL)
-        proc.mesh.ended().get(PATIENCE)
+        proc.mesh.ended().get(HANG_TIMEOUT)
 
 
 class ProcFaults(_Faults):
-    """Of the first two hosts. `play` gives the seconds to rest, as a lane's does."""
+    """Of the first two hosts. `step` returns the seconds to sleep, as a driver's does."""
 
-    def __init__(self, stage: Stage, seed: int) -> None:
-        super().__init__(stage, seed)
-        self._deck: list[str] = []
+    def __init__(self, cluster: Cluster, seed: int) -> None:
+        super().__init__(cluster, seed)
+        self._queued: list[str] = []
 
-    def rehearse(self) -> None:
+    def warm_up(self) -> None:
         """A proc that meets a dead one asks that host's agent why, and keeps the link."""
-        stage = self._stage
+        cluster = self._cluster
         for host in range(2):
-            stage.replace_player(host)
-            self._kill(victim := stage.mortal[host])
-            for witness in stage.steady:
+            cluster.replace_worker(host)
+            self._kill(victim := cluster.disposable[host])
+            for caller in cluster.long_lived:
                 with suppress(ActorError):
-                    witness.player.converse.call_one(victim.echo, 0, 0, 1).get(PATIENCE)
+                    caller.worker.exchange.call_one(victim.echo, 0, 0, 1).get(HANG_TIMEOUT)
                     raise WrongValueError(f"{victim.name} answered after its death")
 
-    def play(self) -> float:
-        rng, stage = self._rng, self._stage
-        if not self._deck:
-            self._deck = ["player killed"] * 2 + ["volume killed", "player paused", "volume paused"]
-            rng.shuffle(self._deck)
-        fault, host, mortal_store = self._deck.pop(), rng.randrange(2), stage.mortal_store
-        assert mortal_store is not None
-        if fault == "player killed":
-            self._aim_at(stage.mortal[host])
-            self._kill(stage.mortal[host])
-            stage.replace_player(host)
+    def step(self) -> float:
+        rng, cluster = self._rng, self._cluster
+        if not self._queued:
+            self._queued = ["worker killed"] * 2 + [
+                "volume killed",
+                "worker paused",
+                "volume paused",
+            ]
+            rng.shuffle(self._queued)
+        fault, host, disposable_store = (
+            self._queued.pop(),
+            rng.randrange(2),
+            cluster.disposable_store,
+        )
+        assert disposable_store is not None
+        if fault == "worker killed":
+            self._aim_at(cluster.disposable[host])
+            self._kill(cluster.disposable[host])
+            cluster.replace_worker(host)
         elif fault == "volume killed":
-            self._aim_at(mortal_store)
-            mortal_store.dead = True
-            self._kill(mortal_store.volumes[host])
-            stage.replace_store()
-        elif fault == "player paused":
-            player = rng.choice([stage.steady[host], stage.mortal[host]])
-            self._pause(player, player)
+            self._aim_at(disposable_store)
+            disposable_store.dead = True
+            self._kill(disposable_store.volumes[host])
+            cluster.replace_store()
+        elif fault == "worker paused":
+            worker = rng.choice([cluster.long_lived[host], cluster.disposable[host]])
+            self._pause(worker, worker)
         else:
-            store = rng.choice([stage.steady_store, mortal_store])
+            store = rng.choice([cluster.long_lived_store, disposable_store])
             self._pause(store, store.volumes[host])
-        self.tally[fault] += 1
+        self.counts[fault] += 1
         return rng.uniform(0.5, 2)
 
-    def _pause(self, party: Proc | Store, proc: Proc) -> None:
-        self._aim_at(party)
+    def _pause(self, participant: Proc | Store, proc: Proc) -> None:
+        self._aim_at(participant)
         proc.signal(signal.SIGSTOP)
-        time.sleep(self._rng.uniform(0.05, _SHORT))
+        time.sleep(self._rng.uniform(0.05, _SHORT_FAULT))
         proc.signal(signal.SIGCONT)
 
 
 class LinkFaults(_Faults):
     """Short cuts of any host, and in every third turn one that loses the third host."""
 
-    def play(self) -> float:
-        if self.tally.total() % 3 == 0:
+    def step(self) -> float:
+        if self.counts.total() % 3 == 0:
             self._lose_host()
-            self.tally["host lost"] += 1
+            self.counts["host lost"] += 1
         else:
             number = self._rng.randrange(3)
-            host = self._stage.hosts[number]
-            self._aim_at(self._stage.mortal.get(number, self._stage.steady_store))
+            host = self._cluster.hosts[number]
+            self._aim_at(self._cluster.disposable.get(number, self._cluster.long_lived_store))
             host.cut()
-            time.sleep(self._rng.uniform(0.05, _SHORT))
+            time.sleep(self._rng.uniform(0.05, _SHORT_FAULT))
             host.mend()
-            self.tally["link cut briefly"] += 1
+            self.counts["link cut briefly"] += 1
         # Two short cuts in a row must not add up to a long one.
-        return self._rng.uniform(2 * _SHORT, 4 * _SHORT)
+        return self._rng.uniform(2 * _SHORT_FAULT, 4 * _SHORT_FAULT)
 
     def _lose_host(self) -> None:
-        host, proc = self._stage.hosts[2], self._stage.mortal[2]
+        host, proc = self._cluster.hosts[2], self._cluster.disposable[2]
         self._aim_at(proc)
         host.cut()
-        # No error can come of the cut before `SILENCE` has passed.
+        # No error can come of the cut before `HOST_TIMEOUT` has passed.
         proc.dead = True
-        proc.mesh.ended().get(PATIENCE)
-        wait_until(lambda: proc.pid not in host.processes(), f"{proc.name} to end", PATIENCE)
+        proc.mesh.ended().get(HANG_TIMEOUT)
+        wait_until(lambda: proc.pid not in host.processes(), f"{proc.name} to end", HANG_TIMEOUT)
         host.mend()
-        self._stage.replace_player(2)
+        self._cluster.replace_worker(2)

@@ -1,4 +1,4 @@
-"""One soak: a rehearsal, a count at rest, the long round, and another count."""
+"""One soak: a warm-up, a measurement at rest, the long round, and another measurement."""
 
 import os
 import sys
@@ -11,129 +11,135 @@ from collections.abc import Sequence
 import ferrule
 import ferrule.actor
 from ci.labs.network import Host
-from ci.soak import census
-from ci.soak.faults import SILENCE, LinkFaults, ProcFaults
-from ci.soak.plays import Lane
-from ci.soak.stage import Stage
-from ci.soak.values import PATIENCE
+from ci.soak import usage
+from ci.soak.cluster import Cluster
+from ci.soak.faults import HOST_TIMEOUT, LinkFaults, ProcFaults
+from ci.soak.scenarios import Driver
+from ci.soak.values import HANG_TIMEOUT
 from ferrule import store
 
-_LANES = 3
+_DRIVERS = 3
 #: Longer than Ferrule keeps an idle connection or thread.
-_SETTLE = 13
-_Part = Lane | ProcFaults | LinkFaults
-_Count = tuple[dict[int, census.Usage], dict[str, census.Allocated]]
+_IDLE_SECONDS = 13
+_Part = Driver | ProcFaults | LinkFaults
+_Measurement = tuple[dict[int, usage.Usage], dict[str, usage.Allocated]]
 
 
-def _say(text: str) -> None:
+def _log(text: str) -> None:
     print(f"soak: {text}", file=sys.stderr, flush=True)
 
 
-def _round(stage: Stage, parts: Sequence[_Part], seconds: float) -> list[str]:
+def _round(cluster: Cluster, parts: Sequence[_Part], seconds: float) -> list[str]:
     """Gives the failures. The first one ends the round."""
     stop, failures = threading.Event(), []
 
     def repeat(part: _Part) -> None:
         try:
-            while not stop.wait(part.play()):
+            while not stop.wait(part.step()):
                 pass
         except BaseException:
             failures.append(traceback.format_exc())
             stop.set()
 
-    stage.add_mortals()
+    cluster.add_disposables()
     threads = [threading.Thread(target=repeat, args=[part], daemon=True) for part in parts]
     for thread in threads:
         thread.start()
     stop.wait(seconds)
     stop.set()
     for thread in threads:
-        thread.join(5 * PATIENCE)
+        thread.join(5 * HANG_TIMEOUT)
         if thread.is_alive():
             stack = traceback.format_stack(sys._current_frames()[thread.ident or 0])
             failures.append("A thread hangs at:\n" + "".join(stack))
     if not failures:
-        stage.remove_mortals()
+        cluster.remove_disposables()
     return failures
 
 
-def _empty(stage: Stage, lanes: Sequence[Lane]) -> None:
-    name = stage.steady_store.name
-    store.delete_batch(store.keys(store_name=name).get(PATIENCE), store_name=name).get(PATIENCE)
-    for lane in lanes:
-        lane.forget_keys()
-    _count(stage)
+def _empty(cluster: Cluster, drivers: Sequence[Driver]) -> None:
+    name = cluster.long_lived_store.name
+    store.delete_batch(store.keys(store_name=name).get(HANG_TIMEOUT), store_name=name).get(
+        HANG_TIMEOUT
+    )
+    for driver in drivers:
+        driver.forget_keys()
+    _measure(cluster)
 
 
-def _count(stage: Stage) -> _Count:
-    for proc in stage.steady:
-        proc.player.rest.call_one(stage.steady_store.name).get(PATIENCE)
-    procs = [*stage.steady, *stage.steady_store.volumes]
-    allocated = {proc.name: proc.echo.trim.call_one().get(PATIENCE) for proc in procs}
-    allocated["the client"] = census.give_back_memory()
-    return census.take(), allocated
+def _measure(cluster: Cluster) -> _Measurement:
+    for proc in cluster.long_lived:
+        proc.worker.rest.call_one(cluster.long_lived_store.name).get(HANG_TIMEOUT)
+    procs = [*cluster.long_lived, *cluster.long_lived_store.volumes]
+    allocated = {proc.name: proc.echo.trim.call_one().get(HANG_TIMEOUT) for proc in procs}
+    allocated["the client"] = usage.give_back_memory()
+    return usage.take(), allocated
 
 
-def _leaks(stage: Stage, start: _Count) -> list[str]:
+def _leaks(cluster: Cluster, start: _Measurement) -> list[str]:
     before, allocated_before = start
-    names = {proc.pid: proc.name for proc in [*stage.steady, *stage.steady_store.volumes]}
+    names = {
+        proc.pid: proc.name for proc in [*cluster.long_lived, *cluster.long_lived_store.volumes]
+    }
     names[os.getpid()] = "the client"
-    deadline = time.monotonic() + PATIENCE
+    deadline = time.monotonic() + HANG_TIMEOUT
     while True:
-        after, allocated = _count(stage)
-        gained = census.gains(allocated_before, allocated)
-        found = census.leaks(before, after, names) + census.kept(gained)
-        for proc in stage.steady:
-            if held := proc.player.registered.call_one().get(PATIENCE):
+        after, allocated = _measure(cluster)
+        gained = usage.gains(allocated_before, allocated)
+        found = usage.leaks(before, after, names) + usage.kept(gained)
+        for proc in cluster.long_lived:
+            if held := proc.worker.registered.call_one().get(HANG_TIMEOUT):
                 found.append(f"{proc.name} still has {held} buffers")
-        if held := store.stats(stage.steady_store.name).get(PATIENCE)["bytes_stored"]:
+        if held := store.stats(cluster.long_lived_store.name).get(HANG_TIMEOUT)["bytes_stored"]:
             found.append(f"the store has no key, but holds {held} bytes")
         if not found or time.monotonic() > deadline:
-            _say(f"before: {census.summary(before)}")
-            _say(f"after:  {census.summary(after)}")
-            _say(f"most growth: {census.growth(before, after, names)}")
+            _log(f"before: {usage.summary(before)}")
+            _log(f"after:  {usage.summary(after)}")
+            _log(f"most growth: {usage.growth(before, after, names)}")
             malloc, objects = map(max, zip(*gained.values(), strict=True))
-            _say(f"most gained in use: {malloc >> 10} KiB from malloc; {objects} small objects")
+            _log(f"most gained in use: {malloc >> 10} KiB from malloc; {objects} small objects")
             return found
         time.sleep(2)
 
 
 def _orphans(before: set[int]) -> list[str]:
-    deadline = time.monotonic() + PATIENCE
-    while (left := (now := census.take()).keys() - before) and time.monotonic() < deadline:
+    deadline = time.monotonic() + HANG_TIMEOUT
+    while (left := (now := usage.take()).keys() - before) and time.monotonic() < deadline:
         time.sleep(0.2)
     return [f"{now[pid].command} (pid {pid}) outlives its job" for pid in left]
 
 
-def soak(hosts: Sequence[Host], workers: Sequence[str], seconds: float, seed: int) -> list[str]:
+def soak(hosts: Sequence[Host], addresses: Sequence[str], seconds: float, seed: int) -> list[str]:
     """Gives the failures."""
-    ferrule.configure(host_timeout=SILENCE, tcp_peer_timeout=SILENCE, store_pool_seconds=2)
-    # Deaths are the soak's own doing, and each call that one fails is judged.
+    ferrule.configure(
+        host_timeout=HOST_TIMEOUT, tcp_peer_timeout=HOST_TIMEOUT, store_pool_seconds=2
+    )
+    # Deaths are the soak's own doing, and each call that one fails is checked.
     ferrule.actor.unhandled_fault_hook = lambda failure: None
-    census.unmap_what_is_freed()
-    outset = set(census.take())
-    stage = Stage(hosts, workers)
-    lanes = [Lane(stage, number, seed) for number in range(_LANES)]
-    proc_faults = ProcFaults(stage, seed)
-    parts: list[_Part] = [*lanes, proc_faults]
+    usage.unmap_what_is_freed()
+    initial_pids = set(usage.take())
+    cluster = Cluster(hosts, addresses)
+    drivers = [Driver(cluster, number, seed) for number in range(_DRIVERS)]
+    proc_faults = ProcFaults(cluster, seed)
+    parts: list[_Part] = [*drivers, proc_faults]
 
-    _say("rehearsing")
-    lanes[0].rehearse()
-    proc_faults.rehearse()
-    if failures := _round(stage, parts, 3):
+    _log("warming up")
+    drivers[0].warm_up()
+    proc_faults.warm_up()
+    if failures := _round(cluster, parts, 3):
         return failures
-    _empty(stage, lanes)
-    time.sleep(_SETTLE)
-    before = _count(stage)
+    _empty(cluster, drivers)
+    time.sleep(_IDLE_SECONDS)
+    before = _measure(cluster)
 
-    _say(f"playing for {seconds:g} s with seed {seed}")
-    parts += [LinkFaults(stage, seed)] if hosts else []
-    failures = _round(stage, parts, seconds)
-    tally = sum((part.tally for part in parts), Counter[str]())
-    _say("; ".join(f"{what} {times}" for what, times in sorted(tally.items())))
+    _log(f"running for {seconds:g} s with seed {seed}")
+    parts += [LinkFaults(cluster, seed)] if hosts else []
+    failures = _round(cluster, parts, seconds)
+    counts = sum((part.counts for part in parts), Counter[str]())
+    _log("; ".join(f"{what} {times}" for what, times in sorted(counts.items())))
     if failures:
         return failures
-    _empty(stage, lanes)
-    failures = _leaks(stage, before)
-    stage.close()
-    return failures + _orphans(outset)
+    _empty(cluster, drivers)
+    failures = _leaks(cluster, before)
+    cluster.close()
+    return failures + _orphans(initial_pids)

@@ -5,11 +5,11 @@ from numpy.typing import NDArray
 
 Words = NDArray[np.uint32]
 #: Seconds after which a wait is a hang. No fault lasts a quarter as long.
-PATIENCE = 45.0
+HANG_TIMEOUT = 45.0
 
 
 class WrongValueError(Exception):
-    """No fault excuses this."""
+    """A value differs from what was sent. No injected fault may cause this."""
 
 
 def words(tag: int, count: int) -> Words:

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from ci.memcheck.__main__ import reports
-from ci.soak import census
+from ci.soak import usage
 from ci.soak.values import Quarantine, WrongValueError, check, words
 
 
@@ -31,17 +31,17 @@ def test_a_late_write_shows_in_quarantine():
         quarantine.release()
 
 
-def test_the_census_finds_each_kind_of_leak():
-    before, release = census.take(), threading.Event()
-    assert census.leaks(before, census.take(), {}) == []
+def test_the_usage_check_finds_each_kind_of_leak():
+    before, release = usage.take(), threading.Event()
+    assert usage.leaks(before, usage.take(), {}) == []
     thread = threading.Thread(target=release.wait)
     thread.start()
     with (
         subprocess.Popen([sys.executable, "-c", "input()"], stdin=subprocess.PIPE) as child,
-        mmap.mmap(-1, 2 * census.MEMORY_SLACK) as memory,
+        mmap.mmap(-1, 2 * usage.MEMORY_SLACK) as memory,
     ):
         memory.write(bytes(len(memory)))
-        found = "\n".join(census.leaks(before, census.take(), {os.getpid(): "this"}))
+        found = "\n".join(usage.leaks(before, usage.take(), {os.getpid(): "this"}))
         child.communicate(b"\n")
     release.set()
     thread.join()
@@ -52,9 +52,9 @@ def test_the_census_finds_each_kind_of_leak():
 @pytest.mark.parametrize(("count", "size"), [(13_000, 8), (2_500, 1000), (1, 3 << 20)])
 def test_a_leak_too_small_for_resident_memory_shows_in_what_is_allocated(count, size):
     def found():
-        return census.kept(census.gains(before, {"this": census.give_back_memory()}))
+        return usage.kept(usage.gains(before, {"this": usage.give_back_memory()}))
 
-    before = {"this": census.give_back_memory()}
+    before = {"this": usage.give_back_memory()}
     leaked = [os.urandom(size) for _ in range(count)]
     assert len(found()) == 1
     del leaked

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from ci.soak import census, stored
-from ci.soak.values import PATIENCE, Quarantine, Words, WrongValueError, check, words
+from ci.soak import stored, usage
+from ci.soak.values import HANG_TIMEOUT, Quarantine, Words, WrongValueError, check, words
 from ferrule import buffer, store
 from ferrule.actor import Actor, endpoint
 from ferrule.buffer import BufferDroppedError, RDMAAction, RDMABuffer, TransferTimeoutError
@@ -16,10 +16,10 @@ _MARGIN = 16
 
 
 class Echo(Actor):
-    """It calls nobody, so players can call one another's with no deadlock."""
+    """It calls nobody, so workers can call one another's with no deadlock."""
 
     def __init__(self) -> None:
-        census.unmap_what_is_freed()
+        usage.unmap_what_is_freed()
         self._counted: dict[int, list[int]] = {}
 
     @endpoint
@@ -27,8 +27,8 @@ class Echo(Actor):
         return os.getpid()
 
     @endpoint
-    def trim(self) -> census.Allocated:
-        return census.give_back_memory()
+    def trim(self) -> usage.Allocated:
+        return usage.give_back_memory()
 
     @endpoint
     def echo(self, tag: int, value: Words) -> Words:
@@ -36,53 +36,53 @@ class Echo(Actor):
         return words(tag + 1, len(value))
 
     @endpoint
-    def count(self, lane: int, tag: int) -> None:
-        self._counted.setdefault(lane, []).append(tag)
+    def count(self, driver: int, tag: int) -> None:
+        self._counted.setdefault(driver, []).append(tag)
 
     @endpoint
-    def counted(self, lane: int) -> list[int]:
-        return self._counted.pop(lane, [])
+    def counted(self, driver: int) -> list[int]:
+        return self._counted.pop(driver, [])
 
 
-def converse(echo: Any, lane: int, tag: int, count: int) -> None:
+def exchange(echo: Any, driver: int, tag: int, count: int) -> None:
     """Messages must arrive whole, once each, and in order."""
     sent = list(range(tag, tag + 20))
     for number in sent:
-        echo.count.broadcast(lane, number)
-    reply, counted = echo.echo.call_one(tag, words(tag, count)), echo.counted.call_one(lane)
-    check("a result", reply.get(PATIENCE), words(tag + 1, count))
+        echo.count.broadcast(driver, number)
+    reply, counted = echo.echo.call_one(tag, words(tag, count)), echo.counted.call_one(driver)
+    check("a result", reply.get(HANG_TIMEOUT), words(tag + 1, count))
     # A sender that was killed may have left some of its own.
-    if (seen := [number for number in counted.get(PATIENCE) if number in sent]) != sent:
+    if (seen := [number for number in counted.get(HANG_TIMEOUT) if number in sent]) != sent:
         raise WrongValueError(f"messages {sent} arrived as {seen}")
 
 
-class Player(Actor):
+class Worker(Actor):
     def __init__(self) -> None:
         self._offers: dict[int, tuple[RDMABuffer, Words]] = {}
         self._quarantine = Quarantine()
 
     @endpoint
-    def converse(self, echo: Any, lane: int, tag: int, count: int) -> None:
-        converse(echo, lane, tag, count)
+    def exchange(self, echo: Any, driver: int, tag: int, count: int) -> None:
+        exchange(echo, driver, tag, count)
 
     @endpoint
-    def offer(self, lane: int, tag: int, count: int, backend: str | None) -> RDMABuffer:
-        self._retire(lane, None)
+    def offer(self, driver: int, tag: int, count: int, backend: str | None) -> RDMABuffer:
+        self._retire(driver, None)
         memory = np.zeros(count + 2 * _MARGIN, np.uint32)
         memory[_MARGIN:-_MARGIN] = words(tag, count)
-        self._offers[lane] = RDMABuffer(memory[_MARGIN:-_MARGIN], backend), memory
-        return self._offers[lane][0]
+        self._offers[driver] = RDMABuffer(memory[_MARGIN:-_MARGIN], backend), memory
+        return self._offers[driver][0]
 
     @endpoint
-    def retire(self, lane: int, tag: int | None) -> None:
-        """Drops the lane's buffer, which must hold `tag` if that is known."""
-        self._retire(lane, tag)
+    def retire(self, driver: int, tag: int | None) -> None:
+        """Drops the driver's buffer, which must hold `tag` if that is known."""
+        self._retire(driver, tag)
 
-    def _retire(self, lane: int, tag: int | None) -> None:
-        if lane not in self._offers:
+    def _retire(self, driver: int, tag: int | None) -> None:
+        if driver not in self._offers:
             return
-        handle, memory = self._offers.pop(lane)
-        handle.drop(PATIENCE).get()
+        handle, memory = self._offers.pop(driver)
+        handle.drop(HANG_TIMEOUT).get()
         inner = memory[_MARGIN:-_MARGIN]
         if tag is not None:
             check("a buffer that was written", inner, words(tag, len(inner)))
@@ -110,7 +110,7 @@ class Player(Actor):
             action.submit(timeout).get()
             check(f"a read ({way}, over {action.backends})", memory, expected)
         except TransferTimeoutError:
-            if timeout == PATIENCE:
+            if timeout == HANG_TIMEOUT:
                 raise
             return "timeout"
         finally:
@@ -123,7 +123,7 @@ class Player(Actor):
         try:
             handle.write_from(words(tag, handle.size() // 4), timeout=timeout).get()
         except TransferTimeoutError:
-            if timeout == PATIENCE:
+            if timeout == HANG_TIMEOUT:
                 raise
             return False
         except BufferDroppedError:
@@ -134,7 +134,7 @@ class Player(Actor):
 
     @endpoint
     def drop(self, handle: RDMABuffer) -> None:
-        handle.drop(PATIENCE).get()
+        handle.drop(HANG_TIMEOUT).get()
         try:
             handle.read_into(bytearray(4)).get()
         except BufferDroppedError:
@@ -152,10 +152,10 @@ class Player(Actor):
     @endpoint
     def rest(self, store_name: str) -> None:
         """Lets go of everything. Any call tells this proc which of a store's memory is gone."""
-        for lane in list(self._offers):
-            self._retire(lane, None)
+        for driver in list(self._offers):
+            self._retire(driver, None)
         self._quarantine.release()
-        store.keys(store_name=store_name).get(PATIENCE)
+        store.keys(store_name=store_name).get(HANG_TIMEOUT)
 
     @endpoint
     def registered(self) -> int:

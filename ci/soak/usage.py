@@ -13,8 +13,8 @@ from typing import NamedTuple
 #: Allocators keep some freed memory even after a trim, in pages that are partly in use: up to 4 MiB
 #: in a process with 16 heaps. So a small leak shows only in what is allocated.
 MEMORY_SLACK = 8 << 20
-#: For the caches of recent peers, which are bounded. Twenty minutes have some 13,000 plays, so one
-#: object or 160 bytes left by each is too much.
+#: For the caches of recent peers, which are bounded. Twenty minutes have some 13,000 scenarios,
+#: so one object or 160 bytes left by each is too much.
 MALLOC_SLACK, OBJECT_SLACK = 2 << 20, 10_000
 _SET_CHILD_SUBREAPER = 36
 _TRIM_THRESHOLD, _TOP_PAD, _MMAP_THRESHOLD = -1, -2, -3
@@ -137,9 +137,9 @@ def leaks(before: dict[int, Usage], after: dict[int, Usage], names: dict[int, st
 def summary(usages: dict[int, Usage]) -> str:
     every = usages.values()
     return (
-        f"{len(every)} processes, {sum(usage.memory for usage in every) / 2**20:.1f} MiB, "
-        f"{sum(usage.threads.total() for usage in every)} threads, "
-        f"{sum(usage.descriptors.total() for usage in every)} descriptors"
+        f"{len(every)} processes, {sum(each.memory for each in every) / 2**20:.1f} MiB, "
+        f"{sum(each.threads.total() for each in every)} threads, "
+        f"{sum(each.descriptors.total() for each in every)} descriptors"
     )
 
 
