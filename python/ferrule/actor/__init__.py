@@ -1,6 +1,15 @@
 """Meshes of processes, and of the actors that live in them."""
 
+from ferrule._errors import (
+    ActorError,
+    ActorStartError,
+    MessageTooLargeError,
+    SendQueueFullError,
+    SerializationError,
+    SupervisionError,
+)
 from ferrule._future import Future
+from ferrule._shape import Extent, Point, ValueMesh
 from ferrule.actor._actor import Actor, concurrent_endpoint, endpoint
 from ferrule.actor._actor_mesh import ActorMesh
 from ferrule.actor._attach import attach_to_workers
@@ -14,19 +23,10 @@ from ferrule.actor._context import (
 from ferrule.actor._controllers import find_controller, get_or_spawn_controller
 from ferrule.actor._distributed import setup_torch_elastic_env, setup_torch_elastic_env_async
 from ferrule.actor._endpoint import Accumulator, Endpoint, send
-from ferrule.actor._errors import (
-    ActorError,
-    ActorStartError,
-    MessageTooLargeError,
-    SendQueueFullError,
-    SerializationError,
-    SupervisionError,
-)
 from ferrule.actor._host_mesh import HostMesh, shutdown_context, this_host
 from ferrule.actor._ports import Channel, Port
 from ferrule.actor._proc_mesh import ProcMesh, this_proc
 from ferrule.actor._receiver import PortReceiver
-from ferrule.actor._shape import Extent, Point, ValueMesh
 from ferrule.actor._status import ActorStatus, ProcStatus
 from ferrule.actor._supervision import MeshFailure, unhandled_fault_hook
 

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+from ferrule._shape import Mesh
 from ferrule.actor._endpoint import Endpoint
 from ferrule.actor._job import in_thread
 from ferrule.actor._link import link_to
 from ferrule.actor._replies import gather
-from ferrule.actor._shape import Mesh
 from ferrule.actor._stopping import PING, stop_actors
 
 TYPE_CHECKING = False
@@ -17,9 +17,9 @@ if TYPE_CHECKING:
     from typing_extensions import Self
 
     from ferrule._future import Future
+    from ferrule._shape import Extent
     from ferrule.actor._job import Address
     from ferrule.actor._link import Link
-    from ferrule.actor._shape import Extent
 
 
 def inbox_of(mesh_id: str, rank: int) -> str:

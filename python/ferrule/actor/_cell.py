@@ -9,10 +9,10 @@ from itertools import count
 from time import monotonic
 from types import CoroutineType
 
+from ferrule._errors import SerializationError, SupervisionError
 from ferrule._future import Future
 from ferrule.actor._actor import endpoints_of, is_async
 from ferrule.actor._context import NOWHERE, handling
-from ferrule.actor._errors import SerializationError, SupervisionError
 from ferrule.actor._job import job, start_thread
 from ferrule.actor._link import link_to
 from ferrule.actor._pickling import pack
@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from typing import Any
 
     from ferrule._native.channel import Conn
+    from ferrule._shape import Extent, Point
     from ferrule.actor._actor_mesh import ActorMesh
     from ferrule.actor._async_cell import Server
     from ferrule.actor._control import Proc
@@ -35,7 +36,6 @@ if TYPE_CHECKING:
     from ferrule.actor._proc_mesh import ProcMesh
     from ferrule.actor._raised import Raised
     from ferrule.actor._receiver import PortReceiver
-    from ferrule.actor._shape import Extent, Point
 
 #: A head names its sender, so the plans that are kept are in proportion to the senders that live.
 _PLANS, _PLANS_PER_SENDER = 128, 16

@@ -9,7 +9,7 @@ from _thread import RLock
 from functools import cache, lru_cache
 from weakref import WeakKeyDictionary, WeakSet, WeakValueDictionary
 
-from ferrule.actor._errors import SerializationError
+from ferrule._errors import SerializationError
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

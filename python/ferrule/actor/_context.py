@@ -5,7 +5,7 @@ from __future__ import annotations
 from _contextvars import ContextVar
 
 from ferrule._errors import FerruleValueError
-from ferrule.actor._shape import Extent, Point
+from ferrule._shape import Extent, Point
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

@@ -7,6 +7,7 @@ import sys
 from _thread import get_ident
 
 from ferrule._future import Future
+from ferrule._shape import Point
 from ferrule.actor._actor import Actor, endpoint
 from ferrule.actor._actor_mesh import ActorMesh, inbox_of
 from ferrule.actor._cell import Cell
@@ -15,7 +16,6 @@ from ferrule.actor._job import new_id
 from ferrule.actor._link import STOPPED, agent_of, link_to
 from ferrule.actor._ports import ResponsePort
 from ferrule.actor._raised import capture
-from ferrule.actor._shape import Point
 from ferrule.actor._status import describe_proc
 from ferrule.actor._stopping import settle
 from ferrule.actor._supervision import supervise_actor

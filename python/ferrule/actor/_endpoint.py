@@ -9,12 +9,12 @@ from ferrule._errors import FerruleTypeError, FerruleValueError
 from ferrule._future import Future
 from ferrule._hints import Generic, ParamSpec, TypeVar
 from ferrule._native.channel import send_all
+from ferrule._shape import ValueMesh
 from ferrule.actor._job import job
 from ferrule.actor._link import make_head
 from ferrule.actor._pickling import pack, size_of
 from ferrule.actor._replies import MeshReply, Reply
 from ferrule.actor._room import make_room, queue_limit
-from ferrule.actor._shape import ValueMesh
 from ferrule.actor._supervision import report_lost_broadcast
 
 TYPE_CHECKING = False

@@ -7,6 +7,7 @@ import sys
 from itertools import count
 
 from ferrule._errors import FerruleTypeError, FerruleValueError
+from ferrule._shape import Extent, Mesh
 from ferrule.actor._context import NOWHERE, current_cell
 from ferrule.actor._job import Address, Gate, Job, in_thread, job, new_id
 from ferrule.actor._link import link_to
@@ -14,7 +15,6 @@ from ferrule.actor._pickling import Packed, pack
 from ferrule.actor._proc_mesh import ProcMesh
 from ferrule.actor._replies import gather
 from ferrule.actor._settings import LOG_TAIL
-from ferrule.actor._shape import Extent, Mesh
 from ferrule.actor._stopping import PING, grace_period
 from ferrule.actor._supervision import supervise_proc
 

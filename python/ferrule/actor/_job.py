@@ -5,15 +5,16 @@ from __future__ import annotations
 import atexit
 import os
 import sys
-from _contextvars import Context
 from _thread import RLock, get_ident
 from itertools import count
 
 from ferrule._errors import FerruleValueError
 from ferrule._future import Future
 from ferrule._native import channel
+from ferrule._shape import Point
+from ferrule._threads import in_thread as in_thread
+from ferrule._threads import start_thread as start_thread
 from ferrule.actor._context import NOWHERE
-from ferrule.actor._shape import Point
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -74,35 +75,6 @@ def _arrive(id: str, node: str, site: str, agent: Any, route: Route | None) -> A
     if route:
         job().routes.setdefault(site, route)
     return Address(id, node, site, agent)
-
-
-def start_thread(name: str, target: Callable[[], object]) -> None:
-    import threading
-
-    # Free-threaded Pythons give a thread its starter's context, and with it that one's actor.
-    threading.Thread(
-        target=Context().run, args=[target], name=f"ferrule-{name}", daemon=True
-    ).start()
-
-
-def in_thread(name: str, work: Callable[[], T]) -> Future[T]:
-    """Runs a short sequence of blocking calls without blocking the caller."""
-    future: Future[T] = Future()
-
-    def run() -> None:
-        try:
-            result = work()
-        except Exception as error:
-            future._fail(error)
-        else:
-            future._resolve(result)
-
-    try:
-        start_thread(name, run)
-    except RuntimeError:
-        # Python 3.12 starts no thread once it has begun to exit.
-        run()
-    return future
 
 
 class Job:

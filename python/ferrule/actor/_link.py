@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from _pickle import dumps
 
+from ferrule._errors import SupervisionError
 from ferrule._future import Future, resolved
 from ferrule._native.channel import BYE
-from ferrule.actor._errors import SupervisionError, with_output
+from ferrule._text import with_output
 from ferrule.actor._job import Address, Job, job
 from ferrule.actor._pickling import pack
 from ferrule.actor._replies import Reply

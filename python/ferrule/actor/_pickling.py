@@ -11,9 +11,9 @@ from _pickle import PickleBuffer, Pickler, loads
 from io import BytesIO
 from types import CodeType, FunctionType, ModuleType
 
+from ferrule._errors import MessageTooLargeError, SerializationError
 from ferrule._native import tensor as bridge
 from ferrule._native.channel import dump_plain
-from ferrule.actor._errors import MessageTooLargeError, SerializationError
 from ferrule.actor._settings import MAX_MESSAGE_SIZE
 
 TYPE_CHECKING = False

@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-from ferrule._errors import FerruleTypeError, FerruleValueError
+from ferrule._errors import FerruleTypeError, FerruleValueError, SupervisionError
 from ferrule._hints import TypeVar
 from ferrule._native.channel import send_all
+from ferrule._shape import Mesh
 from ferrule.actor._actor import Actor, endpoints_of
 from ferrule.actor._actor_mesh import ActorMesh, inbox_of
 from ferrule.actor._context import NOWHERE, current_cell
-from ferrule.actor._errors import SupervisionError
 from ferrule.actor._job import in_thread, job, new_id
 from ferrule.actor._link import UNLIMITED, agent_of, link_to, make_head
 from ferrule.actor._pickling import Packed, pack
 from ferrule.actor._replies import gather
-from ferrule.actor._shape import Mesh
 from ferrule.actor._status import ACTIVITY_TIMEOUT, MeshStatus, ProcStatus, interpret
 from ferrule.actor._stopping import flush_messages, grace_period, settle
 from ferrule.actor._supervision import supervise_actor
@@ -26,10 +25,10 @@ if TYPE_CHECKING:
     from typing_extensions import Self
 
     from ferrule._future import Future
+    from ferrule._shape import Extent
     from ferrule.actor._host_mesh import HostMesh
     from ferrule.actor._job import Address
     from ferrule.actor._link import Link
-    from ferrule.actor._shape import Extent
 
 A = TypeVar("A", bound=Actor)
 

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from _pickle import loads
 
-from ferrule.actor._errors import ActorError, ActorStartError, rebuild, with_output
+from ferrule._errors import ActorError, ActorStartError, rebuild_exception
+from ferrule._text import with_output
 from ferrule.actor._pickling import dumps_whole, pack
 from ferrule.actor._settings import MAX_MESSAGE_SIZE
 
@@ -24,7 +25,7 @@ class _Parts:
         self.error = error
 
     def __reduce__(self) -> tuple[object, ...]:
-        return rebuild, (type(self.error), self.error.args, self.error.__dict__)
+        return rebuild_exception, (type(self.error), self.error.args, self.error.__dict__)
 
 
 def _pickled(error: BaseException) -> bytes | None:

@@ -6,10 +6,9 @@ from _pickle import loads
 from _thread import RLock, allocate_lock
 from time import monotonic
 
-from ferrule._errors import FerruleTypeError, FerruleValueError
+from ferrule._errors import FerruleTypeError, FerruleValueError, SerializationError
 from ferrule._future import Future
 from ferrule._hints import Generic, TypeVar
-from ferrule.actor._errors import SerializationError
 from ferrule.actor._job import job, new_id, start_thread
 
 TYPE_CHECKING = False

@@ -6,11 +6,10 @@ from _pickle import loads
 from itertools import count
 from time import monotonic
 
-from ferrule._errors import FerruleTimeoutError, FerruleValueError
+from ferrule._errors import FerruleTimeoutError, FerruleValueError, SerializationError
 from ferrule._future import Future
 from ferrule._hints import TypeVar
 from ferrule._native.channel import RAISED, REPLY, wait_all
-from ferrule.actor._errors import SerializationError
 from ferrule.actor._raised import to_error
 
 TYPE_CHECKING = False

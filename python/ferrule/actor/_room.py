@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from _thread import get_ident
 
+from ferrule._errors import SendQueueFullError
 from ferrule.actor._context import handling
-from ferrule.actor._errors import SendQueueFullError
 from ferrule.actor._job import job
 from ferrule.actor._settings import SEND_QUEUE_LIMIT, SEND_WINDOW
 

@@ -6,7 +6,7 @@ import os
 import sys
 from time import monotonic
 
-from ferrule.actor._errors import SupervisionError
+from ferrule._errors import SupervisionError
 from ferrule.actor._job import job
 
 TYPE_CHECKING = False
@@ -72,7 +72,7 @@ class MeshStatus(list[ProcStatus]):
     """One entry for each rank. It prints as a report."""
 
     def __repr__(self) -> str:
-        from ferrule.alloc._lines import printable
+        from ferrule._text import printable
 
         return "\n".join(printable(line) for proc in self for line in repr(proc).split("\n"))
 

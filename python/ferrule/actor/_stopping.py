@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from time import monotonic
 
-from ferrule.actor._errors import SupervisionError
+from ferrule._errors import SupervisionError
 from ferrule.actor._job import job
 from ferrule.actor._settings import STOP_TIMEOUT
 

@@ -6,8 +6,8 @@ import os
 import sys
 from _thread import allocate_lock
 
+from ferrule._errors import ActorError, SupervisionError
 from ferrule.actor._context import current_cell
-from ferrule.actor._errors import ActorError, SupervisionError
 from ferrule.actor._raised import to_error
 
 TYPE_CHECKING = False
@@ -43,7 +43,7 @@ def unhandled_fault_hook(failure: MeshFailure) -> None:
     """Gets the failures that reach the client. Assign `ferrule.actor.unhandled_fault_hook` to
     replace it; it runs on the callback thread. This one prints, and the job goes on. One that
     raises interrupts the main thread, as Ctrl-C does."""
-    from ferrule.alloc._lines import printable
+    from ferrule._text import printable
 
     lines = failure.report().split("\n")
     print("ferrule:", "\n".join(map(printable, lines)), file=sys.stderr, flush=True)

@@ -8,10 +8,10 @@ from __future__ import annotations
 import os
 from _thread import RLock
 
+from ferrule._shape import Extent, Point
 from ferrule.actor._actor import Actor, endpoint
 from ferrule.actor._job import Address, job
 from ferrule.actor._link import link_to
-from ferrule.actor._shape import Extent, Point
 from ferrule.alloc._ended import Ended
 from ferrule.alloc._lines import Lines
 

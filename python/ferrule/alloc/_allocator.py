@@ -5,22 +5,21 @@ from __future__ import annotations
 import sys
 from _thread import allocate_lock
 
-from ferrule.actor._errors import SupervisionError
+from ferrule._errors import AllocationError, SupervisionError
 from ferrule.actor._host_mesh import Host, HostMesh
 from ferrule.actor._job import Address, job, new_id, start_thread
 from ferrule.actor._link import Link, link_to
 from ferrule.actor._proc_mesh import flush_output
 from ferrule.actor._replies import gather
 from ferrule.actor._stopping import PING, STOP, flush_messages, settle
-from ferrule.alloc._errors import AllocationError
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Sequence
 
     from ferrule._future import Future
+    from ferrule._shape import Extent
     from ferrule.actor._job import Gate
-    from ferrule.actor._shape import Extent
 
 #: What an agent may take to stop its procs, beyond the time that they are given.
 _AGENT_SLACK = 10.0

@@ -11,15 +11,14 @@ from importlib.util import MAGIC_NUMBER
 from typing import TYPE_CHECKING, Any
 
 from ferrule import _native
+from ferrule._errors import AllocationError
 from ferrule._native import channel
-from ferrule.actor._errors import with_output
+from ferrule._text import printable, with_output
 from ferrule.actor._job import Job, job
 from ferrule.actor._sites import Site
 from ferrule.alloc._bundle import Bundle, source_of
-from ferrule.alloc._errors import AllocationError
 from ferrule.alloc._host_main import CLIENT_INBOX
 from ferrule.alloc._landing import MARK, name_of
-from ferrule.alloc._lines import printable
 from ferrule.alloc._settings import HOST_CACHE, START_TIMEOUT
 
 if TYPE_CHECKING:

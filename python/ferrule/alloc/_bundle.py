@@ -9,8 +9,7 @@ from importlib.util import MAGIC_NUMBER, cache_from_source, find_spec
 from types import ModuleType
 from typing import TypeAlias
 
-from ferrule._errors import FerruleTypeError, FerruleValueError
-from ferrule.alloc._errors import AllocationError
+from ferrule._errors import AllocationError, FerruleTypeError, FerruleValueError
 from ferrule.alloc._landing import name_of, pyc_header
 from ferrule.alloc._settings import MAX_WORKSPACE_SIZE
 

@@ -6,13 +6,13 @@ import _signal  # type: ignore[import-not-found]
 import os
 import sys
 
+from ferrule._errors import AllocationError
 from ferrule._native import channel
 from ferrule.actor._actor import Actor, endpoint
 from ferrule.actor._control import Proc
 from ferrule.actor._job import Address, Job, job, start_thread
 from ferrule.actor._sites import answering, site_of
 from ferrule.alloc._agent_main import serve
-from ferrule.alloc._errors import AllocationError
 from ferrule.alloc._network import address_of_interface, listen_for_job
 
 TYPE_CHECKING = False

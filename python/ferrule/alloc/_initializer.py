@@ -7,11 +7,10 @@ import threading
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Protocol, TypeVar
 
-from ferrule._errors import FerruleTypeError, FerruleValueError
+from ferrule._errors import AllocationError, FerruleTypeError, FerruleValueError
+from ferrule._text import printable
 from ferrule.alloc._allocator import state_actor_beside
 from ferrule.alloc._child import Child
-from ferrule.alloc._errors import AllocationError
-from ferrule.alloc._lines import printable
 
 if TYPE_CHECKING:
     from ferrule.actor._job import Address, Route

@@ -7,8 +7,7 @@ import os
 import re
 import stat
 
-from ferrule._errors import FerruleTypeError
-from ferrule.alloc._errors import AllocationError
+from ferrule._errors import AllocationError, FerruleTypeError
 
 VARIABLE = "FERRULE_KEY_FILE"
 _KEY = re.compile(rb"\s*([0-9a-fA-F]{64})\s*")

@@ -4,24 +4,10 @@ from __future__ import annotations
 
 from codecs import getincrementaldecoder
 
+from ferrule._text import printable
+
 #: A longer line is cut into several, so that output without newlines takes bounded memory.
 MAX_LINE = 16 << 10
-
-_CONTROLS = {code: f"\\x{code:02x}" for code in (*range(32), *range(127, 160)) if code != 9}
-
-
-def printable(line: str) -> str:
-    """Keeps colours, drops cursor movements, and spells out every other control character."""
-    if line.isprintable():
-        return line
-    if "\x1b[" not in line:
-        return line.translate(_CONTROLS)
-    import re
-
-    pieces = re.split(r"(\x1b\[[0-9;?]*[A-Za-z])", line)
-    pieces[0::2] = [text.translate(_CONTROLS) for text in pieces[0::2]]
-    pieces[1::2] = [code if code.endswith("m") else "" for code in pieces[1::2]]
-    return "".join(pieces)
 
 
 def _as_left_on_screen(line: str) -> str:

@@ -9,11 +9,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from ferrule._errors import AllocationError
 from ferrule.actor._job import Address, job
 from ferrule.actor._link import link_to
 from ferrule.actor._sites import answering
 from ferrule.actor._stopping import settle
-from ferrule.alloc._errors import AllocationError
 from ferrule.alloc._host_main import NETWORK_INBOX
 from ferrule.alloc._network import open_toward
 

@@ -7,10 +7,9 @@ import _socket
 import os
 from fcntl import ioctl
 
-from ferrule._errors import FerruleValueError
+from ferrule._errors import AllocationError, FerruleValueError
 from ferrule._settings import configure
 from ferrule.actor._job import Job, job
-from ferrule.alloc._errors import AllocationError
 from ferrule.alloc._settings import ADDRESS, PORT
 
 TYPE_CHECKING = False

@@ -5,9 +5,9 @@ from __future__ import annotations
 import os
 import sys
 
+from ferrule._shape import Extent, Point
 from ferrule.actor._control import Proc
 from ferrule.actor._job import Address, Job
-from ferrule.actor._shape import Extent, Point
 from ferrule.alloc._launch import LIFELINE, LISTENER, read_config
 
 TYPE_CHECKING = False

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import os
 
+from ferrule._errors import AllocationError
+from ferrule._text import with_output
 from ferrule.actor._context import NOWHERE
-from ferrule.actor._errors import with_output
 from ferrule.actor._host_mesh import Host, child_environ
 from ferrule.actor._job import Address, job, new_id
 from ferrule.alloc._allocator import Allocator, Placement, state_actor_beside
-from ferrule.alloc._errors import AllocationError
 from ferrule.alloc._launch import AGENT_INBOX, command, describe_status, job_config, launch
 from ferrule.alloc._python import find_python
 

@@ -6,7 +6,7 @@ from __future__ import annotations
 import os
 import sys
 
-from ferrule.alloc._errors import AllocationError
+from ferrule._errors import AllocationError
 from ferrule.alloc._settings import PYTHON
 
 

@@ -16,16 +16,19 @@ from datetime import timedelta
 from time import monotonic
 from typing import TYPE_CHECKING, Any
 
-from ferrule._errors import FerruleTimeoutError, FerruleValueError
+from ferrule._errors import (
+    AllocationError,
+    FerruleTimeoutError,
+    FerruleValueError,
+    SupervisionError,
+)
 from ferrule._future import Future
+from ferrule._shape import Extent, Point
 from ferrule.actor._actor import Actor, endpoint
-from ferrule.actor._errors import SupervisionError
 from ferrule.actor._job import Address, Job, found_job, new_id, start_thread
 from ferrule.actor._link import link_to
 from ferrule.actor._proc_mesh import ProcMesh
-from ferrule.actor._shape import Extent, Point
 from ferrule.actor._sites import site_of
-from ferrule.alloc._errors import AllocationError
 from ferrule.alloc._keys import VARIABLE, derive, load_key
 from ferrule.alloc._network import advertise, is_loopback, listen_for_job, open_toward
 

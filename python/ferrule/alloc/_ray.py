@@ -9,10 +9,9 @@ from contextlib import suppress
 from time import monotonic
 from typing import Any
 
-from ferrule._errors import FerruleValueError
+from ferrule._errors import AllocationError, FerruleValueError
 from ferrule.actor._job import job
 from ferrule.alloc._bundle import source_of
-from ferrule.alloc._errors import AllocationError
 from ferrule.alloc._initializer import (
     Entry,
     Initializer,

@@ -10,19 +10,17 @@ from queue import Empty, SimpleQueue
 from time import monotonic
 from typing import TYPE_CHECKING
 
-from ferrule._errors import FerruleTypeError, FerruleValueError
-from ferrule.actor._errors import with_output
+from ferrule._errors import AllocationError, FerruleTypeError, FerruleValueError
+from ferrule._shape import Extent
+from ferrule._text import printable, with_output
 from ferrule.actor._host_mesh import Host
 from ferrule.actor._job import Address, Gate, job, new_id, start_thread
 from ferrule.actor._settings import HOST_TIMEOUT
-from ferrule.actor._shape import Extent
 from ferrule.alloc._allocator import Allocator, Placement
 from ferrule.alloc._arrival import Arrival, Cargo
 from ferrule.alloc._bundle import Workspace, runtime_bundle, workspace_bundle, workspace_roots
-from ferrule.alloc._errors import AllocationError
 from ferrule.alloc._initializer import Initializer
 from ferrule.alloc._launch import AGENT_INBOX
-from ferrule.alloc._lines import printable
 from ferrule.alloc._meeting import introduce
 from ferrule.alloc._settings import PARALLEL_STARTS, PORT, START_TIMEOUT
 

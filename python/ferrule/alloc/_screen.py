@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from time import monotonic
 
-from ferrule.alloc._lines import printable
+from ferrule._text import printable
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

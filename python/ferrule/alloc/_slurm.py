@@ -10,11 +10,10 @@ import sys
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 
-from ferrule._errors import FerruleValueError
-from ferrule.actor._errors import with_output
+from ferrule._errors import AllocationError, FerruleValueError
+from ferrule._text import printable, with_output
 from ferrule.actor._host_mesh import child_environ
 from ferrule.actor._settings import HOST_TIMEOUT
-from ferrule.alloc._errors import AllocationError
 from ferrule.alloc._initializer import (
     Entry,
     Initializer,
@@ -25,7 +24,6 @@ from ferrule.alloc._initializer import (
     run_launcher,
     words,
 )
-from ferrule.alloc._lines import printable
 
 #: The batch script holds the nodes. It ends once no step has run for two looks in a row, which
 #: frees them even if the client's host is lost. A controller that does not answer proves nothing.

@@ -6,13 +6,11 @@ import os
 from collections.abc import Iterable, Sequence
 from time import monotonic
 
-from ferrule._errors import FerruleValueError
-from ferrule.actor._errors import ActorError, SupervisionError
+from ferrule._errors import ActorError, AllocationError, FerruleValueError, SupervisionError
 from ferrule.actor._job import Address, new_id
 from ferrule.actor._link import Link
 from ferrule.actor._settings import HOST_TIMEOUT
 from ferrule.actor._sites import Site
-from ferrule.alloc._errors import AllocationError
 from ferrule.alloc._initializer import Entry, Initializer, Reservation, words
 from ferrule.alloc._keys import derive, load_key
 from ferrule.alloc._network import parse_address, resolve

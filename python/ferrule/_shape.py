@@ -4,7 +4,12 @@ from __future__ import annotations
 
 from _collections_abc import Mapping
 
-from ferrule._errors import FerruleError, FerruleTypeError, FerruleValueError
+from ferrule._errors import (
+    FerruleTypeError,
+    FerruleValueError,
+    NoSuchDimensionError,
+    OutOfRangeError,
+)
 from ferrule._hints import Generic, TypeVar
 
 TYPE_CHECKING = False
@@ -16,15 +21,6 @@ if TYPE_CHECKING:
     from typing_extensions import Self
 
 R = TypeVar("R")
-
-
-class NoSuchDimensionError(FerruleError, KeyError, ValueError):
-    def __str__(self) -> str:
-        return str(self.args[0])
-
-
-class OutOfRangeError(FerruleError, IndexError, ValueError):
-    pass
 
 
 def _whole(value: Any, what: str) -> int:
