@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import re
+import shlex
 import shutil
 import sys
 from pathlib import Path
@@ -12,17 +13,21 @@ from xml.etree import ElementTree
 import pytest
 import rattler
 from fixture_targets import pure_wheel
+from fixture_wheels import CPU
 from markdown_it import MarkdownIt
 
 from ci.manual import block
 from ferrule_tools.cache import cache_root
 from ferrule_tools.cli import main
 from ferrule_tools.errors import ToolError
-from ferrule_tools.matrix import cells, environments
+from ferrule_tools.inject.package import Wheel
+from ferrule_tools.matrix import cells, environments, pairing
+from ferrule_tools.matrix.pairing import pair_up
 from ferrule_tools.matrix.runner import run_matrix
 
 PYTHON = "{}.{}".format(*sys.version_info)
 HERE = f"none/{PYTHON}"
+OTHER_CPU = "aarch64" if CPU == "x86_64" else "x86_64"
 PASSES = "import demo, pytest\ndef test_passes(): assert demo.VERSION == '1.0'\n"
 
 
@@ -32,10 +37,10 @@ def matrix(tmp_path, capsys):
     project = tmp_path / "a project"
     (project / "tests").mkdir(parents=True)
 
-    def run(source, *arguments, status=0, torch=HERE, requires=()):
+    def run(source, *arguments, status=0, torch=HERE, requires=(), wheels=()):
         (project / "tests/test_demo.py").write_text(source)
         run.wheel = pure_wheel(tmp_path, "demo", requires=requires)
-        words = [run.wheel, "--tests", project / "tests", "--torch", torch, "-o", run.out]
+        words = [run.wheel, *wheels, "--tests", project / "tests", "--torch", torch, "-o", run.out]
         ended = main(["matrix", "--json", *map(str, [*words, *arguments])])
         output = capsys.readouterr()
         assert ended == status, output.err
@@ -78,6 +83,134 @@ def test_picking_cells():
     assert cells.select("2.40")[0].source == "pypi"
 
 
+def test_pypis_build_and_a_free_threaded_python():
+    chosen = cells.select("2.8,pypi-2.8,pypi-2.7.1/3.12,2.10/3.14t,none/3.14t")
+    assert [(str(cell), cell.torch, cell.source) for cell in chosen] == [
+        ("2.8/3.13", "2.8", "cpu_generic"),
+        ("pypi-2.8/3.13", "2.8", "pypi"),
+        ("pypi-2.7.1/3.12", "2.7", "pypi"),
+        ("2.10/3.14t", "2.10", "pypi"),
+        ("none/3.14t", "none", ""),
+    ]
+
+
+def pairs(tmp_path, choices, *wheels):
+    """Each wheel is a Python tag and its requirements. Gives each cell's wheel by its number."""
+    made = [
+        Wheel(pure_wheel(tmp_path, "demo", f"1.{n}", requires, tag=f"{tag}-linux_{CPU}"))
+        for n, (tag, *requires) in enumerate(wheels)
+    ]
+    found, notes = pair_up(made, cells.select(choices), chosen=choices is not None)
+    return {p.name: made.index(p.wheel) if p.wheel else p.problem for p in found}, notes
+
+
+def test_wheels_are_paired_by_python_and_by_torch(tmp_path):
+    wheels = [
+        ("cp312-cp312", "torch==2.7.0"),
+        ("cp312-cp312", "torch==2.10.*"),
+        ("cp313-cp313", "torch==2.10.*"),
+    ]
+    assert pairs(tmp_path, "2.7,2.10,2.4,2.10/3.11", *wheels)[0] == {
+        "2.7/3.12": 0,
+        "2.10/3.13": 2,
+        "2.4/3.11": "No wheel's requirements admit torch 2.4.",
+        "2.10/3.11": "No wheel is for Python 3.11.",
+        "2.10/3.12": 1,
+    }
+
+
+def test_a_cell_runs_each_wheel_that_fits(tmp_path):
+    wheels = [("cp310-abi3",), ("cp314-cp314t",), ("cp312-cp312",)]
+    found, _ = pairs(tmp_path, "none/3.12,none/3.14t", *wheels)
+    assert found == {"none/3.12": 0, "none/3.12#2": 2, "none/3.14t": 1}
+
+
+def test_default_cells_follow_the_wheel(tmp_path, monkeypatch):
+    monkeypatch.setattr(pairing, "_newest", lambda: "2.40.0")
+    found, notes = pairs(tmp_path, None, ("cp312-cp312", "torch==2.8.0"))
+    assert (found, len(notes)) == ({"2.8/3.12": 0}, len(cells.select(None)))
+    found, notes = pairs(tmp_path, None, ("cp310-abi3",))
+    assert (list(found), notes) == (named(cells.select(None)), [])
+
+
+def test_a_lone_wheel_runs_on_a_named_torch_that_it_does_not_admit(tmp_path):
+    assert pairs(tmp_path, "2.10", ("cp312-cp312", "torch==2.8.0"))[0] == {"2.10/3.12": 0}
+
+
+@pytest.mark.parametrize(
+    ("name", "tag", "said"),
+    [
+        ("demo", f"cp310-abi3-manylinux_2_17_{OTHER_CPU}", f"another CPU: it is for {OTHER_CPU}"),
+        ("demo", "cp310-abi3-win_amd64", "not for Linux"),
+        ("demo", f"cp310-abi3-musllinux_1_2_{CPU}", "with glibc"),
+        ("demo", f"cp38-cp38-linux_{CPU}", "fits none of the cells"),
+        ("other", "py3-none-any", "different projects"),
+    ],
+)
+def test_a_wheel_that_cannot_run_is_refused_as_that(name, tag, said, matrix, tmp_path):
+    result = matrix(PASSES, wheels=[pure_wheel(tmp_path, name, tag=tag)], status=2)
+    assert said in result["error"]
+    assert "network" not in result["said"] and "> install" not in result["said"]
+
+
+def test_the_tests_run_in_a_copy_of_their_project(matrix, tmp_path):
+    (tmp_path / "outside.txt").write_text("linked")
+    (matrix.project / "link.txt").symlink_to("../outside.txt")
+    for name, text in {
+        "setup.cfg": "",
+        ".gitignore": "*.bin",
+        "tests/data.bin": "ignored",
+        "tests/test_ignored.py": "1/0",
+        "demo/__init__.py": "VERSION = 'source'",
+        "venv/pyvenv.cfg": "",
+    }.items():
+        (matrix.project / name).parent.mkdir(exist_ok=True)
+        (matrix.project / name).write_text(text)
+    source = (
+        "import os, subprocess, sys\n"
+        "def test_files():\n"
+        "    assert open('tests/data.bin').read() + open('link.txt').read() == 'ignoredlinked'\n"
+        "    open('tests/written', 'x').close()\n"
+        "    assert not os.path.exists('venv')\n"
+        "    child = subprocess.check_output([sys.executable, '-c', 'import demo; print(demo)'])\n"
+        "    assert b'site-packages' in child\n"
+    )
+    second = pure_wheel(tmp_path, "demo", "2.0")
+    ignore = shlex.quote(f"--ignore={matrix.project}/tests/test_ignored.py")
+    result = matrix(source, f"--pytest-args={ignore}", wheels=[second])
+    assert [(cell["wheel"], cell["passed"]) for cell in result["cells"]] == [
+        (matrix.wheel.name, 1),
+        (second.name, 1),
+    ]
+    assert f"| {HERE}#2 | (2) |" in (matrix.out / "matrix.md").read_text().replace("\\", "")
+    assert not (matrix.project / "tests/written").exists()
+    assert (matrix.project / "demo/__init__.py").exists()
+
+
+def test_tests_inside_the_package_run_from_the_wheel(tmp_path):
+    files = {
+        "demo/__init__.py": "",
+        "demo/tests/__init__.py": "",
+        "demo/tests/test_demo.py": "def test_built(): from .. import built",
+    }
+    for name, text in {**files, "setup.py": ""}.items():
+        (tmp_path / "project" / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / "project" / name).write_text(text)
+    wheel = pure_wheel(tmp_path, "demo", files={**files, "demo/built.py": ""})
+    assert run_matrix(wheel, tmp_path / "project/demo/tests", cells.select(HERE)).ok
+
+
+@pytest.mark.slow
+def test_a_free_threaded_cell_with_pypis_build_of_one_release(matrix, tmp_path, monkeypatch):
+    for version in ("2.41.0", "2.41.1"):
+        files = {"torch.py": f"__version__ = {version!r}"}
+        pure_wheel(tmp_path / "index", "torch", version, files=files)
+    monkeypatch.setenv("UV_FIND_LINKS", (tmp_path / "index").as_uri())
+    source = "import sys\ndef test_gil(): assert not sys._is_gil_enabled()"
+    (cell,) = matrix(source, torch="pypi-2.41.0/3.14t", requires=["torch<2"])["cells"]
+    assert (cell["torch"], cell["passed"], cell["python"][-1]) == ("2.41.0", 1, "t")
+
+
 @pytest.mark.parametrize(
     "arguments",
     [
@@ -85,6 +218,7 @@ def test_picking_cells():
         ["--torch", ""],
         ["--full"],
         ["--tests", "absent"],
+        ["--project", "absent"],
         ["--timeout", "0"],
         ["--page", __file__],
         ["--page", "absent.md"],
@@ -103,6 +237,8 @@ def test_bad_usage_is_refused_before_any_work(arguments, matrix):
         ("2.4/3.11", None, "3.11.2"),
         ("pypi/3.11", None, "3.11.2"),
         ("none/3.11", "2.4.1", "3.11.2"),
+        ("none/3.14t", None, "3.14.2"),
+        ("none/3.14", None, "3.14.2t"),
     ],
 )
 def test_a_cell_must_run_what_it_names(cell, torch, python):
@@ -184,6 +320,7 @@ def test_every_cell_runs_when_one_cannot_be_made(matrix, capsys):
     result = matrix(f"{PASSES}{logged}def test_fails(): 1/0", torch=f"none/3.99,{HERE}", status=1)
     unmade, ran = result["cells"]
     assert "Could not install python-3.99" in unmade["problem"]
+    assert "has no such build" in (matrix.out / "none-3.99.log").read_text()
     assert (ran["passed"], ran["failed"]) == (1, 1)
     assert ran["failures"][0].endswith("test_demo.py::test_fails")
     assert "ZeroDivisionError" in (matrix.out / f"none-{PYTHON}.log").read_text()

@@ -14,9 +14,12 @@ from ferrule_tools.progress import say
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("wheel", type=Path, metavar="WHEEL")
+    add("wheel", nargs="+", type=Path, metavar="WHEEL", help="one or more, of one project")
     add("--tests", type=Path, metavar="DIR", required=True, help="a pytest suite")
-    add("--torch", metavar="CELLS", help="such as 2.4,2.10/3.12,none,oldest,newest-cpu,pypi")
+    add("--project", type=Path, metavar="DIR",
+        help="the folder to copy and run pytest in (default: the tests' project)")  # fmt: skip
+    add("--torch", metavar="CELLS",
+        help="such as 2.4,2.10/3.12,pypi-2.8,none/3.14t,oldest,newest-cpu,pypi")  # fmt: skip
     add("--full", action="store_true", help="every release from 2.0 on, keeping no environment")
     add("--with", dest="packages", action="append", default=[], metavar="REQUIREMENT",
         help="a package that the tests need")  # fmt: skip
@@ -55,6 +58,8 @@ def run(args: argparse.Namespace) -> int:
         arguments=arguments,
         timeout=args.timeout,
         discard=args.full,
+        project=args.project,
+        chosen=args.torch is not None,
         after_each=lambda so_far: reports.write(so_far, args.out),
     )
     if args.page:

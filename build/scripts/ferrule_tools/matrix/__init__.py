@@ -1,1 +1,1 @@
-"""Runs one wheel's tests on many versions of torch and Python."""
+"""Runs a project's tests on its wheels, on many versions of torch and Python."""

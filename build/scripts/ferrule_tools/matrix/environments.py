@@ -15,19 +15,21 @@ from ferrule_tools.cache import cache_root, evict
 from ferrule_tools.conda import conda_environment
 from ferrule_tools.errors import ToolError
 from ferrule_tools.matrix.cells import NEWEST, NONE, Cell
-from ferrule_tools.progress import Step, step
+from ferrule_tools.progress import Step, StepError, step
 from ferrule_tools.venvs import make_venv, uv
 
 PLUGIN = "ferrule_matrix_plugin"
 _VERSIONS = """
-import importlib.util, json, platform
+import importlib.util, json, platform, sys
 torch = __import__("torch").__version__ if importlib.util.find_spec("torch") else None
-print("versions:", json.dumps([torch, platform.python_version()]))
+print("versions:", json.dumps([torch, platform.python_version() + sys.abiflags]))
 """
 
 
 @dataclass(frozen=True)
 class Environment:
+    """A cell, ready to run. `torch` and `python` are the versions that it reported."""
+
     executable: Path
     torch: str | None
     python: str
@@ -44,9 +46,26 @@ class Environment:
 
 @contextmanager
 def environment(
-    cell: Cell, requirements: Sequence[str | Path], *, discard: bool
+    cell: Cell, requirements: Sequence[str | Path], *, discard: bool = False
 ) -> Iterator[Environment]:
-    """A new virtual environment, over a cached conda-forge one unless `discard` is set."""
+    """Makes a new virtual environment for a cell, over a cached one from conda-forge.
+
+    Args:
+        cell: Which torch and Python.
+        requirements: Arguments for `uv pip install`, with absolute paths. None of them can
+            replace the cell's torch.
+        discard: Whether to remove the cached environment and its downloads afterwards.
+
+    Yields:
+        The environment, which is removed when the block ends.
+
+    Raises:
+        ToolError: It cannot be made, or holds another torch or Python than the cell names.
+
+    Example:
+        >>> with environment(select("2.10/3.12")[0], [wheel]) as env:
+        ...     subprocess.run([env.executable, "-c", "import torch, pkg"], env=env.variables())
+    """
     with ExitStack() as cleanup:
         base = _base(cell, discard)
         if discard:
@@ -57,12 +76,22 @@ def environment(
         with step(f"install the wheel for {cell}") as install:
             python = make_venv(install, folder, base / "bin/python", system_site=True)
             options = [*_torch_options(cell, folder), *(["--no-cache"] * discard)]
-            uv(install, ["pip", "install", "--python", python, *options, *requirements])
+            if requirements or cell.source == "pypi":
+                _install(install, cell, ["--python", python, *options, *requirements])
             (site,) = folder.glob("lib/python*/site-packages")
             script = Path(__file__).parents[1] / "scripts/matrix_plugin.py"
             shutil.copy(script, site / f"{PLUGIN}.py")
             made = _verified(cell, python, install)
         yield made
+
+
+def _install(current: Step, cell: Cell, arguments: Sequence[str | Path]) -> None:
+    try:
+        uv(current, ["pip", "install", *arguments])
+    except StepError as error:
+        if "No solution found" in error.output:
+            error.fix = f"No set of packages fits {cell}: see above. Mend --with, or the cell."
+        raise
 
 
 def newest_torch() -> str:
@@ -77,7 +106,10 @@ def newest_torch() -> str:
 
 
 def conda_specs(cell: Cell) -> list[str]:
-    specs = [f"python={cell.python}"]
+    """What a cell takes from conda-forge."""
+    specs = [f"python={cell.python.removesuffix('t')}"]
+    if cell.python.endswith("t"):
+        specs.append(f"python_abi * *_cp{cell.python.replace('.', '')}")
     if cell.source.startswith("cpu"):
         specs += [f"pytorch {cell.torch}.* {cell.source}*", _numpy(cell)]
     return specs
@@ -87,7 +119,14 @@ def _base(cell: Cell, private: bool) -> Path:
     name = f"torch-{cell.torch}-" * cell.source.startswith("cpu") + f"python-{cell.python}"
     if private:
         name += "-once"
-    return conda_environment(name, conda_specs(cell), keep_downloads=not private)
+    try:
+        return conda_environment(name, conda_specs(cell), keep_downloads=not private)
+    except StepError as error:
+        if "SolverError" in error.output:
+            error.fix = "conda-forge has no such build. Name another Python"
+            with_torch = cell.source.startswith("cpu")
+            error.fix += f", or take PyPI's: pypi-{cell}." if with_torch else "."
+        raise
 
 
 def _numpy(cell: Cell) -> str:
@@ -97,8 +136,9 @@ def _numpy(cell: Cell) -> str:
 
 def _torch_options(cell: Cell, folder: Path) -> list[str]:
     if cell.source == "pypi":
-        torch = f"torch=={newest_torch()}" if cell.torch == NEWEST else f"torch=={cell.torch}.*"
-        return [torch, _numpy(cell)]
+        release = newest_torch() if cell.torch == NEWEST else f"{cell.from_pypi or cell.torch}.*"
+        (overrides := folder / "overrides.txt").write_text(f"torch=={release}\n")
+        return [f"--overrides={overrides.as_uri()}", "torch", _numpy(cell)]
     # uv does not look into the base, and would cover its torch if anything asked for one.
     (excludes := folder / "excludes.txt").write_text("torch\n" + "numpy\n" * (cell.torch != NONE))
     return [f"--excludes={excludes.as_uri()}"]
@@ -114,9 +154,11 @@ def _verified(cell: Cell, python: Path, current: Step) -> Environment:
 
 
 def check_versions(cell: Cell, torch: str | None, python: str) -> None:
+    """Raises `ToolError` unless these versions, as an environment reported them, are the cell's."""
     release = ".".join(torch.split(".")[:2]) if torch else NONE
     right_torch = release != NONE if cell.torch == NEWEST else release == cell.torch
-    if not right_torch or not python.startswith(f"{cell.python}."):
+    same_series = python.startswith(f"{cell.python.removesuffix('t')}.")
+    if not (right_torch and same_series and python.endswith("t") == cell.python.endswith("t")):
         raise ToolError(
             f"The cell {cell} runs torch {torch or NONE} on Python {python}.",
             "Look for a requirement of the wheel or the tests that brings another torch.",

@@ -1,6 +1,6 @@
 """The matrix's results as a grid, Markdown, JUnit and JSON."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -20,30 +20,48 @@ _FAILURES_SHOWN = 10
 
 
 def grid(matrix: Matrix) -> str:
-    rows = [_HEADINGS, *(tuple(map(plain, _row(result))) for result in matrix.results)]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    """The results for a terminal: the skips and failures, the wheels, and a row for each cell."""
     lines = [plain(f"{label}: {text}") for label, text in _remarks(matrix)]
-    lines += ["", plain(matrix.wheel), f"sha256 {matrix.sha256}", ""]
-    lines += ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-    return "\n".join(lines).lstrip()
+    lines.append("")
+    for name, sha256 in matrix.wheels.items():
+        lines += [plain(_number(matrix, name) + name), f"sha256 {sha256}"]
+    return "\n".join([*lines, "", *columns(_table(matrix))]).lstrip()
+
+
+def columns(rows: Sequence[Sequence[str]]) -> list[str]:
+    """Lines in which the rows' columns are aligned, and control characters are spelled out."""
+    shown = [list(map(plain, row)) for row in rows]
+    widths = [max(map(len, column)) for column in zip(*shown, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in shown]
 
 
 def markdown(matrix: Matrix) -> str:
-    lines = [f"{literal(matrix.wheel)}, sha256 `{matrix.sha256}`", ""]
-    rows = [_HEADINGS, ("---",) * len(_HEADINGS)]
-    rows += [tuple(map(literal, _row(result))) for result in matrix.results]
+    """The same as `grid`, for a Markdown page."""
+    lines = []
+    for name, sha256 in matrix.wheels.items():
+        lines += [f"{_number(matrix, name)}{literal(name)}, sha256 `{sha256}`", ""]
+    headings, *body = _table(matrix)
+    rows = [headings, ("---",) * len(headings), *(tuple(map(literal, row)) for row in body)]
     lines += [f"| {' | '.join(row)} |" for row in rows]
     remarks = [f"- {literal(label)}: {literal(text)}" for label, text in _remarks(matrix)]
     return "\n".join([*lines, "", *remarks]).rstrip() + "\n"
 
 
 def to_json(matrix: Matrix) -> dict[str, Any]:
+    """What `--json` prints. `wheel` and `sha256` are those of the first of `wheels`."""
     cells = [
         {key: value for key, value in vars(result).items() if key not in ("junit", "log")}
         | {"ok": result.ok, "failed": len(result.failures), "skipped": result.skipped}
         for result in matrix.results
     ]
-    return {"ok": matrix.ok, "wheel": matrix.wheel, "sha256": matrix.sha256, "cells": cells}
+    return {
+        "ok": matrix.ok,
+        "wheel": matrix.wheel,
+        "sha256": matrix.sha256,
+        "wheels": [{"wheel": name, "sha256": sha256} for name, sha256 in matrix.wheels.items()],
+        "cells": cells,
+        "notes": list(matrix.notes),
+    }
 
 
 def junit(matrix: Matrix) -> bytes:
@@ -67,6 +85,7 @@ def junit(matrix: Matrix) -> bytes:
 
 
 def write(matrix: Matrix, folder: Path) -> None:
+    """Puts junit.xml, matrix.md and each cell's log in `folder`."""
     (folder / "junit.xml").write_bytes(junit(matrix))
     (folder / "matrix.md").write_text(markdown(matrix), encoding="utf-8")
     for result in matrix.results:
@@ -84,8 +103,23 @@ def split_page(page: Path) -> tuple[str, str]:
 
 
 def update_page(matrix: Matrix, page: Path) -> None:
+    """Replaces the table in `page`. Raises `UsageError` if it has no place for one."""
     before, after = split_page(page)
     page.write_text(before + markdown(matrix) + after, encoding="utf-8")
+
+
+def _number(matrix: Matrix, wheel: str) -> str:
+    """How the table refers to one of several wheels."""
+    several = len(matrix.wheels) > 1 and wheel
+    return f"({list(matrix.wheels).index(wheel) + 1}) " if several else ""
+
+
+def _table(matrix: Matrix) -> list[tuple[str, ...]]:
+    rows = [_HEADINGS, *map(_row, matrix.results)]
+    if len(matrix.wheels) == 1:
+        return rows
+    wheels = ["Wheel", *(_number(matrix, result.wheel).strip() for result in matrix.results)]
+    return [(row[0], wheel, *row[1:]) for row, wheel in zip(rows, wheels, strict=True)]
 
 
 def _row(result: Result) -> tuple[str, ...]:
@@ -102,6 +136,7 @@ def _row(result: Result) -> tuple[str, ...]:
 
 
 def _remarks(matrix: Matrix) -> Iterator[tuple[str, str]]:
+    yield from (("note", note) for note in matrix.notes)
     skips: dict[str, list[str]] = {}
     for result in matrix.results:
         for reason, count in result.skips.items():

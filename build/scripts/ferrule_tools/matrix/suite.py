@@ -8,7 +8,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from ferrule_tools.inject.package import Wheel
 from ferrule_tools.matrix.environments import PLUGIN, Environment
+from ferrule_tools.matrix.layout import Layout
 from ferrule_tools.progress import StepError, step
 
 LEAVE_OUT = ("gpu", "lab", "slow")
@@ -16,6 +18,8 @@ LEAVE_OUT = ("gpu", "lab", "slow")
 
 @dataclass
 class Result:
+    """What became of one wheel's tests in one cell."""
+
     cell: str
     origin: str = ""
     torch: str | None = None
@@ -28,6 +32,7 @@ class Result:
     problem: str = ""  # why it fails, apart from its tests
     junit: bytes = b""
     log: str = ""
+    wheel: str = ""
 
     @property
     def skipped(self) -> int:
@@ -40,8 +45,10 @@ class Result:
 
 @dataclass(frozen=True)
 class Suite:
-    tests: Path
-    modules: Sequence[str]  # the wheel's, which must not come from a source tree
+    """A project's tests, and how to run them on one wheel."""
+
+    layout: Layout
+    wheel: Wheel  # its modules must not come from a source tree
     arguments: Sequence[str]
     timeout: float
 
@@ -53,19 +60,24 @@ class Suite:
                 "summary": str(summary),
                 "leave_out": LEAVE_OUT,
                 "mixed": bool(mixed),
-                "modules": self.modules,
+                "modules": self.wheel.modules,
             }
-            command: list[str | Path] = [env.executable, "-m", "pytest", self.tests, "-q"]
+            copy = self.layout.copy_to(Path(scratch, "project"))
+            tests = copy.prepare_for(self.wheel)
+            command: list[str | Path] = [env.executable, "-m", "pytest", *tests, "-q"]
             command += ["-p", PLUGIN, "-p", "no:cacheprovider", f"--junitxml={junit}"]
             # The end of the output is shown on a failure, and a list of skips would fill it.
-            command += ["-rfE", "--continue-on-collection-errors", *self.arguments]
+            command += ["-rfE", "--continue-on-collection-errors"]
+            command += [
+                word.replace(str(self.layout.tests), str(copy.tests)) for word in self.arguments
+            ]
             variables = {**env.variables(), **(mixed or {})}
             variables["FERRULE_MATRIX_ORDERS"] = json.dumps(orders)
             start, ending = time.monotonic(), ""
             with step(f"test on {result.cell}") as testing:
                 try:
                     result.log = testing.run(
-                        command, env=variables, cwd=Path(scratch), timeout=self.timeout
+                        command, env=variables, cwd=copy.folder, timeout=self.timeout
                     )
                 except StepError as error:
                     result.log, ending = error.output, error.message
