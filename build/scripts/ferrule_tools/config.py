@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ferrule_tools.errors import UsageError
+from ferrule_tools.options import SPECS, Options, Settings
 
 
 @dataclass(frozen=True)
@@ -19,8 +20,9 @@ class Allow:
 
 
 @dataclass(frozen=True)
-class Config:
-    static: tuple[str, ...] = ()
+class Config(Options):
+    """`[tool.ferrule]`: the options of a build, and the keys that have no flag."""
+
     allow: tuple[Allow, ...] = ()
     strict: bool = False
     smoke_test: str | None = None
@@ -56,7 +58,7 @@ def load_config(pyproject: Path) -> Config:
     build_system = typed(table, "build-system", dict, None, where)
     check_keys(build_system or {}, ("requires", "build-backend"), f"`build-system` of {where}")
     return Config(
-        static=tuple(list_of(table, "static", str, where)),
+        **{name: _option(table, name, where) for name in SPECS},
         allow=tuple(_allow(entry, where) for entry in list_of(table, "allow", dict, where)),
         strict=typed(table, "strict", bool, False, where),
         smoke_test=typed(table, "smoke-test", str, None, where),
@@ -66,6 +68,29 @@ def load_config(pyproject: Path) -> Config:
         sources=tuple(list_of(table, "sources", str, where)),
         build_system=build_system,
     )
+
+
+def _option(table: Mapping[str, Any], name: str, where: str) -> Any:
+    spec, key = SPECS[name], name.replace("_", "-")
+    if spec.kind == "flag":
+        return typed(table, key, bool, False, where)
+    if spec.kind == "list":
+        return tuple(list_of(table, key, str, where))
+    if spec.kind == "pairs":
+        return _pairs(typed(table, key, dict, {}, where), f"`{key}` of {where}")
+    value = typed(table, key, str, None, where)
+    if spec.choices and value not in (None, *spec.choices):
+        raise UsageError(f"{where}: `{key}` is {value!r}.", suggest(value, spec.choices, "choices"))
+    return value
+
+
+def _pairs(table: Mapping[str, Any], where: str) -> Settings:
+    return {
+        key: list_of(table, key, str, where)
+        if isinstance(value, list)
+        else typed(table, key, str, "", where)
+        for key, value in table.items()
+    }
 
 
 def check_keys(table: Mapping[str, object], known: Collection[str], where: str) -> None:

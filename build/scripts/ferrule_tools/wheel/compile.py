@@ -21,7 +21,7 @@ def compile_wheel(job: Job) -> Path:
     key = digest(
         [project.snapshot.digest, project.folder.relative_to(project.snapshot.root)],
         [project.revision, project.config.export, [pins.source(name) for name in job.sources]],
-        [job.target, job.series, job.static.name, job.settings],
+        [job.target, job.series, job.static.name, job.settings, job.options.cache_key()],
         [toolchain_digest(), [file_digest(file) for file in (*code, finish.PACKER)]],
     )
     reused = True

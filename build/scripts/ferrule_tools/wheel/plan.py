@@ -1,5 +1,6 @@
 """Works out a project's job: its Python, its sources, and its static libraries, built or reused."""
 
+import platform
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -7,27 +8,34 @@ from packaging.utils import canonicalize_name, parse_wheel_filename
 
 from ferrule_tools import pins
 from ferrule_tools.errors import ToolError, UsageError
+from ferrule_tools.options import Settings
 from ferrule_tools.sources.fetch import BUNDLED, fetch
 from ferrule_tools.toolchain.python import python_series
-from ferrule_tools.toolchain.target import Target
+from ferrule_tools.toolchain.target import OLDEST_GLIBC, Target
 from ferrule_tools.wheel import statics
 from ferrule_tools.wheel.compile import compile_wheel
 from ferrule_tools.wheel.explain import LIBTORCH
 from ferrule_tools.wheel.project import Project, load_project, parse_requirement
-from ferrule_tools.wheel.workspace import Job, Settings
+from ferrule_tools.wheel.workspace import Job
 
 
 def plan(
-    project: Project, target: Target, python: str | None = None, settings: Settings | None = None
+    project: Project,
+    target: Target | None = None,
+    python: str | None = None,
+    settings: Settings | None = None,
 ) -> Job:
-    series = build_series(project, python)
+    """The job for `project.config`'s options, which the other arguments outrank."""
+    config = project.config
+    target = target or Target(config.arch or platform.machine(), config.glibc or OLDEST_GLIBC)
+    series = build_series(project, python or config.python)
     if not project.config.allow and any(
         canonicalize_name(requirement.name) == "torch" for requirement in project.requires
     ):
         raise ToolError(f"{project.name} needs torch in order to build.", LIBTORCH)
     # Every source is verified before anything is compiled.
     archives = source_archives(project)
-    return _job(project, target, series, archives, settings or {})
+    return _job(project, target, series, archives, {**config.config_setting, **(settings or {})})
 
 
 def build_series(project: Project, python: str | None) -> str:
@@ -83,7 +91,9 @@ def _job(
             _check_tags(path, target)
         else:
             default = pins.tools()["default-python"]
-            path = compile_wheel(_job(load_project(path), target, default, archives, {}))
+            library = load_project(path)
+            own = library.config.config_setting
+            path = compile_wheel(_job(library, target, default, archives, own))
         unpacked.append((entry, statics.unpack_wheel(path)))
     sources = {name: archives[name] for name in project.config.sources}
     return Job(project, target, series, statics.merge(unpacked), sources, settings)

@@ -12,15 +12,15 @@ from packaging.utils import canonicalize_name
 
 from ferrule_tools import pins
 from ferrule_tools.cache import cache_root, digest, locked, remove_tree
+from ferrule_tools.config import Config
 from ferrule_tools.errors import ToolError
+from ferrule_tools.options import Settings
 from ferrule_tools.progress import Command, Step, step
 from ferrule_tools.sources.archive import unpack
 from ferrule_tools.toolchain.environment import Toolchain, assemble
 from ferrule_tools.toolchain.target import Target
 from ferrule_tools.venvs import cached_venv
 from ferrule_tools.wheel.project import Project, parse_requirement
-
-Settings = Mapping[str, str | list[str]]
 
 
 @dataclass(frozen=True)
@@ -33,6 +33,11 @@ class Job:
     static: Path
     sources: Mapping[str, Path]
     settings: Settings
+
+    @property
+    def options(self) -> Config:
+        """`[tool.ferrule]`, with the command line's options on top."""
+        return self.project.config
 
 
 class Workspace:
