@@ -2,7 +2,7 @@
 
 import os
 import tempfile
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
 
@@ -32,7 +32,11 @@ RULES = ("record", *_BINARY_RULES)
 
 
 def audit_wheel(
-    path: str | os.PathLike[str], *, allow: Sequence[Allow] = (), strict: bool = False
+    path: str | os.PathLike[str],
+    *,
+    allow: Sequence[Allow] = (),
+    strict: bool = False,
+    never_loaded: Collection[str] = (),
 ) -> Report:
     """Reads the wheel and runs none of it. Raises `UsageError` if it cannot be read."""
     check_allowances(allow)
@@ -41,6 +45,10 @@ def audit_wheel(
         if not machines:
             return _not_covered(archive, strict)
         contents = scan(archive, Path(scratch))
+        contents.binaries = [each for each in contents.binaries if each.name not in never_loaded]
+        contents.unreadable = {
+            k: v for k, v in contents.unreadable.items() if k not in never_loaded
+        }
         subjects = [Subject(contents, archive.tags, machine, strict) for machine in machines]
         found = list(record.check(archive, contents.digests))
         for subject in subjects:
