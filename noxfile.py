@@ -14,6 +14,8 @@ nox.options.sessions = ["lint", "tests"]
 
 # The tests start thousands of interpreters, and each would compile all that it imports.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+# The torch matrix alone outgrows the default, and each session would fetch it again.
+os.environ.setdefault("FERRULE_CACHE_LIMIT", "60G")
 
 DIST = ROOT / "dist"
 

@@ -1,5 +1,11 @@
-"""The user's cache: folders named by a digest of their inputs, safe against kills and races."""
+"""The user's cache: folders named by a digest of their inputs, safe against kills and races.
 
+An entry `KIND/KEY` has `KEY.lock` beside it, held while it is made or removed, and `KEY.done` once
+it is whole. A process lists each entry that it uses in a file of its own in `users/`, which it
+keeps locked while it lives. `cache_upkeep` removes no entry that a live process has listed.
+"""
+
+import atexit
 import fcntl
 import hashlib
 import json
@@ -7,25 +13,33 @@ import os
 import shutil
 import stat
 import sys
+import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
+USERS = "users"
+
 _held: set[int] = set()
+_lists: dict[Path, tuple[int, str]] = {}
+_listed: set[Path] = set()
 
 
 def cache_root() -> Path:
+    """`ferrule` in `$XDG_CACHE_HOME`, or in `~/.cache`. It may not exist yet."""
     named = os.environ.get("XDG_CACHE_HOME", "")
     base = Path(named) if os.path.isabs(named) else Path.home() / ".cache"
     return base.resolve() / "ferrule"
 
 
 def digest(*inputs: object) -> str:
+    """16 hex digits for `inputs`, as JSON. What JSON cannot hold counts by its `str`."""
     text = json.dumps(inputs, sort_keys=True, default=str)
     return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
 def file_digest(path: Path) -> str:
+    """The file's SHA-256, in hex. Raises `OSError` if it cannot be read."""
     sha = hashlib.sha256()
     with path.open("rb") as stream:
         while chunk := stream.read(1 << 20):
@@ -39,8 +53,48 @@ def held_locks() -> tuple[int, ...]:
 
 
 @contextmanager
+def admission(mode: int) -> Iterator[None]:
+    """Held shared to start using an entry, and exclusively to choose entries for removal."""
+    (cache_root() / USERS).mkdir(parents=True, exist_ok=True)
+    fd = os.open(cache_root() / USERS, os.O_RDONLY)
+    try:
+        fcntl.flock(fd, mode)
+        yield
+    finally:
+        os.close(fd)
+
+
+def use(entry: Path) -> None:
+    """Keeps pruning away from `entry`, and from the cache's shared stores, until we exit."""
+    root = cache_root()
+    if entry in _listed or not entry.is_relative_to(root):
+        return
+    with admission(fcntl.LOCK_SH):
+        if root not in _lists:
+            fd, name = _lists[root] = tempfile.mkstemp(prefix=f"{os.getpid()}-", dir=root / USERS)
+            fcntl.flock(fd, fcntl.LOCK_EX)
+            atexit.register(_remove_list, name, os.getpid())
+        os.write(_lists[root][0], os.fsencode(entry) + b"\n")
+    _listed.add(entry)
+
+
+def _remove_list(name: str, owner: int) -> None:
+    if os.getpid() == owner:
+        Path(name).unlink(missing_ok=True)
+
+
+def own_list() -> Path | None:
+    """This process's file in `users/`, if it has used the cache."""
+    return Path(_lists[cache_root()][1]) if cache_root() in _lists else None
+
+
+@contextmanager
 def locked(folder: Path) -> Iterator[None]:
-    """Has `folder` to itself. The kernel drops the lock however the holder ends."""
+    """Has `folder` to itself, after waiting for any other holder.
+
+    The kernel drops the lock however the holder ends. The lock file's time marks the last use.
+    """
+    use(folder)
     folder.parent.mkdir(parents=True, exist_ok=True)
     fd = os.open(f"{folder}.lock", os.O_RDWR | os.O_CREAT, 0o644)
     try:
@@ -50,6 +104,7 @@ def locked(folder: Path) -> Iterator[None]:
             print(f"waiting for another process that is using {folder}", file=sys.stderr)
             fcntl.flock(fd, fcntl.LOCK_EX)
         _held.add(fd)
+        os.utime(fd)
         yield
     finally:
         _held.discard(fd)
@@ -57,14 +112,25 @@ def locked(folder: Path) -> Iterator[None]:
 
 
 def cached(kind: str, key: str, make: Callable[[Path], object]) -> Path:
-    """The folder `kind/key`, which `make` fills unless an earlier call finished doing so.
+    """An entry of the cache, made unless an earlier call finished making it.
 
     It is made in place, since environments cannot be moved. Only the marker beside it, written
     last, says that it is whole; a folder without one is thrown away.
+
+    Args:
+        kind: The folder that entries of this sort share, such as `wheels`.
+        key: The entry's name, with a digest of all that decides its contents.
+        make: Fills the empty folder. If it raises, so does this, and nothing is kept.
+
+    Returns:
+        The folder `kind/key`. It is not pruned while this process lives.
     """
     folder = cache_root() / kind / key
     marker = Path(f"{folder}.done")
+    use(folder)
     if marker.exists() and folder.is_dir():
+        with suppress(OSError):
+            os.utime(f"{folder}.lock")
         return folder
     with locked(folder):
         if not (marker.exists() and folder.is_dir()):

@@ -7,12 +7,14 @@ import signal
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
+from contextvars import ContextVar
 from pathlib import Path
 
-from ferrule_tools.cache import cache_root, held_locks
+from ferrule_tools.cache import cache_root, held_locks, use
 from ferrule_tools.errors import DISK_FULL_FIX, ToolError
 from ferrule_tools.text import plain
 
@@ -20,6 +22,7 @@ Command = Sequence[str | Path]
 
 _TAIL_LINES = 30
 _DISK_FULL = re.compile("No space left on device|Disk quota exceeded|NoSpaceLeft")
+_verbose = ContextVar("verbose", default=False)
 
 
 class StepError(ToolError):
@@ -29,23 +32,38 @@ class StepError(ToolError):
 
 
 def say(text: str) -> None:
+    """Prints a line of progress on standard error, with control characters made harmless."""
     print(plain(text, lines=True), file=sys.stderr, flush=True)
 
 
+@contextmanager
+def showing_output(verbose: bool) -> Iterator[None]:
+    """Within it, if `verbose`, each command's output is shown as it is written."""
+    token = _verbose.set(verbose or _verbose.get())
+    try:
+        yield
+    finally:
+        _verbose.reset(token)
+
+
 class Step:
+    """A part of the work, whose commands share one log. `step` makes one."""
+
     def __init__(self, title: str) -> None:
         self.title = title
         self._log: Path | None = None
 
     @property
     def log(self) -> Path:
+        """The file in the cache that holds the commands and their output."""
         if self._log is None:
-            folder = cache_root() / "logs"
+            use(folder := cache_root() / "logs")
             folder.mkdir(parents=True, exist_ok=True)
             prefix = re.sub(r"[^\w.]+", "-", self.title)[:60] + "-"
             fd, name = tempfile.mkstemp(".log", prefix, folder)
             os.close(fd)
             self._log = Path(name)
+            use(self._log)
         return self._log
 
     def run(
@@ -57,13 +75,29 @@ class Step:
         fix: str = "",
         timeout: float | None = None,
     ) -> str:
-        """Runs a command and returns its output. If it fails, `fix` says what to do."""
+        """Runs a command, with no shell and no input.
+
+        Args:
+            command: The program and its arguments.
+            env: All of its variables. The default is this process's.
+            cwd: Its working folder.
+            fix: What the user should do if it fails.
+            timeout: Seconds after which it is killed, with its children.
+
+        Returns:
+            Its standard output and error, together.
+
+        Raises:
+            StepError: It failed or timed out. The message has the end of its output.
+            ToolError: The program cannot be started.
+        """
         words = [str(word) for word in command]
         with self.log.open("ab+") as log:
-            log.write(f"$ {shlex.join(words)}\n".encode(errors="replace"))
-            log.flush()
-            start = log.tell()
-            problem = _call(words, env, cwd, log.fileno(), timeout)
+            with _followed(self.log) if _verbose.get() else nullcontext():
+                log.write(f"$ {shlex.join(words)}\n".encode(errors="replace"))
+                log.flush()
+                start = log.tell()
+                problem = _call(words, env, cwd, log.fileno(), timeout)
             log.seek(start)
             output = log.read().decode(errors="replace")
         if problem is None:
@@ -78,13 +112,21 @@ class Step:
         raise error
 
     def discard_log(self) -> None:
+        """Deletes the log, if there is one."""
         if self._log is not None:
             self._log.unlink(missing_ok=True)
 
 
 @contextmanager
 def step(title: str) -> Iterator[Step]:
-    """`title` is a verb phrase, such as "install Rust". Only a failed step's log is kept."""
+    """Shows a step's start, and its end with its time. Only a failed step's log stays in `logs`.
+
+    Args:
+        title: A verb phrase, such as "install Rust".
+
+    Yields:
+        The step, to run commands in.
+    """
     current = Step(title)
     say(f"> {title}")
     start = time.monotonic()
@@ -95,6 +137,29 @@ def step(title: str) -> Iterator[Step]:
         current.discard_log()
     finally:
         say(f"  {title}: {outcome} {time.monotonic() - start:.1f} s")
+
+
+@contextmanager
+def _followed(log: Path) -> Iterator[None]:
+    """Shows the lines that are added to `log` until the block ends."""
+    ended = threading.Event()
+
+    def follow() -> None:
+        rest, last = b"", False
+        while not last:
+            last = ended.wait(0.1)
+            *lines, rest = re.split(b"\r*\n", rest + file.read())
+            for line in [*lines, rest] if last and rest else lines:
+                say(f"  | {line.decode(errors='replace').expandtabs()}")
+
+    with log.open("rb") as file:
+        file.seek(0, os.SEEK_END)
+        (follower := threading.Thread(target=follow)).start()
+        try:
+            yield
+        finally:
+            ended.set()
+            follower.join()
 
 
 def _is_full(folder: Path) -> bool:

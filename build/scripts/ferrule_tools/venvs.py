@@ -8,7 +8,7 @@ from pathlib import Path
 
 from uv import find_uv_bin
 
-from ferrule_tools.cache import cache_root, cached, digest
+from ferrule_tools.cache import cache_root, cached, digest, use
 from ferrule_tools.errors import UsageError
 from ferrule_tools.progress import Command, Step, step
 
@@ -57,7 +57,11 @@ def _pip_settings() -> dict[str, str]:
 
 
 def uv_environment() -> dict[str, str]:
-    """This process's environment, with pip's index settings, which uv does not read, added."""
+    """This process's environment, with pip's index settings, which uv does not read, added.
+
+    Raises:
+        UsageError: One of pip's settings files cannot be read.
+    """
     env = {k: v for k, v in os.environ.items() if k not in ("PYTHONPATH", "PYTHONHOME")}
     pip = _pip_settings()
     if "UV_INDEX_URL" in env:
@@ -75,6 +79,8 @@ def uv_environment() -> dict[str, str]:
 
 
 def uv(current: Step, arguments: Command) -> str:
+    """Runs uv in the step `current`, and returns its output. Raises `StepError` if it fails."""
+    use(cache_root() / "uv")
     # From the root, so that the settings of a project in the current folder do not apply.
     return current.run(
         [find_uv_bin(), *arguments], env=uv_environment(), cwd=Path("/"), fix=_INDEX_FIX
@@ -89,7 +95,21 @@ def make_venv(
     *,
     system_site: bool = False,
 ) -> Path:
-    """Makes an environment in `folder` and returns its interpreter. Paths must be absolute."""
+    """Makes a virtual environment. Paths must be absolute.
+
+    Args:
+        current: The step that logs the work.
+        folder: Where it goes.
+        python: The interpreter that it is based on.
+        requirements: Requirements or wheels to install.
+        system_site: It also sees the packages of `python`.
+
+    Returns:
+        Its interpreter.
+
+    Raises:
+        StepError: uv failed.
+    """
     shared = ["--system-site-packages"] if system_site else []
     uv(current, ["venv", "--no-project", "--allow-existing", "--python", python, *shared, folder])
     interpreter = folder / "bin" / "python"
@@ -99,7 +119,19 @@ def make_venv(
 
 
 def cached_venv(name: str, python: Path | str, requirements: Sequence[str]) -> Path:
-    """The folder of an environment with `requirements`. It is shared: do not change it."""
+    """An environment in the cache. It is shared: do not change it.
+
+    Args:
+        name: What it is for, in messages and in the folder's name.
+        python: The interpreter that it is based on.
+        requirements: Resolved once, when it is first made.
+
+    Returns:
+        Its folder.
+
+    Raises:
+        StepError: uv failed.
+    """
 
     def make(folder: Path) -> None:
         with step(f"install {name}") as install:
