@@ -62,11 +62,65 @@ def test_remove_gives_back_the_tree_as_it_was(env, inject, tmp_path):
     wheels = [pure_wheel(tmp_path, "app", requires=["dep"], files=APP), pure_wheel(tmp_path, "dep")]
     inject(*wheels)
     assert subprocess.check_output([env.prefix / "bin/app"], env=CLEAN) == b"app ran\n"
-    assert os.access(env.prefix / "bin/app-raw", os.X_OK)
+    assert subprocess.check_output([env.prefix / "bin/app-raw"], env=CLEAN) == b"raw ran\n"
     env.run("import app.old.deep, app_helper, dep")
     assert list(env.site.rglob("*.pyc"))
     assert names(inject("--remove", "App")["removed"]) == ["app 1.0", "dep 1.0"]
     assert env.tree() == before
+
+
+SCRIPT = b'''
+# coding: latin-1
+"""caf\xe9"""
+from __future__ import annotations
+import sys
+print(ascii(__doc__), sys.flags.ignore_environment, sys.flags.no_user_site, sys.argv[1:])
+'''
+
+
+@pytest.mark.parametrize("folder", ["env", "it's my\tenv $HOME", "long" * 40])
+def test_scripts_run_from_any_path_and_keep_their_options(folder, capsys, tmp_path):
+    env = Venv(tmp_path / folder)
+    lines = {"#!python": "0 0", "#!pythonw -E\r": "1 0", "#!python3 -E -s": "1 1"}
+    files = {f"app-1.0.data/scripts/{n}": line.encode() + SCRIPT for n, line in enumerate(lines)}
+    files["app-1.0.data/scripts/shell"] = b"#!/bin/sh\necho untouched"
+    run_inject(capsys, pure_wheel(tmp_path, "app", files=files), "--python", env.python)
+    printed = {str(n): f"'caf\\xe9' {flags} ['a b']\n" for n, flags in enumerate(lines.values())}
+    for name, expected in {**printed, "shell": "untouched\n"}.items():
+        command = [env.prefix / "bin" / name, "a b"]
+        done = subprocess.run(command, env={"PATH": os.defpath}, capture_output=True, text=True)
+        assert (done.stdout, done.stderr) == (expected, "")
+
+
+def test_clean_takes_out_what_pip_uninstall_left(env, inject, tmp_path):
+    inject(pure_wheel(tmp_path, "stays", requires=["shared"]), pure_wheel(tmp_path, "shared"))
+    before = env.tree()
+    dependencies = pure_wheel(tmp_path, "dep", requires=["leaf"]), pure_wheel(tmp_path, "leaf")
+    inject(pure_wheel(tmp_path, "app", requires=["dep", "shared"]), *dependencies)
+    assert inject("--clean")["changed"] is False
+    pip = [sys.executable, "-m", "pip", "--python", env.python]
+    subprocess.run([*pip, "uninstall", "-qy", "app"], env=CLEAN, check=True)
+    assert "--clean removes what it left: dep, leaf" in inject("--remove", "app", status=1)["fix"]
+    assert names(inject("--clean", "--dry-run")["removed"]) == ["dep 1.0", "leaf 1.0"]
+    assert names(inject("--clean")["removed"]) == ["dep 1.0", "leaf 1.0"]
+    assert env.tree() == before
+
+
+def test_allow_waives_only_the_files_that_it_names(inject, tmp_path):
+    source = "extern int close_range(); int use(void) { return close_range(); }"
+    newer = compile_c(source, glibc="2.34")
+    files = {"demo/libxpu1.so": newer, "demo/libxpu2.so": newer}
+    wheel = native_wheel(tmp_path, files=files)
+    assert "--allow FILE" in inject(wheel, status=1)["fix"]
+    assert "libxpu2.so" in inject(wheel, "--allow", "demo/libxpu1.so", status=1)["said"]
+    assert "matches no file" in inject(wheel, "--allow=libxpu*", "--allow=typo", status=2)["error"]
+    spoiled = native_wheel(
+        tmp_path / "spoiled", files=files, spoil=lambda m: m.update({"demo/libxpu1.so": b""})
+    )
+    assert "not safe" in inject(spoiled, "--allow=*", status=1)["error"]
+    result = inject(wheel, "--allow", "libxpu*")
+    assert result["imported"] == ["demo"]
+    assert "demo/libxpu1.so, demo/libxpu2.so" in result["notes"][0]
 
 
 def test_doing_it_twice_changes_nothing_but_damage_is_mended(env, inject, tmp_path):
@@ -252,6 +306,13 @@ def test_an_older_dependency_is_taken_to_fit_what_is_installed(env, inject, inde
     picky = pure_wheel(tmp_path, "picky", requires=["dep>1"])
     assert "dep 2.0 needs numpy>=2" in inject(picky, status=1)["error"]
     assert "dep 1.0" in names(inject(pure_wheel(tmp_path, "app", requires=["dep"]))["installed"])
+
+
+def test_a_dependency_that_was_brought_is_replaced_when_needed(inject, index, tmp_path):
+    inject(pure_wheel(tmp_path, "app", requires=["dep"]), pure_wheel(tmp_path, "dep"))
+    pure_wheel(index, "dep", "2.0")
+    result = inject(pure_wheel(tmp_path, "app", "2.0", ["dep>=2"]))
+    assert names(result["installed"]) == ["app 2.0", "dep 2.0"]
 
 
 def test_old_downloads_do_not_pile_up(inject, index, tmp_path):

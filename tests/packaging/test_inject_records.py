@@ -2,9 +2,10 @@
 
 import json
 from contextlib import suppress
+from pathlib import Path
 
 import pytest
-from fixture_targets import Venv, names, pure_wheel, run_inject
+from fixture_targets import Venv, names, pure_wheel, run_inject, tree
 from fuzzing import EDITS, edited, fuzz
 from hypothesis import given
 from hypothesis import strategies as st
@@ -66,6 +67,31 @@ def test_a_version_1_journal_is_undone(env, capsys, tmp_path):
     assert "cut short" in result["notes"][0]
     assert (env.site / "app.py").read_text() == "old"
     assert not (env.site / WORK).exists()
+
+
+def released(name, folder):
+    """Lays out a folder that the first release injected app 1.0 and dep into, byte for byte.
+
+    In two of the samples it was then killed during an upgrade; the staged wheel is left out.
+    """
+    samples = Path(__file__).parents[1] / "released/6eb0c73/injections.json"
+    for path, text in json.loads(samples.read_text())[name].items():
+        if text is None:
+            (folder / path).mkdir(parents=True, exist_ok=True)
+        else:
+            lay(folder, {path: text})
+    return folder
+
+
+@pytest.mark.parametrize("sample", ["installed", "killed while removing", "killed while adding"])
+def test_what_the_first_release_left_is_restored_and_removed(sample, env, capsys, tmp_path):
+    folder = released(sample, tmp_path / "site")
+    assert (folder / JOURNAL).exists() == (sample != "installed")
+    where = ("--python", env.python, "--target", folder)
+    assert run_inject(capsys, "--clean", *where)["removed"] == []
+    assert tree(folder) == tree(released("installed", tmp_path / "whole"))
+    assert names(run_inject(capsys, "--remove", "app", *where)["removed"]) == ["app 1.0", "dep 1.0"]
+    assert list(tree(folder)) == ["empty"]
 
 
 def test_the_receipt_that_is_written_is_version_1(env, capsys, tmp_path):

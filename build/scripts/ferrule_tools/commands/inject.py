@@ -6,27 +6,35 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ferrule_tools.errors import UsageError
-from ferrule_tools.inject import Outcome, inject, remove
+from ferrule_tools.inject import Outcome, clean, inject, remove
 from ferrule_tools.text import plain
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("wheels", nargs="*", type=Path, metavar="WHEEL")
     parser.add_argument("--remove", metavar="NAME", help="take out a package that was injected")
+    parser.add_argument("--clean", action="store_true", help="take out what `pip uninstall` left")
     parser.add_argument("--python", metavar="PY", help="the interpreter, or its prefix")
     parser.add_argument("--target", type=Path, metavar="DIR", help="install into this folder")
     parser.add_argument("--dry-run", action="store_true", help="check and report; change nothing")
     parser.add_argument("--no-index", action="store_true", help="fetch no missing dependency")
+    parser.add_argument("--allow", action="append", default=[], metavar="FILE",
+        help="a file of a wheel that is never loaded, or a glob")  # fmt: skip
 
 
 def run(args: argparse.Namespace) -> int:
-    if bool(args.wheels) == bool(args.remove):
-        raise UsageError("inject takes either wheels or --remove NAME.", "Give one of the two.")
+    if bool(args.wheels) + bool(args.remove) + args.clean != 1:
+        raise UsageError("inject takes either wheels or --remove NAME or --clean.", "Give one.")
+    if args.allow and not args.wheels:
+        raise UsageError("--allow is for wheels that are being installed.", "Leave it out.")
     options = {"folder": args.target, "dry_run": args.dry_run}
     if args.remove:
         outcome = remove(args.remove, args.python, **options)
+    elif args.clean:
+        outcome = clean(args.python, **options)
     else:
-        outcome = inject(args.wheels, args.python, use_index=not args.no_index, **options)
+        use_index = not args.no_index
+        outcome = inject(args.wheels, args.python, use_index=use_index, allow=args.allow, **options)
     if args.json:
         print(json.dumps(outcome.to_json(), indent=2))
     else:

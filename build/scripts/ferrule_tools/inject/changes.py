@@ -49,13 +49,14 @@ def prepare(plan: Plan, target: Target, stage: Path) -> Changes:
 def _unpack(wheel: Wheel, target: Target, stage: Path, receipt: Receipt, requested: bool) -> None:
     # Slow to import, and of no use to a run that changes nothing.
     import installer
-    from installer.destinations import SchemeDictionaryDestination
     from installer.exceptions import InstallerError
     from installer.sources import WheelFile
 
+    from ferrule_tools.inject.scripts import Destination
+
     scheme = {key: str(path) for key, path in target.scheme.items()}
     scheme["headers"] += f"/{wheel.name}"
-    destination = SchemeDictionaryDestination(scheme, target.shebang, "posix", destdir=str(stage))
+    destination = Destination(scheme, target.shebang, "posix", destdir=str(stage))
     metadata = {"INSTALLER": f"{INSTALLER}\n".encode(), RECEIPT: encode(receipt)}
     if requested:
         metadata["REQUESTED"] = b""

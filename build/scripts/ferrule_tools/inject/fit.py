@@ -2,6 +2,7 @@
 
 import os
 import shlex
+from collections.abc import Collection
 
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 
@@ -12,14 +13,27 @@ from ferrule_tools.inject.package import Wheel
 from ferrule_tools.inject.target import Target
 
 _ANOTHER = "Get a wheel built for this Python, or choose another Python."
+_ALLOW = "If a file at fault is never loaded there, name it with --allow FILE."
 
 
-def check_wheel(wheel: Wheel, target: Target) -> list[str]:
-    """Raises if the wheel cannot load there. Returns doubts that only an import can settle."""
+def check_wheel(wheel: Wheel, target: Target, never_loaded: Collection[str] = ()) -> list[str]:
+    """Checks that a wheel can load in the target.
+
+    Args:
+        wheel: The wheel.
+        target: The Python that it is to go into.
+        never_loaded: Members that need not be able to load. Their hashes are still checked.
+
+    Returns:
+        Doubts that only an import can settle.
+
+    Raises:
+        ToolError: It cannot load there, or its contents do not match its RECORD.
+    """
     refusal = f"{wheel.path.name} cannot load in {target.name} ({target})"
     if reason := _wrong_python(wheel, target) or _wrong_platform(wheel, target):
         raise ToolError(f"{refusal}: {reason}.", _ANOTHER)
-    report = audit_wheel(wheel.path)
+    report = audit_wheel(wheel.path, never_loaded=never_loaded)
     if faults := [finding for finding in report.errors if finding.rule == "record"]:
         raise _refused(f"{wheel.path.name} is not safe to install: its contents are wrong.", faults)
     too_new = bool(target.libc and report.glibc and _release(report) > target.libc)
@@ -28,7 +42,7 @@ def check_wheel(wheel: Wheel, target: Target) -> list[str]:
     if lies and (too_new or not wheel.from_index):
         raise _refused(f"{wheel.path.name} does not honour its tag, so it is refused.", lies)
     if too_new:
-        raise ToolError(f"{refusal}: it needs glibc {report.glibc}.", _ANOTHER)
+        raise ToolError(f"{refusal}: it needs glibc {report.glibc}.", f"{_ANOTHER} {_ALLOW}")
     stacks = [finding for finding in report.errors if finding.rule == "execstack"]
     if stacks and not target.musl and (target.libc or ()) >= (2, 41):
         raise _refused(f"{refusal}.", stacks)
@@ -37,6 +51,7 @@ def check_wheel(wheel: Wheel, target: Target) -> list[str]:
 
 
 def check_writable(target: Target) -> None:
+    """Raises `ToolError` if the target is read-only or externally managed."""
     if target.externally_managed and not target.redirected:
         raise _needs_folder(target, "is externally managed: its packages belong to the system")
     for folder in {target.scheme["purelib"], target.scheme["platlib"]}:
@@ -112,4 +127,5 @@ def _refused(message: str, findings: list[Finding]) -> ToolError:
     lines = [f"  {finding.file} {finding.message}" for finding in findings[:5]]
     if len(findings) > 5:
         lines.append(f"  and {len(findings) - 5} more, which `ferrule-tools audit` lists")
-    return ToolError(message, findings[0].fix, detail="\n".join(lines))
+    fix = findings[0].fix if findings[0].rule == "record" else f"{findings[0].fix} {_ALLOW}"
+    return ToolError(message, fix, detail="\n".join(lines))

@@ -6,12 +6,14 @@ import tempfile
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
 from packaging.specifiers import SpecifierSet
 
-from ferrule_tools.errors import ToolError
+from ferrule_tools.audit.report import some
+from ferrule_tools.errors import ToolError, UsageError
 from ferrule_tools.inject import index
 from ferrule_tools.inject.changes import prepare
 from ferrule_tools.inject.discovery import find_target
@@ -25,6 +27,8 @@ from ferrule_tools.inject.target import Target
 
 @dataclass
 class Outcome:
+    """What a run did, or with `dry_run` would do."""
+
     target: Target
     dry_run: bool
     plan: Plan = field(default_factory=Plan)
@@ -32,6 +36,7 @@ class Outcome:
     notes: list[str] = field(default_factory=list)
 
     def to_json(self) -> dict[str, Any]:
+        """What `--json` prints."""
         plan = self.plan
         groups = {"installed": plan.install, "removed": plan.remove, "kept": plan.keep}
         listed: dict[str, Any] = groups
@@ -54,11 +59,39 @@ def inject(
     folder: Path | None = None,
     dry_run: bool = False,
     use_index: bool = True,
+    allow: Sequence[str] = (),
 ) -> Outcome:
-    """Installs the wheels and what they lack, or raises `ToolError` and changes nothing."""
+    """Installs wheels and the dependencies that they lack, all or nothing.
+
+    Args:
+        paths: The wheels.
+        python: The target's interpreter or prefix. A frozen app needs only `folder`.
+        folder: Where to install, instead of the target's site-packages.
+        dry_run: Whether to check and report only.
+        use_index: Whether a missing dependency may be downloaded.
+        allow: Globs of members, of any wheel, that are never loaded and so need not fit the target.
+
+    Returns:
+        What was installed, replaced and kept, and what was imported as proof.
+
+    Raises:
+        ToolError: A wheel does not fit, versions conflict, or the import failed. Nothing changed.
+        UsageError: A wheel or the target cannot be read, or a glob matches nothing.
+
+    Example:
+        >>> inject([Path("pkg-1.0-py3-none-any.whl")], "/opt/env/bin/python").imported
+        ['pkg']
+    """
     wheels = [Wheel(path) for path in paths]
     target = find_target(python, folder)
-    doubts = [doubt for wheel in wheels for doubt in check_wheel(wheel, target)]
+    never_loaded: set[str] = set()
+
+    def check(wheel: Wheel) -> list[str]:
+        named = {file for file in wheel.record if any(_matches(file, glob) for glob in allow)}
+        never_loaded.update(named)
+        return check_wheel(wheel, target, named)
+
+    doubts = [doubt for wheel in wheels for doubt in check(wheel)]
 
     def fetch(name: str, versions: SpecifierSet) -> Wheel:
         if not use_index:
@@ -72,7 +105,13 @@ def inject(
         plan = Resolver(target).injection(wheels, fetch)
         for wheel in plan.install:
             if wheel.from_index:
-                doubts.extend(check_wheel(wheel, target))
+                doubts.extend(check(wheel))
+        unused = [glob for glob in allow if not any(_matches(file, glob) for file in never_loaded)]
+        if unused and plan.install:
+            raise UsageError(
+                f"--allow {unused[0]} matches no file of the wheels to install.",
+                "Give a file's name or its path in the wheel, or a glob in quotes.",
+            )
         return plan
 
     outcome = _carry_out(target, decide, dry_run)
@@ -85,6 +124,8 @@ def inject(
     elif outcome.imported and target.frozen:
         outcome.notes.append(f"The import was tried in {target.name}, not in the frozen app.")
     if outcome.plan.install:
+        if never_loaded:
+            outcome.notes.append(f"Not checked, by --allow: {some(sorted(never_loaded))}.")
         outcome.notes += [f"The audit warns that {doubt}." for doubt in doubts]
     if target.redirected and not target.frozen:
         outcome.notes.append(how_to_use(target))
@@ -94,9 +135,49 @@ def inject(
 def remove(
     name: str, python: str | None, *, folder: Path | None = None, dry_run: bool = False
 ) -> Outcome:
-    """Takes out an injected package, and the dependencies that came with it alone."""
+    """Takes out an injected package, and the dependencies that came with it alone.
+
+    Args:
+        name: The package.
+        python: As for `inject`.
+        folder: The same as when it was injected.
+        dry_run: Whether to report only.
+
+    Returns:
+        What was removed.
+
+    Raises:
+        ToolError: No injection installed it there, or another package needs it.
+    """
     target = find_target(python, folder)
     return _carry_out(target, lambda: Resolver(target).removal(name), dry_run)
+
+
+def clean(python: str | None, *, folder: Path | None = None, dry_run: bool = False) -> Outcome:
+    """Takes out injected dependencies that nothing needs, as `pip uninstall` leaves them.
+
+    It also undoes a run that was cut short.
+
+    Args:
+        python: As for `inject`.
+        folder: The same as when they were injected.
+        dry_run: Whether to report only.
+
+    Returns:
+        What was removed.
+
+    Raises:
+        ToolError: The target cannot be written.
+    """
+    target = find_target(python, folder)
+    outcome = _carry_out(target, lambda: Resolver(target).cleaning(), dry_run)
+    if not outcome.plan.remove:
+        outcome.notes.append("No injected package is left over.")
+    return outcome
+
+
+def _matches(file: str, glob: str) -> bool:
+    return fnmatchcase(file, glob) or fnmatchcase(os.path.basename(file), glob)
 
 
 def _carry_out(target: Target, decide: Callable[[], Plan], dry_run: bool) -> Outcome:

@@ -1,26 +1,21 @@
 """Decides what to install and what to remove. What another tool installed is never changed."""
 
-from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from packaging.requirements import Requirement
-from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
-from packaging.version import InvalidVersion, Version
 
 from ferrule_tools.errors import ToolError, UsageError
 from ferrule_tools.inject.package import Installed, Wheel, installed
 from ferrule_tools.inject.target import Target
-
-Package = Wheel | Installed
-Fetch = Callable[[str, SpecifierSet], Wheel]
-
-_ATTEMPTS = 25
+from ferrule_tools.inject.versions import Fetch, Package, choose_versions, conflict, satisfies
 
 
 @dataclass
 class Plan:
+    """What one run changes."""
+
     install: list[Wheel] = field(default_factory=list)
     requested: set[str] = field(default_factory=set)
     remove: list[Installed] = field(default_factory=list)  # replaced versions too
@@ -31,19 +26,9 @@ class Plan:
     made: set[str] = field(default_factory=set)
 
 
-class _ConflictError(ToolError):
-    def __init__(self, asker: Package, requirement: Requirement, found: Package) -> None:
-        where = f"the wheel is {found}"
-        if isinstance(found, Installed):
-            where = f"{found} is installed, in {found.info.parent}"
-        super().__init__(
-            f"Conflict: {asker} needs {requirement.name}{requirement.specifier}, but {where}.",
-            "Nothing was changed. Choose versions that agree, or use a separate environment.",
-        )
-        self.asker, self.requirement, self.found = asker, requirement, found
-
-
 class Resolver:
+    """Makes plans from what the target holds when this is created."""
+
     def __init__(self, target: Target) -> None:
         self._target = target
         self._present = installed(target)
@@ -52,6 +37,7 @@ class Resolver:
         self._ours = {name: package for name, package in self._here.items() if package.receipt}
 
     def injection(self, wheels: Sequence[Wheel], fetch: Fetch) -> Plan:
+        """The plan that installs `wheels`. Raises `ToolError` on a conflict."""
         given = {wheel.name: wheel for wheel in wheels}
         for wheel in wheels:
             if wheel.digest != given[wheel.name].digest:
@@ -86,14 +72,15 @@ class Resolver:
         return plan
 
     def removal(self, name: str) -> Plan:
+        """The plan that removes a package. Raises `ToolError` if it is not ours, or is needed."""
         name = canonicalize_name(name)
         if name not in self._ours:
             other = self._present.get(name)
             if other is None:
-                raise ToolError(
-                    f"{name} is not installed in {self._target.site}.",
-                    "Check the name, and give the same --target as when it was injected.",
-                )
+                fix = "Check the name, and give the same --target as when it was injected."
+                if left := ", ".join(package.name for package in self.cleaning().remove):
+                    fix += f" If pip uninstalled it, --clean removes what it left: {left}."
+                raise ToolError(f"{name} is not installed in {self._target.site}.", fix)
             raise ToolError(
                 f"{other} was installed by {other.installer}, in {other.info.parent}.",
                 "Remove it with that tool: inject removes only what it put in this folder.",
@@ -106,6 +93,13 @@ class Resolver:
                 raise ToolError(f"{package} needs {name}.", f"Remove {package.name} first.")
         plan = self._plan()
         plan.remove = [self._ours[name], *orphans]
+        return plan
+
+    def cleaning(self) -> Plan:
+        """The plan that removes each injected dependency that nothing needs any more."""
+        plan = self._plan()
+        requested = {name for name, package in self._ours.items() if package.requested}
+        plan.remove = self._orphans(self._present, requested)
         return plan
 
     def _plan(self) -> Plan:
@@ -167,47 +161,16 @@ class Resolver:
     def _solve(
         self, roots: Mapping[str, Wheel], given: Mapping[str, Wheel], fetch: Fetch
     ) -> dict[str, Package]:
-        """Takes the newest of each, and after a conflict starts again with what that taught."""
-        limits: dict[str, SpecifierSet] = defaultdict(SpecifierSet)
-        first: _ConflictError | None = None
-        for _ in range(_ATTEMPTS):
-            try:
-                return self._attempt(roots, given, lambda n, wanted: fetch(n, wanted & limits[n]))
-            except _ConflictError as conflict:
-                first, asker, found = first or conflict, conflict.asker, conflict.found
-                if isinstance(found, Wheel) and found.from_index:
-                    limits[found.name] &= conflict.requirement.specifier
-                elif isinstance(asker, Wheel) and asker.from_index:
-                    limits[asker.name] &= f"<{Version(asker.version).public}"
-                else:
-                    raise
-            except ToolError:
-                if first is None:
-                    raise
-                break  # no other version exists, so the conflict is the reason
-        assert first is not None
-        raise first
+        # A given wheel replaces only what an injection installed.
+        at_hand: dict[str, Package] = {**given, **self._present}
+        at_hand |= {name: wheel for name, wheel in given.items() if name in self._ours}
+        brought = {name for name, package in self._ours.items() if not package.requested}
 
-    def _attempt(
-        self, roots: Mapping[str, Wheel], given: Mapping[str, Wheel], fetch: Fetch
-    ) -> dict[str, Package]:
-        chosen: dict[str, Package] = dict(roots)
-        queue = deque((name, "") for name in roots)
-        seen = set(queue)
-        while queue:
-            asker, extra = queue.popleft()
-            for name, requirement in self._needs(chosen[asker], extra):
-                if name not in chosen:
-                    if self._is_bundled(name):
-                        continue
-                    chosen[name] = self._choose(name, requirement, given, fetch)
-                if not _satisfies(chosen[name], requirement):
-                    raise _ConflictError(chosen[asker], requirement, chosen[name])
-                # An installed package's own dependencies are its installer's business.
-                extras = {""} if isinstance(chosen[name], Wheel) else set()
-                wanted = {(name, more) for more in extras | requirement.extras} - seen
-                queue += sorted(wanted)
-                seen |= wanted
+        def needs(package: Package, extra: str) -> list[tuple[str, Requirement]]:
+            every = self._needs(package, extra)
+            return [(name, wanted) for name, wanted in every if not self._is_bundled(name)]
+
+        chosen = choose_versions(list(roots.values()), at_hand, brought - set(given), needs, fetch)
         self._check_bystanders(chosen)
         return chosen
 
@@ -215,20 +178,6 @@ class Resolver:
         """Frozen apps carry packages without their metadata."""
         folder = self._target.site / name.replace("-", "_")
         return self._target.frozen and name not in self._present and folder.is_dir()
-
-    def _choose(
-        self, name: str, requirement: Requirement, given: Mapping[str, Wheel], fetch: Fetch
-    ) -> Package:
-        if name in given and (name in self._ours or name not in self._present):
-            return given[name]
-        if name in self._present:
-            return self._present[name]
-        if requirement.url:
-            raise ToolError(
-                f"{name} is required from {requirement.url}, and inject follows no URL.",
-                "Download or build that wheel, and give it to inject too.",
-            )
-        return fetch(name, requirement.specifier)
 
     def _check_bystanders(self, chosen: Mapping[str, Package]) -> None:
         """A new version must not break an installed package that depends on it."""
@@ -242,12 +191,5 @@ class Resolver:
         for package in self._present.values():
             if package.name not in new and package not in leaving:
                 for name, requirement in self._needs(package):
-                    if name in new and not _satisfies(new[name], requirement):
-                        raise _ConflictError(package, requirement, new[name])
-
-
-def _satisfies(package: Package, requirement: Requirement) -> bool:
-    try:
-        return requirement.specifier.contains(Version(package.version), prereleases=True)
-    except InvalidVersion:
-        return not requirement.specifier
+                    if name in new and not satisfies(new[name], requirement):
+                        raise conflict(package, requirement, new[name])
