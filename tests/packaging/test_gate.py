@@ -7,11 +7,12 @@ import pytest
 from fixture_wheels import CPU, EXTENSION, compile_c, extension, library, native_wheel
 from test_audit_rules import CALLS_MEMFD, FAULTS
 
-from ferrule_tools.config import Config
+from ferrule_tools.audit import Finding
+from ferrule_tools.config import Allow, Config
 from ferrule_tools.errors import ToolError
 from ferrule_tools.progress import step
 from ferrule_tools.toolchain.target import Target
-from ferrule_tools.wheel import gate
+from ferrule_tools.wheel import gate, statics
 
 STRICT = Config(strict=True, abi3="cp310")
 
@@ -92,3 +93,55 @@ def test_a_buffer_that_moves_no_bytes_fails_the_smoke_test(tmp_path, checkout):
     wheel = native_wheel(tmp_path, files={"ferrule/__init__.py": "", "ferrule/buffer.py": idle})
     with pytest.raises(ToolError, match="did not write back the bytes"):
         gate.check_smoke_test(wheel, Path(sys.executable), checkout / "ci/smoke_test.py", tmp_path)
+
+
+def allowing(rule, strict=True):
+    return Config(strict=strict, allow=(Allow(rule, "a test"),))
+
+
+def test_an_allowed_library_passes_each_check(tmp_path, capsys):
+    assert check(native_wheel(tmp_path, linked_to("libsqlite3.so.0")), allowing("needed")).allowed
+    said = capsys.readouterr().err
+    assert "auditwheel: manylinux_2_" in said
+    assert "libsqlite3.so.0 => " in said
+
+
+def test_an_allowed_glibc_symbol_passes_each_check(tmp_path):
+    assert check(native_wheel(tmp_path, compile_c(CALLS_MEMFD, glibc="2.28")), allowing("glibc")).ok
+
+
+def test_allowing_an_export_does_not_waive_ldd(tmp_path):
+    source = extension("helper()", "int helper(void); void leaked(void) {}")
+    module = compile_c(source, link=[library("libz.so.1")])
+    config = Config(strict=True, allow=(Allow("exports", "a test"), Allow("undefined", "a test")))
+    with pytest.raises(ToolError, match=r"needs libz\.so\.1, beyond glibc"):
+        check(native_wheel(tmp_path, module), config)
+
+
+def test_allowing_one_library_waives_no_other(tmp_path):
+    libraries = [library("libvendor.so.1"), library("libz.so.1")]
+    module = compile_c(
+        extension("helper()", "int helper(void);"), "-Wl,--no-as-needed", link=libraries
+    )
+    with pytest.raises(ToolError, match=r"needs libz\.so\.1, beyond glibc"):
+        check(native_wheel(tmp_path, module), allowing("needed"))
+
+
+def test_auditwheel_still_judges_the_symbols_beside_an_allowed_library(tmp_path):
+    links = [library("libvendor.so.1")]
+    wheel = native_wheel(
+        tmp_path, compile_c(CALLS_MEMFD, "-Wl,--no-as-needed", glibc="2.28", link=links)
+    )
+    waived = [Finding("needed", "error", "any", "", "", ("libvendor.so.1",))]
+    with pytest.raises(ToolError, match="to be manylinux_2_27"), step("auditwheel") as current:
+        gate.check_auditwheel(current, wheel, Target(), tmp_path, waived)
+
+
+def test_two_different_archives_of_one_name_are_refused(tmp_path):
+    for name, text in {"one": "1", "same": "1", "two": "2"}.items():
+        (tmp_path / f"clash-{name}/lib").mkdir(parents=True)
+        (tmp_path / f"clash-{name}/lib/libx.a").write_text(text)
+    one, same, two = ((name, tmp_path / f"clash-{name}") for name in ("one", "same", "two"))
+    assert (statics.merge([one, same]) / "lib/libx.a").read_text() == "1"
+    with pytest.raises(ToolError, match=r"lib/libx\.a in one, and lib/libx\.a in two"):
+        statics.merge([one, two])

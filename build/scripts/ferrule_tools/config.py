@@ -9,10 +9,16 @@ from typing import Any
 from ferrule_tools.errors import UsageError
 from ferrule_tools.options import SPECS, Options, Settings
 
+LOSS_RULES = ("binary", "extension", "probe")
+"""What `allow` may name besides the audit's rules: the kinds of thing that a build can lose."""
+
 
 @dataclass(frozen=True)
 class Allow:
-    """Lets through the findings of `rule` in the wheel's members that match the glob `file`."""
+    """Lets through the findings of `rule` in the wheel's members that match the glob `file`.
+
+    For one of `LOSS_RULES`, `file` matches the name of what was lost.
+    """
 
     rule: str
     reason: str

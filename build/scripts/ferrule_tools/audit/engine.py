@@ -12,7 +12,7 @@ from ferrule_tools.audit.policy import dotted, platforms
 from ferrule_tools.audit.report import Finding, Report, Space
 from ferrule_tools.audit.scan import Contents, scan
 from ferrule_tools.audit.subject import Subject
-from ferrule_tools.config import Allow, suggest
+from ferrule_tools.config import LOSS_RULES, Allow, suggest
 from ferrule_tools.errors import UsageError
 
 _BINARY_RULES: dict[str, Callable[[Subject], Iterable[Finding]]] = {
@@ -74,8 +74,8 @@ def audit_wheel(
 
 def check_allowances(allow: Sequence[Allow]) -> None:
     for entry in allow:
-        if entry.rule not in RULES:
-            fix = suggest(entry.rule, RULES, "rules")
+        if entry.rule not in (known := (*RULES, *LOSS_RULES)):
+            fix = suggest(entry.rule, known, "rules")
             raise UsageError(f"`allow` names an unknown rule, {entry.rule!r}.", fix)
 
 

@@ -6,11 +6,12 @@ import re
 import shutil
 import sys
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 
 from packaging.utils import parse_wheel_filename
 
-from ferrule_tools.audit import Report, audit_wheel, render
+from ferrule_tools.audit import Finding, Report, audit_wheel, render
 from ferrule_tools.cache import cache_root
 from ferrule_tools.config import Config
 from ferrule_tools.elf import open_elf
@@ -29,16 +30,31 @@ _SMOKE_TIMEOUT = 300
 
 
 def check(wheel: Path, target: Target, series: str, config: Config, folder: Path) -> Report:
-    """`folder` is the project's, which holds the smoke test."""
+    """Runs every check. An `allow` entry waives its own finding in each, and nothing more.
+
+    Args:
+        wheel: The finished wheel.
+        target: The machines that it is for.
+        series: The Python that it was built for, such as "3.12".
+        config: The project's `[tool.ferrule]`.
+        folder: The project's folder, which holds the smoke test.
+
+    Returns:
+        The wheel's audit.
+
+    Raises:
+        ToolError: A check failed.
+    """
     with tempfile.TemporaryDirectory(dir=cache_root(), prefix="gate-") as name:
         scratch = Path(name)
         with step("check the wheel") as current:
             check_tag(wheel, target, series, config)
             report = check_audit(wheel, config)
-            if report.binaries and not report.allowed:
-                check_auditwheel(current, wheel, target, scratch)
-            if report.binaries and config.strict and not report.allowed and not target.is_cross:
-                check_ldd(current, wheel, scratch)
+            waived = [finding for finding, _ in report.allowed]
+            if report.binaries > len(_files(waived, "machine")):
+                check_auditwheel(current, wheel, target, scratch, waived)
+            if report.binaries and config.strict and not target.is_cross:
+                check_ldd(current, wheel, scratch, waived)
         if config.smoke_test and target.is_cross:
             say(f"> the smoke test was not run: this machine is not {target.arch}")
         elif config.smoke_test:
@@ -72,33 +88,54 @@ def check_audit(wheel: Path, config: Config) -> Report:
     return report
 
 
-def check_auditwheel(current: Step, wheel: Path, target: Target, scratch: Path) -> None:
+def _files(waived: Sequence[Finding], rule: str) -> set[str]:
+    return {finding.file for finding in waived if finding.rule == rule}
+
+
+def _libraries(waived: Sequence[Finding]) -> set[str]:
+    return {name for finding in waived if finding.rule == "needed" for name in finding.names}
+
+
+def check_auditwheel(
+    current: Step, wheel: Path, target: Target, scratch: Path, waived: Sequence[Finding] = ()
+) -> None:
     """A second opinion, from the tool that PyPI's users go by."""
     command: list[str | Path] = [sys.executable, "-m", "auditwheel", "show", "--json", wheel]
+    if libraries := _libraries(waived):
+        # It would otherwise find this machine's copy of a waived library, and judge that too.
+        command.append(f"--ldpaths={scratch}")
     output = current.run(command, env={**os.environ, "TMPDIR": str(scratch)})
     verdict = json.loads(output[output.index("{\n") :])
-    if grafted := list(verdict["external_libs"]):
+    if grafted := [name for name in verdict["external_libs"] if name not in libraries]:
         raise ToolError(
             f"auditwheel would copy {', '.join(grafted)} into {wheel.name}.",
             "Link each statically, through `static` in [tool.ferrule].",
         )
-    needed = re.fullmatch(rf"manylinux_2_(\d+)_{target.arch}", verdict["overall_tag"])
-    if not needed or int(needed[1]) > int(target.glibc.partition(".")[2]):
+    # An outside library makes the overall tag plain linux, whatever the symbols need.
+    tag = verdict["sym_tag" if libraries and not verdict["unsupported_isa"] else "overall_tag"]
+    needed = re.fullmatch(rf"manylinux_2_(\d+)_{target.arch}", tag)
+    too_new = not needed or int(needed[1]) > int(target.glibc.partition(".")[2])
+    if too_new and (verdict["unsupported_isa"] or not _files(waived, "glibc")):
         raise ToolError(
-            f"auditwheel finds {wheel.name} to be {verdict['overall_tag']}, not {target.policy}.",
+            f"auditwheel finds {wheel.name} to be {tag}, not {target.policy}.",
             "Look for a prebuilt binary in the project, or build with a newer --glibc.",
         )
-    say(f"auditwheel: {verdict['overall_tag']}, nothing to graft")
+    say(f"auditwheel: {tag}, nothing to graft")
 
 
-def check_ldd(current: Step, wheel: Path, scratch: Path) -> None:
+def check_ldd(current: Step, wheel: Path, scratch: Path, waived: Sequence[Finding] = ()) -> None:
     """manylinux also allows libstdc++, zlib, X11 and more; a strict wheel uses none of them."""
     tree = scratch / "tree"
     extract(wheel, tree)
     own = {binary.name for binary in binaries(tree)}
     for binary in binaries(tree):
+        its = [finding for finding in waived if finding.file == str(binary.relative_to(tree))]
+        if _files(its, "machine"):
+            continue
         with open_elf(binary) as elf:
-            if (elf.rpath or elf.runpath) and not own.intersection(elf.needed):
+            direct = set(elf.needed)
+            has_use = direct & (own | _libraries(its)) or _files(its, "rpath")
+            if (elf.rpath or elf.runpath) and not has_use:
                 raise ToolError(
                     f"{binary.name} has a search path, but needs no library of the wheel.",
                     "Link it without -rpath.",
@@ -106,6 +143,9 @@ def check_ldd(current: Step, wheel: Path, scratch: Path) -> None:
         listing = current.run(["ldd", binary], env={"PATH": os.environ.get("PATH", os.defpath)})
         say(f"ldd {binary.relative_to(tree)}\n{listing.rstrip()}")
         names = (Path(line.split()[0]).name for line in listing.splitlines() if ".so" in line)
+        if _libraries(waived):
+            # ldd also lists what a waived library needs in its turn.
+            names = (name for name in sorted(direct - _libraries(its)))
         if others := [name for name in names if name not in own and not _SYSTEM.fullmatch(name)]:
             raise ToolError(
                 f"{binary.name} needs {', '.join(others)}, beyond glibc and libgcc_s.",

@@ -53,6 +53,7 @@ def merge(unpacked: Sequence[tuple[str, Path]]) -> Path:
     def make(prefix: Path) -> None:
         for folder in ("include", "lib/pkgconfig", "licenses"):
             (prefix / folder).mkdir(parents=True)
+        _check_names(unpacked)
         for name, root in unpacked:
             _add(name, root, prefix)
         infos = [info for _, root in unpacked for info in root.glob("*.dist-info")]
@@ -61,6 +62,21 @@ def merge(unpacked: Sequence[tuple[str, Path]]) -> Path:
 
     code = file_digest(Path(__file__))
     return cached("static", digest([root.name for _, root in unpacked], code), make)
+
+
+def _check_names(unpacked: Sequence[tuple[str, Path]]) -> None:
+    """The prefix is flat, and `-lname` can mean only one archive."""
+    seen: dict[str, tuple[str, Path]] = {}
+    for name, root in unpacked:
+        for file in sorted([*root.rglob("*.a"), *root.rglob("pkgconfig/*.pc")]):
+            place = f"{file.relative_to(root)} in {name}"
+            other_place, other = seen.setdefault(file.name, (place, file))
+            if other != file and file_digest(other) != file_digest(file):
+                raise ToolError(
+                    f"`static` has two different files named {file.name}: {other_place}, and "
+                    f"{place}.",
+                    "A build can use only one. List one of them, or rename the other.",
+                )
 
 
 def _add(name: str, root: Path, prefix: Path) -> None:
