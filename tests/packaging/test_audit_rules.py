@@ -39,6 +39,14 @@ def linked_to(soname, *flags, source=CALLS_HELPER):
     return compile_c(source, *flags, link=[library(soname)])
 
 
+def torch_module(symbols, libraries=("libtorch.so",), **options):
+    """An extension that imports these symbols from stand-ins for torch's libraries."""
+    declarations = "".join(f"void {name}(void);" for name in symbols)
+    table = f"void (*volatile used[])(void) = {{{', '.join([*symbols, '0'])}}};"
+    source = extension("(void)used[0]", f"{declarations} static {table}")
+    return compile_c(source, link=[library(name, **options) for name in libraries], **options)
+
+
 def found(wheel, **options):
     return [(f.rule, f.severity) for f in audit_wheel(wheel, **options).findings]
 
@@ -61,6 +69,11 @@ FAULTS = {
         lambda: {"module": compile_c(CALLS_MEMFD, glibc="2.28")},
     ),
     "undefined": ("error", "memfd_create (glibc 2.27)", lambda: {"module": compile_c(CALLS_MEMFD)}),
+    "torch": (
+        "error",
+        "cannot load on torch 2.9",
+        lambda: {"module": torch_module(["torch_library_impl"]), "requires": ["torch>=2.9"]},
+    ),
     "exports": (
         "warning",
         "__cxa_throw",
@@ -240,6 +253,61 @@ def test_an_unversioned_import_of_an_old_glibc_function_is_sound(tmp_path):
     wheel = native_wheel(tmp_path, compile_c(extension('puts("")', PUTS), "-nostdlib"))
     assert try_import(wheel, tmp_path).returncode == 0
     assert found(wheel) == []
+
+
+@pytest.mark.parametrize(
+    ("name", "link", "tag", "said"),
+    [
+        ("shm_open", None, "2_17_x86_64", "shm_open (in librt.so.1, which is not linked)"),
+        ("shm_open", None, "2_28_aarch64", "shm_open (in librt.so.1, which is not linked)"),
+        ("shm_open", "librt.so.1", "2_17_x86_64", None),
+        ("shm_open", None, "2_34_x86_64", None),
+        ("pthread_create", None, "2_17_x86_64", None),
+        ("__pow_finite", None, "2_17_x86_64", "__pow_finite (retired from glibc)"),
+        ("__pow_finite", None, "2_17_aarch64", None),
+    ],
+)
+def test_a_glibc_symbol_has_a_library_and_may_be_retired(name, link, tag, said, tmp_path):
+    cpu = tag.split("_", 2)[2]
+    stubs = [library(link, "int helper;", "-nostdlib", cpu=cpu)] if link else []
+    source = extension(f"{name}()", f"void {name}(void);")
+    module = compile_c(source, "-nostdlib", "-w", cpu=cpu, link=stubs)
+    report = audit_wheel(native_wheel(tmp_path, module, tag=f"cp310-abi3-manylinux_{tag}"))
+    assert [(f.rule, said in f.message) for f in report.findings] == [("undefined", True)] * bool(
+        said
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "glibc", "sound"), [("scalbln", 17, False), ("shm_open", 34, True), ("puts", 17, True)]
+)
+def test_a_symbol_asked_of_libc_before_libc_had_it(name, glibc, sound, tmp_path):
+    script = tmp_path / "versions"
+    script.write_text(f"GLIBC_2.17 {{ global: {name}; }};")
+    plain = ["-nostdlib", "-fno-builtin", "-w"]
+    libc = library("libc.so.6", f"void {name}(void) {{}}", *plain, f"-Wl,--version-script={script}")
+    module = compile_c(extension(f"{name}()", f"void {name}(void);"), *plain, link=[libc])
+    wheel = native_wheel(tmp_path, module, tag=f"cp310-abi3-manylinux_2_{glibc}_{CPU}")
+    assert found(wheel) == ([] if sound else [("glibc", "warning")])
+
+
+@pytest.mark.parametrize(
+    ("python", "severity"),
+    [("import ctypes; ctypes.CDLL('x')", "error"), ("env['LD_LIBRARY_PATH'] = here", "warning")],
+)
+def test_nothing_can_load_a_programs_library_first(python, severity, tmp_path):
+    program = compile_c(
+        "int helper(void); int main(void) { return helper(); }",
+        "-Wl,-rpath,$ORIGIN/../demo.libs",  # from bin/, where it is installed, this leads nowhere
+        link=[library("libhelper.so")],
+        shared=False,
+    )
+    files = {
+        "demo-1.0.data/scripts/tool": program,
+        "demo.libs/libhelper.so": library("libhelper.so"),
+        "demo/run.py": python,
+    }
+    assert found(make_wheel(tmp_path, files)) == [("needed", severity)]
 
 
 def test_the_table_of_glibc_symbols_is_what_its_script_writes():

@@ -84,6 +84,8 @@ class Symbol(NamedTuple):
     version: str | None
     library: str | None  # where an undefined symbol's version must come from
     number: int  # its place in the table, by which relocations name it
+    # Defined only for references that name its version, as glibc keeps the functions it retires.
+    retired: bool = False
 
 
 @dataclass(frozen=True)
@@ -179,6 +181,7 @@ class Elf(Header):
         self._versions: dict[int, tuple[str | None, str | None]] = {}
         # (library, version) pairs. The loader checks each, whether or not a symbol uses it.
         self.versions_needed: list[tuple[str, str]] = []
+        self.versions_defined: set[str] = set()
         self._read_needed_versions()
         self._read_defined_versions()
 
@@ -198,7 +201,10 @@ class Elf(Header):
             if binding and name and not hidden:
                 version, library = versions.get(mark & 0x7FFF, (None, None))
                 # STB_GNU_UNIQUE (10) counts as weak: both mark a copy that others may replace.
-                yield Symbol(string(name), section != 0, binding != 1, version, library, number)
+                weak = binding != 1
+                # An unversioned reference takes the default version, or the file's first (2).
+                retired = mark > 0x8002
+                yield Symbol(string(name), section != 0, weak, version, library, number, retired)
 
     def defined(self) -> Iterator[Symbol]:
         # A version's own name is listed as a symbol too.
@@ -338,7 +344,9 @@ class Elf(Header):
         for at, (flags, mark, first) in self._chain(self._offset(self._tags[_VERDEF]), "2xHH6xII"):
             if not flags & 1:  # VER_FLG_BASE names the file, not a version
                 (name,) = self._one(at + first, "I", "a version record")
-                self._versions[mark & 0x7FFF] = (self._string(name), None)
+                version = self._string(name)
+                self._versions[mark & 0x7FFF] = (version, None)
+                self.versions_defined.add(version)
 
     def _symbol_count(self) -> int:
         """The dynamic section does not state it. Section headers do, where they were kept."""

@@ -6,8 +6,9 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from ferrule_tools.audit import abi, linking, loading, record
+from ferrule_tools.audit import abi, linking, loading, record, torch_rule
 from ferrule_tools.audit.archive import Archive
+from ferrule_tools.audit.gpu_code import in_order
 from ferrule_tools.audit.policy import dotted, platforms
 from ferrule_tools.audit.report import Finding, Report, Space
 from ferrule_tools.audit.scan import Contents, scan
@@ -20,6 +21,7 @@ _BINARY_RULES: dict[str, Callable[[Subject], Iterable[Finding]]] = {
     "needed": linking.needed,
     "glibc": linking.glibc,
     "undefined": linking.undefined,
+    "torch": torch_rule.torch,
     "abi3": abi.abi3,
     "rpath": linking.rpath,
     "execstack": loading.execstack,
@@ -54,6 +56,7 @@ def audit_wheel(
         for subject in subjects:
             for rule in _BINARY_RULES.values():
                 found.extend(rule(subject))
+        torch = next(filter(None, map(torch_rule.torch_needs, subjects)), None)
     found = sorted(
         dict.fromkeys(found), key=lambda f: (f.severity, RULES.index(f.rule), f.file, f.message)
     )
@@ -69,6 +72,10 @@ def audit_wheel(
         size=sum(member.file_size for member in archive.members),
         compressed=sum(member.compress_size for member in archive.members),
         largest=_largest(archive, contents),
+        torch=torch,
+        gpu_architectures=tuple(
+            in_order(name for code in contents.gpu_code.values() for name in code.architectures)
+        ),
     )
 
 
@@ -80,7 +87,7 @@ def check_allowances(allow: Sequence[Allow]) -> None:
 
 
 def _reason(finding: Finding, allow: Sequence[Allow]) -> str | None:
-    for entry in allow:
+    for entry in allow if finding.allowable else ():
         if entry.rule == finding.rule and fnmatchcase(finding.file, entry.file):
             return entry.reason
     return None

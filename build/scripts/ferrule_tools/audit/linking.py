@@ -4,8 +4,10 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator
 
+from ferrule_tools.audit import torch_abi, torch_rule, torch_verdict
 from ferrule_tools.audit.binary import PREFIX, SITE, Binary
-from ferrule_tools.audit.loader import Load, from_origin
+from ferrule_tools.audit.demangle import demangled
+from ferrule_tools.audit.loader import from_origin
 from ferrule_tools.audit.policy import Platform, Version, dotted, glibc_release, glibc_symbols
 from ferrule_tools.audit.report import Finding, Severity, some
 from ferrule_tools.audit.subject import Subject
@@ -13,10 +15,6 @@ from ferrule_tools.audit.subject import Subject
 _ALLOW = "allow the finding in [tool.ferrule], with the reason"
 _ADVICE = (
     (r"libpython", "Do not link libpython: the interpreter has its symbols, and may be static."),
-    (
-        r"lib(torch|c10|shm)",
-        f"Reach torch through its Python API; or, for a torch extension, pin torch and {_ALLOW}.",
-    ),
     (r"lib(cuda|nvidia-ml)\.", "Load the driver with dlopen on first use."),
     (r"libc\.(so|musl)", "Build against the C library that the tag names, or change the tag."),
     (
@@ -49,6 +47,10 @@ _NAMING = {
     "libmvec.so.1": r"_ZGV",
     "libnsl.so.1": r"yp|nis_|xdr_",
 }
+# CPython links these, so an extension finds them loaded.
+_PYTHON_LINKS = frozenset({"libm.so.6", "libpthread.so.0", "libdl.so.2", "libutil.so.1"})
+# From GCC 13 on, <iostream> imports this. A link against an older libstdc++ leaves it unversioned.
+_IOS_INIT = "_ZSt21ios_base_library_initv"
 
 
 def needed(subject: Subject) -> Iterator[Finding]:
@@ -59,7 +61,7 @@ def needed(subject: Subject) -> Iterator[Finding]:
     reached = {b for load in subject.loads for b in load.binaries[1:]}
     for load in subject.loads:
         for binary, name in load.outside:
-            if subject.platform.has_library(name):
+            if subject.platform.has_library(name) or subject.comes_with_torch(name):
                 continue
             if name not in subject.bundled:
                 absent[binary][name] = None
@@ -67,17 +69,17 @@ def needed(subject: Subject) -> Iterator[Finding]:
             # The loader also takes a library that is already loaded, wherever it came from.
             rescued = subject.contents.preloads or subject.bundled[name] in reached
             fatal = load.root.is_extension and not rescued
+            if load.root.is_program:  # it starts in a process of its own, where nothing is loaded
+                fatal = not subject.contents.sets_search_path
             astray[binary][name] = astray[binary].get(name, False) or fatal
     for binary, wanted in absent.items():
         names = tuple(wanted)
-        fixes = (next(fix for like, fix in _ADVICE if re.match(like, name)) for name in names)
+        fixes = (_advice(name, subject) for name in names)
         message = (
             f"needs {some(names, 6)}, which neither the wheel nor {subject.platform.tag} "
             "provides: it fails to load on a machine that lacks one"
         )
-        yield Finding(
-            "needed", "error", binary.name, message, " ".join(dict.fromkeys(fixes)), names
-        )
+        yield Finding("needed", "error", binary.name, message, " ".join(sorted(set(fixes))), names)
     for binary, fatality in astray.items():
         yield Finding(
             "needed",
@@ -88,6 +90,14 @@ def needed(subject: Subject) -> Iterator[Finding]:
             "Add the library's folder to the file's RUNPATH, starting at $ORIGIN.",
             tuple(fatality),
         )
+
+
+def _advice(library: str, subject: Subject) -> str:
+    if subject.torch and (
+        torch_abi.is_torch_library(library) or torch_abi.is_nvidia_library(library)
+    ):
+        return f"A torch extension gets these from torch. {torch_rule.advice(subject.torch)}"
+    return next(fix for like, fix in _ADVICE if re.match(like, library))
 
 
 def _loaders(subject: Subject) -> Iterator[Finding]:
@@ -107,6 +117,7 @@ def _loaders(subject: Subject) -> Iterator[Finding]:
 def glibc(subject: Subject) -> Iterator[Finding]:
     """A symbol of glibc, libstdc++, libgcc or zlib that is newer than the tag."""
     platform = subject.platform
+    yield from _asked_of_libc(subject)
     for binary in subject.binaries:
         late = [
             (lib, v) for lib, v in subject.system_versions(binary) if not platform.has_version(v)
@@ -138,6 +149,29 @@ def glibc(subject: Subject) -> Iterator[Finding]:
         )
 
 
+def _asked_of_libc(subject: Subject) -> Iterator[Finding]:
+    """A symbol whose version is old enough, but which was in another library at that time."""
+    platform = subject.platform
+    for binary in subject.binaries:
+        homes = {
+            f"{s.name}@{s.version}": home
+            for s in binary.required
+            if s.library == "libc.so.6" and s.version and platform.has_version(s.version)
+            if (home := platform.home_of(s.name))
+        }
+        if homes:
+            libraries = some(sorted(set(homes.values())))
+            yield Finding(
+                "glibc",
+                "warning",
+                binary.name,
+                f"asks libc.so.6 for {some(sorted(homes), 6)}, which the oldest {platform.tag} "
+                f"machines have only in {libraries}: it loads there only if that is searched first",
+                "Link against that release of glibc itself, as `ferrule-tools wheel` does.",
+                tuple(sorted(homes)),
+            )
+
+
 def undefined(subject: Subject) -> Iterator[Finding]:
     """A strong symbol with no version, and so no library's promise, that nothing provides.
 
@@ -146,32 +180,31 @@ def undefined(subject: Subject) -> Iterator[Finding]:
     """
     missing: dict[tuple[Binary, bool], set[str]] = defaultdict(set)
     for load in subject.loads:
-        scope = _scope(load, subject)
+        scope = subject.scope(load)
         provided = set().union(*(subject.offers[binary] for binary in scope))
         outside = {name for binary in scope for name in binary.needed} & subject.outside
         for binary in load.binaries:
             for name in subject.unversioned[binary] - provided:
                 if not _may_provide(outside, name, subject.platform):
                     shared = subject.contents.loads_globally or not load.root.is_extension
+                    shared = shared and not load.root.is_program
                     missing[binary, shared and name in subject.offered].add(name)
     for (binary, nearby), names in missing.items():
         yield _undefined_finding(binary, sorted(names), nearby, subject.platform)
 
 
-def _scope(load: Load, subject: Subject) -> list[Binary]:
-    """The load's files, and the bundled ones that it cannot find, which `needed` reports."""
-    scope, seen = list(load.binaries), set(load.binaries)
-    for binary in scope:
-        for name in binary.needed:
-            if (library := subject.bundled.get(name)) and library not in seen:
-                seen.add(library)
-                scope.append(library)
-    return scope
-
-
 def _may_provide(libraries: set[str], name: str, platform: Platform) -> bool:
     if name in glibc_symbols():
-        return platform.musl or glibc_symbols()[name] <= (platform.version or (99,))
+        return platform.musl or _glibc_fault(name, libraries, platform) is None
+    if name == _IOS_INIT and not platform.has_version("GLIBCXX_3.4.32"):
+        return False
+    torch = set(filter(torch_abi.is_torch_library, libraries))
+    if torch and torch_verdict.may_provide(torch, name):
+        return True
+    if name.startswith("_Z"):  # CUDA's runtime and OpenMP's have no C++ symbols
+        libraries = {n for n in libraries if not torch_abi.cuda_major([n])} - {torch_abi.OPENMP}
+    if torch:
+        libraries = (libraries - torch) | {"libstdc++.so.6"}
     return any(
         not platform.has_library(library)  # its symbols are unknown, and `needed` reports it
         or (
@@ -183,19 +216,38 @@ def _may_provide(libraries: set[str], name: str, platform: Platform) -> bool:
     )
 
 
+def _glibc_fault(name: str, libraries: set[str], platform: Platform) -> str | None:
+    """Why an unversioned reference to one of glibc's symbols does not bind on every machine."""
+    if (release := glibc_symbols()[name]) > (platform.version or (99,)):
+        return f"glibc {dotted(release)}"
+    if platform.has_retired(name):
+        return "retired from glibc"
+    home = platform.home_of(name)
+    # A library from outside the policy may load that one in its turn.
+    if home and home not in libraries | _PYTHON_LINKS and all(map(platform.has_library, libraries)):
+        return f"in {home}, which is not linked"
+    return None
+
+
 def _undefined_finding(
     binary: Binary, names: list[str], nearby: bool, platform: Platform
 ) -> Finding:
     known = glibc_symbols()
     names.sort(key=lambda name: name not in known)
-    shown = some([f"{n} (glibc {dotted(known[n])})" if n in known else n for n in names], 6)
+    faults = {name: _glibc_fault(name, set(), platform) for name in names if name in known}
+    spelled = [f"{n} ({faults[n]})" if faults.get(n) else demangled(n) for n in names[:6]]
+    shown = some(spelled + names[6:], 6)
     fix = "Link the library that defines it."
-    if names[0] in known:
+    if platform.has_retired(names[0]):
+        fix = "Link with -lm and -lpthread, so that the reference names a version."
+    elif names[0] in known and known[names[0]] > (platform.version or (99,)):
         fix += " For a newer glibc function, make the system call directly or declare it weak."
+    if any(map(torch_abi.is_torch_symbol, names)):
+        fix += " Tensors cross into Python through libtorch_python; the rest comes with libtorch."
     if nearby:
         why = "which only a file that it does not link defines: it loads only after that one"
     else:
-        why = f"which nothing on a {platform.tag} machine provides: it fails to load there"
+        why = f"which nothing provides on some {platform.tag} machines: it fails to load there"
     # glibc's list only approximates musl's.
     severity: Severity = "warning" if nearby or platform.musl else "error"
     return Finding("undefined", severity, binary.name, f"uses {shown}, {why}", fix, tuple(names))

@@ -60,6 +60,15 @@ class Platform:
         """Some machines with this tag have the symbol in this library, and others do not."""
         return self.version is not None and name in self._policy["blacklist"].get(library, ())
 
+    def home_of(self, name: str) -> str | None:
+        """The library that has one of glibc's symbols here, where that is not libc itself."""
+        library, moved = _glibc_places()[0].get(name, (None, ()))
+        return library if not self.musl and self.version and self.version < moved else None
+
+    def has_retired(self, name: str) -> bool:
+        """Whether newer machines keep one of glibc's symbols only for versioned references."""
+        return not self.musl and (self.cpu, name) in _glibc_places()[1]
+
 
 def platforms(tags: Iterable[Tag]) -> list[Platform]:
     """For each C library and CPU among the Linux tags, the oldest machine."""
@@ -104,6 +113,20 @@ def glibc_symbols() -> dict[str, Version]:
             release, *names = line.split()
             symbols.update(dict.fromkeys(names, tuple(map(int, release.split(".")))))
     return symbols
+
+
+@cache
+def _glibc_places() -> tuple[dict[str, tuple[str, Version]], set[tuple[str, str]]]:
+    """Symbols outside libc, each with its library and until when; and each CPU's retired ones."""
+    homes: dict[str, tuple[str, Version]] = {}
+    retired: set[tuple[str, str]] = set()
+    for line in (Path(__file__).parent / "glibc_places.txt").read_text().splitlines():
+        first, second, *names = line.split()
+        if first == "retired":
+            retired.update((second, name) for name in names)
+        elif first != "#":
+            homes.update(dict.fromkeys(names, (first, tuple(map(int, second.split("."))))))
+    return homes, retired
 
 
 @cache

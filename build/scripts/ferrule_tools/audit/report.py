@@ -20,9 +20,27 @@ class Finding:
     message: str
     fix: str
     names: tuple[str, ...] = ()
+    allowable: bool = True  # False where no reason could make the file work
 
     def to_json(self) -> dict[str, Any]:
-        return {**vars(self), "names": list(self.names)}
+        fields = {key: value for key, value in vars(self).items() if key != "allowable"}
+        return {**fields, "names": list(self.names)}
+
+
+@dataclass(frozen=True)
+class TorchNeeds:
+    """Which torch a wheel loads on. Releases are written as "2.10"."""
+
+    abi: Literal["stable", "c++"]
+    cuda: int | None  # the major release of CUDA that its kernels or libraries come from
+    cuda_torch: bool  # whether a file needs a CUDA build of torch
+    cannot_load: tuple[str, ...]
+    may_load: tuple[str, ...]
+    unknown: tuple[str, ...]  # as is every release after `newest_known`
+    newest_known: str
+
+    def to_json(self) -> dict[str, Any]:
+        return {k: list(v) if isinstance(v, tuple) else v for k, v in vars(self).items()}
 
 
 @dataclass(frozen=True)
@@ -46,6 +64,8 @@ class Report:
     size: int = 0
     compressed: int = 0
     largest: tuple[Space, ...] = ()
+    torch: TorchNeeds | None = None  # None if no file links torch
+    gpu_architectures: tuple[str, ...] = ()
 
     @property
     def errors(self) -> tuple[Finding, ...]:
@@ -62,7 +82,12 @@ class Report:
             "covered": self.covered,
             "findings": [finding.to_json() for finding in self.findings],
             "allowed": [{**f.to_json(), "reason": reason} for f, reason in self.allowed],
-            "needs": {"libraries": list(self.libraries), "glibc": self.glibc},
+            "needs": {
+                "libraries": list(self.libraries),
+                "glibc": self.glibc,
+                "torch": self.torch and self.torch.to_json(),
+                "gpu_architectures": list(self.gpu_architectures),
+            },
             "space": {
                 "size": self.size,
                 "compressed": self.compressed,

@@ -10,12 +10,15 @@ from pathlib import Path
 from ferrule_tools.audit import record
 from ferrule_tools.audit.archive import Archive
 from ferrule_tools.audit.binary import Binary
+from ferrule_tools.audit.gpu_code import GpuCode
 from ferrule_tools.audit.paths import BuildPaths
 from ferrule_tools.audit.schedule import read_all
 from ferrule_tools.audit.spool import Layout, Spool
+from ferrule_tools.audit.torch_manifest import MANIFEST, Choice, read_manifest
 from ferrule_tools.elf import MAGIC, ElfError, Header
 from ferrule_tools.errors import UsageError
 
+LOADING_CALLS = (b"CDLL(", b"LoadLibrary(", b"ops.load_library(")
 _BUILD_TEXT = (".pc", ".cmake", ".la", ".cdx.json", ".spdx.json")
 _LIBRARY_NAME = re.compile(r"\.so(?:\.\d+)*$")
 _MODULE_NAME = re.compile(r"\.(?:abi3t?|cpython-\d+\w*-[\w-]*linux[\w-]*)\.so$")
@@ -30,6 +33,11 @@ class Contents:
     # Whether the wheel's Python may load libraries by hand, before the loader looks for them.
     preloads: bool = False
     loads_globally: bool = False
+    sets_search_path: bool = False  # for the programs that it starts
+    gpu_code: dict[str, GpuCode] = field(default_factory=dict)
+    requirements: list[str] = field(default_factory=list)
+    choices: list[Choice] = field(default_factory=list)  # among several builds for torch
+    manifest_fault: str | None = None
 
 
 class _Scan:
@@ -48,8 +56,9 @@ class _Scan:
         if _MODULE_NAME.search(name):
             raise self._broken(name, "it does not start with an ELF header")
         if name.endswith(".py"):
-            contents.preloads |= b"CDLL(" in first or b"LoadLibrary(" in first
+            contents.preloads |= any(call in first for call in LOADING_CALLS)
             contents.loads_globally |= b"RTLD_GLOBAL" in first
+            contents.sets_search_path |= b"LD_LIBRARY_PATH" in first
         elif name.endswith(_BUILD_TEXT):
             contents.build_paths[name] = BuildPaths(anywhere=True).finish(first)
         for _ in chain([first], chunks):
@@ -68,9 +77,11 @@ class _Scan:
         name, layout, paths, start = member.filename, Layout(first), BuildPaths(), 0
         path = self.scratch / str(id(member))
         spool = Spool(path, member.file_size, lambda: self.archive.chunks(member))
+        gpu_code = self.contents.gpu_code[name] = GpuCode()
         for chunk in spool.fill(layout, chain([first], rest)):
             if not layout.is_code(start, start + len(chunk)):
                 paths.feed(chunk)
+                gpu_code.feed(chunk, start)
             start += len(chunk)
             yield
         try:
@@ -102,4 +113,10 @@ def scan(archive: Archive, scratch: Path) -> Contents:
     work = _Scan(archive, scratch)
     read_all(archive, work.read)
     work.contents.binaries.sort(key=lambda binary: binary.name)
+    work.contents.requirements = archive.headers("METADATA")["requires-dist"]
+    if (manifest := f"{''.join(archive.dist_infos)}/{MANIFEST}") in archive.by_name:
+        try:
+            work.contents.choices = read_manifest(archive.text(manifest))
+        except ValueError as error:
+            work.contents.manifest_fault = str(error)
     return work.contents

@@ -4,7 +4,8 @@ import re
 from collections.abc import Iterable, Iterator
 from itertools import groupby
 
-from ferrule_tools.audit.report import Finding, Report, some
+from ferrule_tools.audit.report import Finding, Report, TorchNeeds, some
+from ferrule_tools.audit.torch_verdict import spans
 from ferrule_tools.text import plain
 
 # How many files of one rule are spelled out before the rest are counted.
@@ -66,12 +67,30 @@ def _summary(report: Report) -> Iterator[Line]:
     else:
         floor = f"glibc {report.glibc} or later" if report.glibc else "no version of glibc"
         yield 1, "needs", "; ".join(filter(None, (floor, some(report.libraries, 16))))
+    if report.torch:
+        yield from _torch(report.torch)
+    if report.gpu_architectures:
+        yield 1, "GPUs", some(report.gpu_architectures, 16)
     yield 1, "space", f"{_bytes(report.compressed)} packed, {_bytes(report.size)} installed"
     for space in report.largest[:3]:
         if space.size * 20 >= report.size:
             spare = space.unloaded * 10 > space.size
             note = f" ({_bytes(space.unloaded)} of debug information and symbols)" * spare
             yield 2, "", f"{_bytes(space.size)} {space.file}{note}"
+
+
+def _torch(needs: TorchNeeds) -> Iterator[Line]:
+    facts = ["the stable ABI" if needs.abi == "stable" else "the C++ ABI"]
+    facts += [f"CUDA {needs.cuda}"] if needs.cuda else []
+    facts += ["has files that need a CUDA build of torch"] if needs.cuda_torch else []
+    yield 1, "torch", "; ".join(facts)
+    if needs.may_load:
+        caveat = " (its symbols resolve, which for the C++ ABI is no proof)" * (needs.abi == "c++")
+        yield 2, "may load on", spans(needs.may_load) + caveat
+    if needs.cannot_load:
+        yield 2, "cannot load on", spans(needs.cannot_load)
+    later = f"releases after {needs.newest_known}"
+    yield 2, "unknown", ", and ".join(filter(None, (spans(needs.unknown), later)))
 
 
 def _group(findings: list[Finding], limit: int) -> Iterable[Line]:

@@ -1,13 +1,17 @@
 """A wheel as the rules see it: its binaries, on the least machine that one tag admits."""
 
+import re
 from functools import cached_property
 
+from packaging.specifiers import SpecifierSet
 from packaging.tags import Tag
 
-from ferrule_tools.audit import loader
+from ferrule_tools.audit import loader, torch_abi
 from ferrule_tools.audit.binary import Binary
 from ferrule_tools.audit.policy import Platform
 from ferrule_tools.audit.scan import Contents
+from ferrule_tools.audit.torch_use import Part, TorchUse, torch_requirement
+from ferrule_tools.audit.torch_verdict import Imports
 
 _PYTHON = ("Py", "_Py", "PY_", "GraalPy")
 
@@ -34,7 +38,13 @@ class Subject:
     def outside(self) -> set[str]:
         """The libraries that the machine has to supply."""
         unfound = {name for load in self.loads for _, name in load.outside}
-        return {n for n in unfound if n not in self.bundled or self.platform.has_library(n)}
+        return {
+            name
+            for name in unfound
+            if name not in self.bundled
+            or self.platform.has_library(name)
+            or (torch_abi.is_nvidia_library(name) and self.comes_with_torch(name))
+        }
 
     @cached_property
     def unversioned(self) -> dict[Binary, set[str]]:
@@ -55,6 +65,59 @@ class Subject:
     @cached_property
     def offered(self) -> set[str]:
         return set().union(*self.offers.values())
+
+    @cached_property
+    def torch_requirement(self) -> SpecifierSet | None:
+        """As an installer reads it on this platform, for the oldest Python that a tag names."""
+        markers = {"platform_machine": self.platform.cpu} if self.platform.cpu else {}
+        named = (re.fullmatch(r"[a-z]+3(\d{1,3})", tag.interpreter) for tag in self.tags)
+        if minors := [int(match[1]) for match in named if match]:
+            markers["python_version"] = markers["python_full_version"] = f"3.{min(minors)}"
+        return torch_requirement(self.contents.requirements, markers)
+
+    @cached_property
+    def torch(self) -> TorchUse | None:
+        """None if no file links torch."""
+        if not any(map(torch_abi.is_torch_library, self.outside)):
+            return None
+        parts = [part for load in self.loads if (part := self._torch_part(load))]
+        return TorchUse(parts, self.torch_requirement)
+
+    def comes_with_torch(self, library: str) -> bool:
+        """Whether the wheel's requirement on torch supplies the library."""
+        brought = torch_abi.is_torch_library(library) or torch_abi.is_nvidia_library(library)
+        brought = brought or (library == torch_abi.OPENMP and self.torch is not None)
+        return brought and self.torch_requirement is not None
+
+    def scope(self, load: loader.Load) -> list[Binary]:
+        """The load's files, and the bundled ones that it cannot find, which `needed` reports."""
+        scope, seen = list(load.binaries), set(load.binaries)
+        for binary in scope:
+            for name in binary.needed:
+                if (library := self.bundled.get(name)) and library not in seen:
+                    seen.add(library)
+                    scope.append(library)
+        return scope
+
+    def _torch_part(self, load: loader.Load) -> Part | None:
+        scope = self.scope(load)
+        outside = {name for binary in scope for name in binary.needed} & self.outside
+        if not (torch := frozenset(filter(torch_abi.is_torch_library, outside))):
+            return None
+        symbols = set().union(*(self.unversioned[binary] for binary in scope))
+        for binary in self.binaries if self.contents.loads_globally else scope:
+            symbols -= self.offers[binary]
+        others = any(
+            not (self.platform.has_library(name) or torch_abi.exports_are_known(name))
+            for name in outside
+        )
+        name = load.root.name
+        return Part(
+            name,
+            Imports(load.root.cpu, frozenset(symbols), torch, others),
+            frozenset(outside),
+            next((choice for choice in self.contents.choices if name in choice.files), None),
+        )
 
     def system_versions(self, binary: Binary) -> list[tuple[str, str]]:
         return [

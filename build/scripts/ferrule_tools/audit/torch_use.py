@@ -1,0 +1,92 @@
+"""How a package uses torch: its parts, and the versions that they can load on together.
+
+The audit fills this in from a wheel, and the doctor from installed files.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+
+from packaging.requirements import InvalidRequirement, Requirement
+from packaging.specifiers import SpecifierSet
+from packaging.utils import canonicalize_name
+from packaging.version import Version
+
+from ferrule_tools.audit import torch_abi
+from ferrule_tools.audit.torch_manifest import Choice
+from ferrule_tools.audit.torch_table import release_of
+from ferrule_tools.audit.torch_verdict import Imports, Loads, admitted_by, family_of, versions
+
+
+@dataclass(frozen=True, eq=False)
+class Part:
+    """A file that Python loads, and that brings torch's libraries with it."""
+
+    file: str
+    imports: Imports
+    libraries: frozenset[str]  # all that it needs from outside the package
+    choice: Choice | None = None
+
+    @property
+    def family(self) -> str:
+        return self.choice.selector if self.choice else family_of(self.file)
+
+    def serves(self, version: Version) -> bool:
+        """Whether its selector, if it has one, would offer it to that version."""
+        choice = self.choice
+        return not (choice and choice.pinned) or release_of(version) == choice.release
+
+    def loads_on(self, version: Version) -> Loads:
+        return self.imports.verdicts[version].loads if self.serves(version) else Loads.NO
+
+
+@dataclass(frozen=True)
+class TorchUse:
+    parts: Sequence[Part]
+    requirement: SpecifierSet | None  # None if the package does not require torch
+
+    @cached_property
+    def families(self) -> list[list[Part]]:
+        """The package needs one part of each family to load."""
+        found: dict[str, list[Part]] = {}
+        for part in self.parts:
+            found.setdefault(part.family, []).append(part)
+        return list(found.values())
+
+    @cached_property
+    def verdicts(self) -> dict[Version, Loads]:
+        return {
+            version: min(max(part.loads_on(version) for part in family) for family in self.families)
+            for version in versions()
+        }
+
+    @cached_property
+    def admitted(self) -> list[Version]:
+        """The versions in the table that an installer may put beside it."""
+        return admitted_by(self.requirement or SpecifierSet())
+
+    @cached_property
+    def abi(self) -> torch_abi.Abi:
+        names = (name for part in self.parts for name in part.imports.symbols)
+        return torch_abi.abi_of_symbols(names) or "stable"
+
+    @property
+    def needs_cuda_torch(self) -> bool:
+        return any(all(part.imports.needs_cuda for part in family) for family in self.families)
+
+
+def torch_requirement(texts: Iterable[str], markers: Mapping[str, str]) -> SpecifierSet | None:
+    """What `Requires-Dist` lines ask of torch where `markers` hold, with no extra chosen."""
+    found = []
+    for text in texts:
+        with suppress(InvalidRequirement):  # installers refuse those themselves
+            if text[:5].lower() == "torch":
+                found.append(Requirement(text))
+    applying = [
+        str(requirement.specifier)
+        for requirement in found
+        if canonicalize_name(requirement.name) == "torch"
+        and (not requirement.marker or requirement.marker.evaluate({**markers, "extra": ""}))
+    ]
+    return SpecifierSet(",".join(applying)) if applying else None
