@@ -1,13 +1,53 @@
 """conda-forge environments in the cache, made with py-rattler."""
 
+import json
 import sys
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from ferrule_tools.cache import cached, digest
-from ferrule_tools.progress import step
+from ferrule_tools.errors import ToolError
+from ferrule_tools.progress import StepError, step
 
 SUBDIRS = {"x86_64": "linux-64", "aarch64": "linux-aarch64"}
+# How scripts/conda_install.py reports specs that nothing satisfies.
+_UNSOLVABLE = "SolverError: "
+_UNREACHABLE = "Check the network. FERRULE_CONDA_CHANNEL can name a mirror of conda-forge."
+
+
+class NoSuchPackageError(ToolError):
+    """conda-forge was reached, and has nothing that satisfies the specs."""
+
+
+@dataclass(frozen=True)
+class Package:
+    """One package of an environment. `files` are relative to the prefix."""
+
+    name: str
+    version: str
+    build: str
+    license: str
+    depends: list[str]
+    files: list[str]
+    licence_texts: list[Path]
+
+
+def installed_packages(prefix: Path) -> list[Package]:
+    records = [json.loads(path.read_bytes()) for path in sorted(prefix.glob("conda-meta/*.json"))]
+    return [
+        Package(
+            **{key: record.get(key) or "" for key in ("name", "version", "build", "license")},
+            depends=record.get("depends", []),
+            files=record.get("files", []),
+            licence_texts=sorted(
+                path
+                for path in (prefix / ".licenses" / record["name"]).rglob("*")
+                if path.is_file()
+            ),
+        )
+        for record in records
+    ]
 
 
 def conda_environment(
@@ -17,11 +57,17 @@ def conda_environment(
     arch: str | None = None,
     without: Sequence[str] = (),
     keep_downloads: bool = True,
+    glibc: str | None = None,
 ) -> Path:
     """The prefix of an environment with `specs`. It is shared: install nothing more into it.
 
     `without` holds globs of dependencies to leave out. Without `keep_downloads` the packages are
-    unpacked inside the prefix, so that evicting it frees them too.
+    unpacked inside the prefix, so that evicting it frees them too. With `glibc`, only packages that
+    declare that they run on that release are chosen.
+
+    Raises:
+        NoSuchPackageError: Nothing satisfies `specs`.
+        ToolError: conda-forge cannot be reached.
     """
 
     def make(prefix: Path) -> None:
@@ -30,11 +76,23 @@ def conda_environment(
         options = [f"--without={glob}" for glob in without]
         if arch:
             options.append(f"--subdir={SUBDIRS[arch]}")
+        if glibc:
+            options.append(f"--glibc={glibc}")
         packages = prefix.parent / "packages" if keep_downloads else prefix / ".packages"
         with step(f"install {name} from conda-forge") as install:
-            install.run(
-                [sys.executable, script, prefix, packages, *options, *specs],
-                fix="Check the network. FERRULE_CONDA_CHANNEL can name a mirror of conda-forge.",
-            )
+            try:
+                install.run(
+                    [sys.executable, script, prefix, packages, *options, *specs],
+                    fix=_UNREACHABLE,
+                )
+            except StepError as error:
+                if _UNSOLVABLE not in error.output:
+                    raise
+                raise NoSuchPackageError(
+                    f"conda-forge has nothing that satisfies {', '.join(specs)}.",
+                    "If FERRULE_CONDA_CHANNEL names a mirror, check that it is complete.",
+                    detail=error.detail,
+                ) from None
 
-    return cached("conda", f"{name}-{digest(sorted(specs), arch, without)}", make)
+    inputs = [sorted(specs), arch, without, *([glibc] if glibc else [])]
+    return cached("conda", f"{name}-{digest(*inputs)}", make)

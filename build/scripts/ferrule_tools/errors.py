@@ -29,6 +29,14 @@ class UsageError(ToolError):
     status = 2
 
 
+class BuildError(ToolError):
+    """The project's own backend failed. `output` is all that it printed."""
+
+    def __init__(self, message: str, fix: str, *, detail: str, output: str) -> None:
+        super().__init__(message, fix, detail=detail)
+        self.output = output
+
+
 DISK_FULL_FIX = "Free some space, or set XDG_CACHE_HOME to a folder on a larger disk."
 
 

@@ -70,6 +70,14 @@ class Options:
     python: str | None = _option(
         "text", "PY", "an interpreter, or a version such as 3.12 or 3.14t", in_cache_key=False
     )
+    compiler: str | None = _option(
+        "text",
+        None,
+        "default: gcc, or clang with `static` or `strict`; the other if only it can",
+        choices=("gcc", "clang"),
+        in_cache_key=False,
+    )
+    keep_debug: bool = _option("flag", None, "write the debug files beside the wheel")
     static: tuple[str, ...] = _option(
         "list",
         "LIBRARY",

@@ -35,6 +35,10 @@ def tools() -> dict[str, Any]:
     return dict(_table()["tools"])
 
 
+def gcc() -> dict[str, Any]:
+    return dict(_table()["gcc"])
+
+
 def source(name: str) -> Source:
     sources = _table()["sources"]
     if name not in sources:

@@ -10,7 +10,6 @@ from pathlib import Path
 from ferrule_tools.cache import cache_root, digest
 from ferrule_tools.errors import UsageError
 from ferrule_tools.toolchain.environment import assemble
-from ferrule_tools.toolchain.target import Target
 from ferrule_tools.wheel.plan import plan
 from ferrule_tools.wheel.project import load_project
 
@@ -23,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    job = plan(load_project(args.project), Target())
+    job = plan(load_project(args.project))
     folder = job.project.folder
     toolchain = assemble(
         job.target,
@@ -32,6 +31,7 @@ def run(args: argparse.Namespace) -> int:
         project=folder,
         static=job.static,
         with_rust=job.project.uses_rust,
+        setup=job.setup,
     )
     variables = {
         **toolchain.variables,

@@ -2,7 +2,9 @@
 
 import argparse
 import asyncio
+import json
 import os
+import shutil
 import sys
 from fnmatch import fnmatch
 from pathlib import Path
@@ -12,22 +14,32 @@ import rattler
 
 async def install(args: argparse.Namespace) -> None:
     subdir = rattler.Subdir(args.subdir) if args.subdir else rattler.Subdir.current()
+    # Without __cuda and __archspec, so that the answer does not depend on the hardware.
+    machine = {
+        package.name.normalized: package
+        for package in (found.into_generic() for found in rattler.VirtualPackage.detect())
+        if package.name.normalized in ("__glibc", "__linux", "__unix")
+    }
+    if args.glibc:
+        name, version = rattler.PackageName("__glibc"), rattler.Version(args.glibc)
+        machine["__glibc"] = rattler.GenericVirtualPackage(name, version, rattler.BuildString("0"))
     records = await rattler.solve(
         [os.environ.get("FERRULE_CONDA_CHANNEL") or "conda-forge"],
         args.specs,
         gateway=rattler.Gateway(cache_dir=args.cache / "index"),
         platforms=[subdir, "noarch"],
-        # Without __cuda and __archspec, so that the answer does not depend on the hardware.
-        virtual_packages=[
-            package
-            for package in (found.into_generic() for found in rattler.VirtualPackage.detect())
-            if package.name.normalized in ("__glibc", "__linux", "__unix")
-        ],
+        virtual_packages=list(machine.values()),
     )
     wanted = [r for r in records if not any(fnmatch(r.name.normalized, g) for g in args.without)]
     await rattler.install(
         wanted, args.prefix, cache_dir=args.cache, platform=subdir, show_progress=False
     )
+    # A package's licence texts are in its metadata, which is not installed.
+    for path in args.prefix.glob("conda-meta/*.json"):
+        record = json.loads(path.read_bytes())
+        texts = Path(record["extracted_package_dir"], "info/licenses")
+        if texts.is_dir():
+            shutil.copytree(texts, args.prefix / ".licenses" / record["name"])
 
 
 def main() -> None:
@@ -36,6 +48,7 @@ def main() -> None:
     parser.add_argument("cache", type=Path)
     parser.add_argument("specs", nargs="+")
     parser.add_argument("--subdir")
+    parser.add_argument("--glibc")
     parser.add_argument("--without", action="append", default=[])
     status = 0
     try:

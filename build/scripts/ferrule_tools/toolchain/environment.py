@@ -2,26 +2,30 @@
 
 import os
 import re
-import shlex
 import shutil
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
 from ferrule_tools import pins
-from ferrule_tools.cache import cache_root, cached, digest, file_digest
+from ferrule_tools.cache import cache_root, digest, file_digest
 from ferrule_tools.errors import ToolError
-from ferrule_tools.toolchain import rust
+from ferrule_tools.toolchain import gcc, rust
 from ferrule_tools.toolchain.cargo import cargo_variables
+from ferrule_tools.toolchain.cross import add_cross_files
+from ferrule_tools.toolchain.launchers import FILES, HERE, SCRIPTS, Launchers
+from ferrule_tools.toolchain.parallel import compile_jobs
 from ferrule_tools.toolchain.programs import Programs, install_programs
 from ferrule_tools.toolchain.python import install_python
-from ferrule_tools.toolchain.sysroot import FILES, build_sysroot, clang_options
+from ferrule_tools.toolchain.setup import Compiler, Setup
+from ferrule_tools.toolchain.sysroot import clang_compiler
 from ferrule_tools.toolchain.target import Target
 
 # 1980-01-01, the earliest time that a zip file can hold.
 EPOCH = 315532800
 
-_LINKER = Path(__file__).parent.parent / "scripts" / "linker.py"
+_ONE_COMPILER = {"gcc": ("gcc.py", "glibc.py"), "clang": ("sysroot.py", "old_headers.py")}
+_JOB_VARIABLES = ("FERRULE_JOBS", "MAX_JOBS", "CMAKE_BUILD_PARALLEL_LEVEL", "CARGO_BUILD_JOBS")
 _NEEDED_UTILITIES = "awk cat cp expr grep ls mkdir mv rm sed sh sort tr uname"
 # Not getconf: libzmq, for one, would compile in the cache line size of this machine.
 _OTHER_UTILITIES = (
@@ -39,59 +43,129 @@ class Toolchain:
     programs: Programs
     python: Path
     variables: dict[str, str]
+    compiler: Compiler
+    setup: Setup
+
+    @property
+    def shared(self) -> list[Path]:
+        """The folders of the shared libraries that a wheel may have to bundle."""
+        own = [self.compiler.shared] if self.compiler.shared else []
+        return [*own, *(prefix / "lib" for prefix in self.setup.prefixes)]
 
 
 @cache
-def toolchain_digest() -> str:
-    """Changes whenever a pinned tool, or the way that it is run, changes."""
-    files = [*Path(__file__).parent.glob("*.py"), *FILES.iterdir(), _LINKER]
-    return digest(pins.tools(), pins.source("libc++"), sorted(map(file_digest, files)))
+def toolchain_digest(compiler: str = "clang") -> str:
+    """Changes whenever a pinned tool that `compiler` uses, or the way that it is run, changes."""
+    others = _ONE_COMPILER["clang" if compiler == "gcc" else "gcc"]
+    files = [file for file in Path(__file__).parent.glob("*.py") if file.name not in others]
+    files += [*FILES.iterdir(), *SCRIPTS]
+    own = pins.gcc() if compiler == "gcc" else pins.source("libc++")
+    return digest(pins.tools(), own, sorted(map(file_digest, files)))
 
 
 def assemble(
-    target: Target, series: str, *, source: Path, project: Path, static: Path, with_rust: bool
+    target: Target,
+    series: str,
+    *,
+    source: Path,
+    project: Path,
+    static: Path,
+    with_rust: bool,
+    setup: Setup | None = None,
 ) -> Toolchain:
-    """Installs what is missing. `project` is the folder to build, at or below `source`."""
+    """Installs what is missing, and returns the programs and variables of a build.
+
+    Args:
+        target: The machines that the build is for.
+        series: The Python that it is for, such as "3.12".
+        source: The root of the files that are compiled, which is kept out of the binaries.
+        project: The folder to build, at or below `source`.
+        static: The prefix of its static libraries.
+        with_rust: Whether it gets cargo and rustc.
+        setup: Its compiler, by default clang, and what is added to that.
+
+    Raises:
+        ToolError: The machine lacks a POSIX utility, or a tool cannot be installed.
+    """
+    setup = setup or Setup()
     _check_machine()
+    jobs = compile_jobs(setup.memory_per_compile)
     programs = install_programs()
     python = install_python(series)
-    links = {**_utilities(), **programs.by_name()}
-    files = _Scripts(programs, python, source, static)
-    files.add_compiler("", target, static, series)
-    files.add_compiler("host-", Target(glibc=target.glibc), None, series)
-    sysroot = build_sysroot(programs, target)
+    links = {**_utilities(), **programs.by_name(), **setup.programs}
+    prefixes = [static, *setup.prefixes]
+    links |= {tool.name: tool for each in setup.prefixes for tool in each.glob("bin/*")}
+    files = Launchers(programs, python, source, setup)
+    compiler = _add_compilers(files, target, series, prefixes)
     files.texts["toolchain.cmake"] = _cmake_file(target)
-    if with_rust:
-        rust_bin = rust.install_rust(target) / "bin"
-        links |= {name: rust_bin / name for name in rust.PROGRAMS}
-        files.texts["rustc-wrapper"] = f"#!/bin/sh\n{rust.rustc_wrapper(source)}"
-    folder = files.write(links)
-    cc, cxx = folder / "cc", folder / "c++"
+    _add_sysconfig(files, series)
     variables = {
         **{name: value for name, value in os.environ.items() if _INHERITED.fullmatch(name)},
-        **{tool.upper(): str(folder / tool) for tool in ("ar", "nm", "ranlib", "strip")},
-        "PATH": str(folder),
-        "CC": str(cc),
-        "CXX": str(cxx),
-        "LDSHARED": f"{cc} -shared",
-        "LDCXXSHARED": f"{cxx} -shared",
+        **{tool.upper(): f"{HERE}/{tool}" for tool in ("ar", "nm", "ranlib", "strip")},
+        **dict.fromkeys(_JOB_VARIABLES, str(jobs)),
+        "PATH": HERE,
+        "CC": f"{HERE}/cc",
+        "CXX": f"{HERE}/c++",
+        "LDSHARED": f"{HERE}/cc -shared",
+        "LDCXXSHARED": f"{HERE}/c++ -shared",
+        "CCACHE_DIR": str(cache_root() / "ccache"),
+        "CCACHE_CONFIGPATH": f"{HERE}/ccache.conf",
         "CMAKE_GENERATOR": "Ninja",
-        "CMAKE_PREFIX_PATH": f"{static}:{sysroot / 'usr'}",
-        "CMAKE_TOOLCHAIN_FILE": str(folder / "toolchain.cmake"),
-        "PKG_CONFIG_LIBDIR": str(static / "lib/pkgconfig"),
+        "CMAKE_PREFIX_PATH": ":".join(map(str, [*prefixes, compiler.sysroot / "usr"])),
+        "CMAKE_TOOLCHAIN_FILE": f"{HERE}/toolchain.cmake",
+        "PKG_CONFIG_LIBDIR": ":".join(f"{each}/lib/pkgconfig" for each in prefixes),
         "PKG_CONFIG_ALLOW_CROSS": "1",
         "SOURCE_DATE_EPOCH": str(EPOCH),
+        "PYTHONPATH": f"{HERE}/site",
         "PYTHONHASHSEED": "0",
         "PYTHONNOUSERSITE": "1",
         "LC_ALL": "C.UTF-8",
         "TZ": "UTC",
     }
+    files.texts["ccache.conf"] = "compiler_check = content\nmax_size = 2G\n"
+    if "fortran" in compiler.commands:
+        variables |= dict.fromkeys(("FC", "F77", "F90"), f"{HERE}/gfortran")
     if target.is_cross:
-        variables["_PYTHON_HOST_PLATFORM"] = f"linux-{target.arch}"
+        variables |= add_cross_files(files, target, links["uname"])
+    if setup.debug:
+        # The wheel's binaries are stripped in the end, once their debug files are written.
+        files.add_command("strip", [links["true"]])
+    if with_rust:
+        rust_bin = rust.rust_for(source, project, target) / "bin"
+        links |= {name: rust_bin / name for name in rust.PROGRAMS}
+        files.texts["rustc-wrapper"] = f"#!/bin/sh\n{rust.rustc_wrapper(source, setup.debug)}"
+    folder = files.write(links)
+    variables = {name: value.replace(HERE, str(folder)) for name, value in variables.items()}
     if with_rust:
         variables |= cargo_variables(source, project, folder / "rustc", target.triple)
         variables |= _rust_variables(folder, target)
-    return Toolchain(programs, python / "bin/python", variables)
+    variables |= setup.variables
+    return Toolchain(programs, python / "bin/python", variables, compiler, setup)
+
+
+def _add_compilers(files: Launchers, target: Target, series: str, prefixes: list[Path]) -> Compiler:
+    """Adds the target's compiler, which it returns, and one for programs that the build runs."""
+    setup, host = files.setup, Target(glibc=target.glibc)
+    if setup.compiler == "gcc":
+        compiler = gcc.gcc_compiler(target, setup)
+        for_host = gcc.gcc_compiler(host, Setup()) if target.is_cross else compiler
+    else:
+        compiler, for_host = (clang_compiler(files.programs, each) for each in (target, host))
+    options = []
+    if target.is_cross:
+        options.append(f"-I{install_python(series, target.arch)}/include/python{series}")
+    files.add_compiler("", compiler, options=options, libraries=prefixes, link_last=setup.link_last)
+    files.add_compiler("host-", for_host)
+    for name, command in compiler.tools.items():
+        files.add_command(name, command)
+    return compiler
+
+
+def _add_sysconfig(files: Launchers, series: str) -> None:
+    """Shadows the module that holds the interpreter's compiler flags."""
+    template = (FILES / "sysconfigdata.py.in").read_text()
+    for module in files.python.glob(f"lib/python{series}/_sysconfigdata_*_linux_*.py"):
+        files.texts[f"site/{module.name}"] = template.replace("@ORIGINAL@", repr(str(module)))
 
 
 def _rust_variables(folder: Path, target: Target) -> dict[str, str]:
@@ -144,62 +218,3 @@ def _cmake_file(target: Target) -> str:
     if target.is_cross:
         settings |= {"CMAKE_SYSTEM_NAME": "Linux", "CMAKE_SYSTEM_PROCESSOR": target.arch}
     return "".join(f"set({name} {value})\n" for name, value in settings.items())
-
-
-class _Scripts:
-    """The scripts and option files of the folder that is the build's whole PATH."""
-
-    _HERE = "@HERE@"
-
-    def __init__(self, programs: Programs, python: Path, source: Path, static: Path) -> None:
-        self.programs, self.python, self.source = programs, python, source
-        linker = [python / "bin/python", "-IS", f"{self._HERE}/linker.py"]
-        archives = ["libc++.a", "libgcc.a", *sorted(a.name for a in (static / "lib").glob("*.a"))]
-        linker += [
-            programs.zig,
-            programs.llvm("nm"),
-            python,
-            f"--exclude-libs={':'.join(archives)}",
-        ]
-        self.texts = {"linker.py": _LINKER.read_text()}
-        for name in ("ld", "ld.lld"):
-            self.texts[name] = f'#!/bin/sh\nexec {shlex.join(map(str, linker))} "$@"\n'
-
-    def add_compiler(self, prefix: str, target: Target, static: Path | None, series: str) -> None:
-        options = clang_options(self.programs, target, build_sysroot(self.programs, target))
-        if static:
-            options += [f"-isystem{static}/include", f"-L{static}/lib"]
-        if target.is_cross:
-            options.append(f"-I{install_python(series, target.arch)}/include/python{series}")
-        options += [
-            f"-ffile-prefix-map={cache_root()}=ferrule",
-            f"-ffile-prefix-map={self.source}=.",
-            f"--ld-path={self._HERE}/ld.lld",
-        ]
-        self.texts[f"{prefix}clang.cfg"] = "".join(
-            '"' + re.sub(r'(["\\])', r"\\\1", option) + '"\n' for option in options
-        )
-        for mode, names in (("gcc", ("cc", "gcc", "clang")), ("g++", ("c++", "g++", "clang++"))):
-            settings = {
-                "zig": self.programs.zig,
-                "config": f"{self._HERE}/{prefix}clang.cfg",
-                "mode": mode,
-                "cache": cache_root(),
-                "source": self.source,
-                "python": self.python,
-            }
-            head = "".join(f"{key}={shlex.quote(str(value))}\n" for key, value in settings.items())
-            for name in names:
-                self.texts[prefix + name] = (
-                    f"#!/bin/sh\n{head}{(FILES / 'compiler.sh').read_text()}"
-                )
-
-    def write(self, links: dict[str, Path]) -> Path:
-        def make(folder: Path) -> None:
-            for name, text in self.texts.items():
-                (folder / name).write_text(text.replace(self._HERE, str(folder)))
-                (folder / name).chmod(0o755)
-            for name, program in links.items():
-                (folder / name).symlink_to(program)
-
-        return cached("paths", digest(self.texts, links), make)

@@ -19,7 +19,12 @@ class Programs:
 
     @property
     def zig(self) -> Path:
-        return self.pypi / "ziglang" / "zig"
+        """Installed when it is first asked for: a build with GCC never does."""
+        return _from_pypi(["ziglang"]) / "ziglang" / "zig"
+
+    @property
+    def ccache(self) -> Path:
+        return self.conda / "bin/ccache"
 
     def llvm(self, tool: str) -> Path:
         return self.conda / "bin" / f"llvm-{tool}"
@@ -39,16 +44,20 @@ class Programs:
 
 def install_programs() -> Programs:
     tools = pins.tools()
-    requirements = [f"{name}=={version}" for name, version in tools["pypi"].items()]
-
-    def make(folder: Path) -> None:
-        with step(f"install {', '.join(tools['pypi'])} from PyPI") as install:
-            options = ["--no-deps", "--only-binary=:all:", f"--python={sys.executable}"]
-            uv(install, ["pip", "install", *options, "--target", folder, *requirements])
-
     return Programs(
-        pypi=cached("programs", digest(requirements, platform.machine()), make),
+        pypi=_from_pypi([name for name in tools["pypi"] if name != "ziglang"]),
         conda=conda_environment(
             "binary-tools", [f"{name}=={version}" for name, version in tools["conda"].items()]
         ),
     )
+
+
+def _from_pypi(names: list[str]) -> Path:
+    requirements = [f"{name}=={pins.tools()['pypi'][name]}" for name in names]
+
+    def make(folder: Path) -> None:
+        with step(f"install {', '.join(names)} from PyPI") as install:
+            options = ["--no-deps", "--only-binary=:all:", f"--python={sys.executable}"]
+            uv(install, ["pip", "install", *options, "--target", folder, *requirements])
+
+    return cached("programs", digest(requirements, platform.machine()), make)

@@ -12,13 +12,15 @@ from pathlib import Path
 
 from ferrule_tools import pins
 from ferrule_tools.cache import cached, digest, file_digest, remove_tree
+from ferrule_tools.conda import SUBDIRS, conda_environment
 from ferrule_tools.errors import ToolError
 from ferrule_tools.progress import Command, Step, step
 from ferrule_tools.sources.archive import folders_hash
+from ferrule_tools.toolchain import old_headers
+from ferrule_tools.toolchain.launchers import FILES
 from ferrule_tools.toolchain.programs import Programs
+from ferrule_tools.toolchain.setup import Compiler
 from ferrule_tools.toolchain.target import Target
-
-FILES = Path(__file__).with_name("files")
 
 # glibc's forced unwind (pthread_exit, which ends CPython's daemon threads) goes through libgcc_s,
 # and crashes in frames that belong to another unwinder. So everything links a stub with these
@@ -37,8 +39,9 @@ _TYPES_BY_NAME = "-D_LIBCPP_TYPEINFO_COMPARISON_IMPLEMENTATION=2"
 
 
 def sysroot_key(target: Target) -> str:
-    code = [file_digest(Path(__file__)), file_digest(FILES / "crtbegin.c")]
-    return digest(target, pins.tools()["pypi"]["ziglang"], pins.source("libc++"), code)
+    code = [Path(__file__), Path(old_headers.__file__), FILES / "crtbegin.c"]
+    tools = [pins.tools()["pypi"]["ziglang"], pins.tools()["cpu-detection"]]
+    return digest(target, tools, pins.source("libc++"), list(map(file_digest, code)))
 
 
 def build_sysroot(programs: Programs, target: Target) -> Path:
@@ -50,6 +53,22 @@ def build_sysroot(programs: Programs, target: Target) -> Path:
     return cached("sysroots", f"{target.policy}-{sysroot_key(target)}", make)
 
 
+def clang_compiler(programs: Programs, target: Target) -> Compiler:
+    root = build_sysroot(programs, target)
+    clang = [str(programs.zig), "clang", "--no-default-config"]
+    options = ["--start-no-unused-arguments", *clang_options(programs, target, root)]
+    return Compiler(
+        commands={
+            language: [*clang, f"--driver-mode={mode}", *options]
+            for language, mode in (("c", "gcc"), ("c++", "g++"))
+        },
+        names={"c": ("cc", "gcc", "clang"), "c++": ("c++", "g++", "clang++")},
+        linker=[str(programs.zig), "ld.lld"],
+        sysroot=root,
+        archives=("libc++.a", "libgcc.a"),
+    )
+
+
 def clang_options(programs: Programs, target: Target, root: Path) -> list[str]:
     return [
         f"--target={target.triple}",
@@ -59,6 +78,12 @@ def clang_options(programs: Programs, target: Target, root: Path) -> list[str]:
         "-fPIC",
         *(root / "defines").read_text().split(),
     ]
+
+
+def install_libgcc(target: Target) -> Path:
+    """The prefix of GCC's static runtime, of which clang's sysroot takes one file."""
+    spec = f"libgcc-devel_{SUBDIRS[target.arch]}=={pins.tools()['cpu-detection']}"
+    return conda_environment("libgcc", [spec])
 
 
 def _verify_libcxx(zig_root: Path) -> None:
@@ -91,6 +116,9 @@ class _Builder:
         self._unwinder()
         self._builtins(made["libcompiler_rt.a"])
         self._libcxx(made)
+        glibc = self._defined("-D", *self.lib.glob("lib*.so.*"))
+        glibc |= self._defined("-g", self.lib / "libc_nonshared.a")
+        old_headers.prune_headers(self.root / "usr/include", self.target, glibc)
         remove_tree(self.scratch)
 
     def _run(self, command: Command, **env: str) -> str:
@@ -160,14 +188,21 @@ class _Builder:
         self._run([self.programs.zig, "ld.lld", *options, "-o", self.lib / "libgcc_s.so.1"])
         self._script("INPUT(AS_NEEDED(libgcc_s.so.1))", "libgcc_s.so", "libgcc_eh.a", "libunwind.a")
 
+    def _defined(self, table: str, *files: Path) -> set[str]:
+        listing = self._run([self.programs.llvm("nm"), table, "-j", "--defined-only", *files])
+        return {line.partition("@")[0] for line in listing.splitlines() if line.strip()}
+
     def _builtins(self, archive: Path) -> None:
-        """zig's builtins include plain versions of memcpy, cos and more. glibc's are faster."""
-        stubs = [self.lib / "libc.so.6", self.lib / "libm.so.6"]
-        listing = self._run([self.programs.llvm("nm"), "-Dj", "--defined-only", *stubs])
-        names = {line.partition("@")[0] for line in listing.splitlines() if line.strip()}
-        (self.scratch / "glibc.txt").write_text("\n".join(sorted(names)))
-        objcopy = self.programs.llvm("objcopy")
-        self._run([objcopy, "--localize-symbols=glibc.txt", archive, self.lib / "libgcc.a"])
+        """zig's builtins include plain versions of memcpy, cos and more, and glibc's are faster.
+        Their CPU detection is a stub that finds no feature, so libgcc's takes its place."""
+        ar, objcopy = self.programs.llvm("ar"), self.programs.llvm("objcopy")
+        (libgcc,) = install_libgcc(self.target).glob("lib/gcc/*/*/libgcc.a")
+        self._run([ar, "x", libgcc, "cpuinfo.o"])
+        names = self._defined("-D", self.lib / "libc.so.6", self.lib / "libm.so.6")
+        names |= self._defined("-g", self.scratch / "cpuinfo.o")
+        (self.scratch / "replaced.txt").write_text("\n".join(sorted(names)))
+        self._run([objcopy, "--localize-symbols=replaced.txt", archive, self.lib / "libgcc.a"])
+        self._run([ar, "rs", self.lib / "libgcc.a", "cpuinfo.o"])
         self._script("INPUT(-lgcc)", "libatomic.a")
 
     def _libcxx(self, made: dict[str, Path]) -> None:

@@ -33,6 +33,10 @@ class Target:
         return f"{self.arch}-unknown-linux-gnu"
 
     @property
+    def glibc_release(self) -> tuple[int, int]:
+        return (2, int(self.glibc[2:]))
+
+    @property
     def is_cross(self) -> bool:
         return self.arch != platform.machine()
 

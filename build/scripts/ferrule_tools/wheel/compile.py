@@ -5,24 +5,38 @@ from pathlib import Path
 
 from ferrule_tools import pins
 from ferrule_tools.cache import cached, digest, file_digest
-from ferrule_tools.errors import ToolError
+from ferrule_tools.errors import BuildError
 from ferrule_tools.progress import StepError, say, step
 from ferrule_tools.toolchain.environment import toolchain_digest
-from ferrule_tools.wheel import components, exports, finish, provenance, workspace
+from ferrule_tools.wheel import (
+    bundle,
+    components,
+    debug_files,
+    exports,
+    finish,
+    provenance,
+    workspace,
+)
 from ferrule_tools.wheel.explain import explain_output
 from ferrule_tools.wheel.workspace import Job, open_workspace
+
+# As lld and GNU ld word it.
+_UNDEFINED = r"undefined (?:\w+: |reference to [`'])(\w+)"
 
 
 def compile_wheel(job: Job) -> Path:
     """The finished wheel, in the cache. It has not been through the gate."""
     project = job.project
-    modules = (components, exports, finish, provenance, workspace)
+    modules = (bundle, components, debug_files, exports, finish, provenance, workspace)
     code = [Path(__file__), *(Path(str(module.__file__)) for module in modules)]
     key = digest(
         [project.snapshot.digest, project.folder.relative_to(project.snapshot.root)],
         [project.revision, project.config.export, [pins.source(name) for name in job.sources]],
-        [job.target, job.series, job.static.name, job.settings, job.options.cache_key()],
-        [toolchain_digest(), [file_digest(file) for file in (*code, finish.PACKER)]],
+        [job.target, job.series, job.static.name, job.settings, job.options.cache_key(), job.setup],
+        [
+            toolchain_digest(job.setup.compiler),
+            [file_digest(file) for file in (*code, finish.PACKER)],
+        ],
     )
     reused = True
 
@@ -53,12 +67,14 @@ def _attempt(job: Job, keep: set[str], out: Path) -> set[str]:
 
         with step(f"build {job.project.name}") as build:
             try:
-                name = space.hooks(build).build_wheel(str(space.scratch), job.settings)
+                name = space.hooks(build).build_wheel(str(space.scratch), space.settings)
             except StepError as error:
-                if more := hidden() & set(re.findall(r"undefined \w+: (\w+)", error.output)):
+                if more := hidden() & set(re.findall(_UNDEFINED, error.output)):
                     return more
                 fix = error.fix or explain_output(error.output)
-                raise ToolError(error.message, fix, detail=error.detail) from None
+                raise BuildError(
+                    error.message, fix, detail=error.detail, output=error.output
+                ) from None
         with step(f"strip and pack {job.project.name}") as pack:
             tree = space.scratch / "tree"
             finish.extract(space.scratch / name, tree)

@@ -3,14 +3,23 @@
 import json
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from packaging.licenses import InvalidLicenseExpression, canonicalize_license_expression
+
 from ferrule_tools import pins
+from ferrule_tools.conda import Package, installed_packages
 from ferrule_tools.progress import Step
+from ferrule_tools.toolchain.gcc import SHARED_RUNTIMES
+from ferrule_tools.toolchain.sysroot import install_libgcc
+from ferrule_tools.wheel.bundle import libraries_for
 from ferrule_tools.wheel.statics import licence_files
 from ferrule_tools.wheel.workspace import Workspace
+
+_GCC_LICENCE = "GPL-3.0-or-later WITH GCC-exception-3.1"
+_CPU_DETECTION = re.compile(rb"__cpu_indicator_init|__init_cpu_features")
 
 
 @dataclass(frozen=True)
@@ -30,15 +39,50 @@ def pinned(name: str, texts: list[Path] | None = None) -> Component:
     return Component(name, pin.version, pin.license, purl, texts or [])
 
 
-def from_toolchain(space: Workspace) -> list[Component]:
+def from_conda(package: Package, license: str = "") -> Component:
+    """A licence that conda-forge states in free text becomes a `LicenseRef-`."""
+    try:
+        license = license or canonicalize_license_expression(package.license)
+    except InvalidLicenseExpression:
+        license = f"LicenseRef-{package.name.strip('_').replace('_', '-')}"
+    purl = f"pkg:conda/{package.name}@{package.version}?build={package.build}&channel=conda-forge"
+    return Component(package.name, package.version, license, purl, package.licence_texts)
+
+
+def from_toolchain(space: Workspace, binaries: list[Path]) -> list[Component]:
+    """The compiler's runtime libraries: the static ones, and those that will be bundled."""
+    if prefix := space.toolchain.compiler.prefix:
+        return _from_gcc(space, prefix, binaries)
     zig = space.toolchain.programs.zig.parent
     version = pins.tools()["pypi"]["ziglang"]
-    return [
+    parts = [
         pinned("libc++", [zig / "lib/libcxx/LICENSE.TXT"]),
         Component(
             "zig-compiler-rt", version, "MIT", f"pkg:pypi/ziglang@{version}", [zig / "LICENSE"]
         ),
     ]
+    if any(_CPU_DETECTION.search(binary.read_bytes()) for binary in binaries):
+        parts += map(from_conda, installed_packages(install_libgcc(space.job.target)))
+    return parts
+
+
+def _from_gcc(space: Workspace, prefix: Path, binaries: list[Path]) -> list[Component]:
+    packages = installed_packages(prefix)
+    (compiler,) = (each for each in packages if each.name.startswith("gcc_impl"))
+    exception = prefix / "share/licenses/gcc/RUNTIME.LIBRARY.EXCEPTION"
+    parts = [Component("gcc-runtime", compiler.version, _GCC_LICENCE, texts=[exception])]
+    # GCC's packages lack the texts of the GNU licences, and those of binutils have them.
+    gnu = next(p for p in packages if p.name.startswith("binutils_impl")).licence_texts[0].parent
+    for library in libraries_for(binaries, space.toolchain, space.job.target):
+        if library.name in SHARED_RUNTIMES:
+            name = library.name.partition(".")[0]
+            # A cross compiler's own packages hold the target's libraries.
+            owners = [p for p in packages if any(Path(f).name == library.name for f in p.files)]
+            license, files = _GCC_LICENCE, [exception, gnu / "COPYING3"]
+            if name == "libquadmath":
+                license, files = "LGPL-2.1-or-later", [gnu / "COPYING3.LIB", gnu / "COPYING3"]
+            parts.append(replace(from_conda(owners[0], license), name=name, texts=files))
+    return parts
 
 
 def from_static(prefix: Path) -> list[Component]:
@@ -48,8 +92,9 @@ def from_static(prefix: Path) -> list[Component]:
 
 def from_cargo(current: Step, space: Workspace) -> list[Component]:
     """The standard library, and the crates that the project's libraries and programs link."""
-    version = pins.tools()["rust"]
-    texts = (Path(space.toolchain.variables["RUSTC"]).resolve().parent.parent) / "share/doc/rust"
+    prefix = Path(space.toolchain.variables["RUSTC"]).resolve().parent.parent
+    version = next(each.version for each in installed_packages(prefix) if each.name == "rust")
+    texts = prefix / "share/doc/rust"
     std = [
         texts / "COPYRIGHT-library.html",
         *(texts / "licenses" / f"{name}.txt" for name in ("MIT", "Apache-2.0")),
@@ -74,7 +119,12 @@ def from_cargo(current: Step, space: Workspace) -> list[Component]:
         for crate in _linked(metadata)
         if crate["id"] not in metadata["workspace_members"]
     ]
-    return [Component("rust-std", version, "MIT OR Apache-2.0", texts=std), *crates]
+    return [
+        Component(
+            "rust-std", version, "MIT OR Apache-2.0", texts=[text for text in std if text.exists()]
+        ),
+        *crates,
+    ]
 
 
 def _linked(metadata: dict[str, Any]) -> Iterator[dict[str, Any]]:

@@ -10,20 +10,34 @@ LIBTORCH = (
     "once for each torch version."
 )
 LIBSTDCXX = (
-    "The project shares C++ objects with code that was compiled against libstdc++. A static libc++ "
-    "lays them out differently and names them differently, so it cannot serve this project. Build "
-    "that code from source within the project, or call it through a C interface."
+    "The project shares C++ objects with code that was compiled against libstdc++. Build it with "
+    "`--compiler gcc`, and link it as C++ (or with -lstdc++): clang's static libc++ lays those "
+    "objects out differently."
 )
+GCC_ONLY = "The project needs OpenMP or Fortran, which only `--compiler gcc` has."
 
 _TORCH = re.compile(
-    r"'(torch|ATen|c10)/[^']*' file not found|library -l(torch|c10)|No module named 'torch'"
+    r"'(torch|ATen|c10)/[^']*' file not found|error: (torch|ATen|c10)/\S+: No such file"
+    r"|(library|find) -l(torch|c10)|No module named 'torch'"
     r"|provided by \"Torch\"|\blib(torch|c10)\w*\.so"
 )
 _GNU_CXX = re.compile(
     r"undefined symbol: .*(std::(?!__1)|__gnu_cxx)|'(bits/(?!std)[\w+]+|ext/\w+)\.h' file not found"
     r"|\b_Z\w*(St7__cxx11|St3__1|9__gnu_cxx)|\b_Z(T[VIS])?N?K?S[ts]|libstdc\+\+\.so"
 )
+_OPENMP_OR_FORTRAN = re.compile(
+    r"'omp\.h' file not found|library -l(g?omp|gfortran)|Could NOT find OpenMP"
+    r"|No CMAKE_Fortran_COMPILER|Unknown compiler\(s\): .*gfortran|Dependency .openmp. not found"
+    r"|gfortran'?: (not found|No such)|No such file or directory: 'gfortran'"
+)
+# What clang's sysroot and libraries have, and GCC's may not: newer Linux and glibc, and LLVM's own.
+_CLANG_MAY_HAVE = re.compile(
+    r"(linux|asm|asm-generic|sys|bits|drm|rdma|sound|misc)/.*|c\+\+.*|unwind|__\w+"
+    r"|(threads|stdbit|crypt|proc_service|\w*intrin|arm_\w+)\.h"
+)
 _MISSING = {
+    r"fatal error: (\S+): No such file or directory": "the header {}",
+    r"cannot find -l([^\s:]+)": "the library lib{}",
     r"fatal error: '([^']+)' file not found": "the header {}",
     r"unable to find library -l(\S+)": "the library lib{}",
     r"links this machine's library (\S+)": "the library {}",
@@ -40,11 +54,24 @@ def explain_cxx(lines: Iterable[str]) -> str:
     return LIBTORCH if _TORCH.search(text) else LIBSTDCXX if _GNU_CXX.search(text) else ""
 
 
+def needs_gcc(output: str) -> bool:
+    return bool(_OPENMP_OR_FORTRAN.search(output))
+
+
+def missing_from_both_compilers(output: str) -> bool:
+    """Whether the build stopped for want of a library, which no compiler brings."""
+    found = (re.findall(pattern, output) for pattern in _MISSING)
+    names = next((names for names in found if names), None)
+    return bool(_TORCH.search(output) or (names and not _CLANG_MAY_HAVE.fullmatch(names[-1])))
+
+
 def explain_output(output: str) -> str:
     """The next step after a failed build, or nothing."""
     errors = [line for line in output.splitlines() if re.search("(?i)error|provided by", line)]
     if reason := explain_cxx(errors):
         return reason
+    if needs_gcc(output):
+        return GCC_ONLY
     for pattern, subject in _MISSING.items():
         if names := re.findall(pattern, output):
             return (

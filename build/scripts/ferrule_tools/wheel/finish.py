@@ -6,11 +6,16 @@ import zipfile
 from contextlib import suppress
 from pathlib import Path
 
+from elftools.common.exceptions import ELFError
+from elftools.elf.elffile import ELFFile
+
+from ferrule_tools.cache import remove_tree
 from ferrule_tools.elf import ElfError, Header
-from ferrule_tools.progress import Step
+from ferrule_tools.progress import Step, say
 from ferrule_tools.toolchain.environment import Toolchain
 from ferrule_tools.toolchain.programs import Programs
 from ferrule_tools.toolchain.target import Target
+from ferrule_tools.wheel import bundle, debug_files
 
 PACKER = Path(__file__).parent.parent / "scripts" / "pack_wheel.py"
 
@@ -46,17 +51,49 @@ def finish(
     (info,) = tree.glob("*.dist-info")
     native = binaries(tree)
     for binary in native:
+        if toolchain.setup.debug:
+            debug_files.save(current, programs, binary, out)
         _tidy(current, programs, target, binary)
     *head, python, abi, platforms = name.removesuffix(".whl").split("-")
     if native or platforms != "any":
         platforms = ".".join(target.platform_tags)
         _retag(info / "WHEEL", python, abi, target)
     wheel = out / f"{'-'.join([*head, python, abi, platforms])}.whl"
-    current.run([toolchain.python, "-I", PACKER, tree, wheel], env=toolchain.variables)
+    pack: list[str | Path] = [toolchain.python, "-I", PACKER, tree, wheel]
+    current.run(pack, env=toolchain.variables)
+    native = binaries(tree)
+    if libraries := bundle.libraries_for(native, toolchain, target):
+        wheel.write_bytes(bundle.repair(current, toolchain, wheel, native, libraries))
+        remove_tree(tree)
+        extract(wheel, tree)
+        current.run(pack, env=toolchain.variables)
     return wheel
 
 
+def _has_appended_data(binary: Path) -> bool:
+    """A self-extracting program keeps its payload after its ELF image, and finds it by offset."""
+    with binary.open("rb") as file, suppress(ELFError):
+        elf = ELFFile(file)
+        ends = [elf["e_shoff"] + elf["e_shnum"] * elf["e_shentsize"]]
+        ends += [part["p_offset"] + part["p_filesz"] for part in elf.iter_segments()]
+        sections = (each for each in elf.iter_sections() if each["sh_type"] != "SHT_NOBITS")
+        ends += [section["sh_offset"] + section["sh_size"] for section in sections]
+        file.seek(max(ends))
+        return bool(file.read().strip(b"\0"))
+    return False
+
+
 def _tidy(current: Step, programs: Programs, target: Target, binary: Path) -> None:
+    if _has_appended_data(binary):
+        say(f"  {binary.name} has data after its ELF image, so it is not stripped")
+    else:
+        _strip(current, programs, binary)
+    # A cross build runs on this machine's Python, which names modules for its own CPU.
+    ours, theirs = (f"-{arch}-linux-gnu.so" for arch in (platform.machine(), target.arch))
+    binary.rename(binary.with_name(binary.name.replace(ours, theirs)))
+
+
+def _strip(current: Step, programs: Programs, binary: Path) -> None:
     current.run([programs.llvm("strip"), "--strip-unneeded", binary])
     if "PATH)" in current.run([programs.llvm("readelf"), "--dynamic", binary]):
         patchelf = programs.by_name()["patchelf"]
@@ -67,9 +104,6 @@ def _tidy(current: Step, programs: Programs, target: Target, binary: Path) -> No
             current.run([patchelf, "--set-rpath", ":".join(portable), binary])
         if not portable:
             current.run([patchelf, "--remove-rpath", binary])
-    # A cross build runs on this machine's Python, which names modules for its own CPU.
-    ours, theirs = (f"-{arch}-linux-gnu.so" for arch in (platform.machine(), target.arch))
-    binary.rename(binary.with_name(binary.name.replace(ours, theirs)))
 
 
 def _retag(wheel_file: Path, python: str, abi: str, target: Target) -> None:

@@ -12,8 +12,9 @@ from ferrule_tools.audit.engine import check_allowances
 from ferrule_tools.errors import UsageError
 from ferrule_tools.options import SPECS, Options, Settings
 from ferrule_tools.toolchain.target import Target
-from ferrule_tools.wheel import gate
+from ferrule_tools.wheel import debug_files, gate
 from ferrule_tools.wheel.compile import compile_wheel
+from ferrule_tools.wheel.compilers import with_either_compiler
 from ferrule_tools.wheel.plan import plan
 from ferrule_tools.wheel.project import Project, load_project
 
@@ -56,10 +57,16 @@ def build_wheel(
         keywords = replace(keywords, arch=target.arch, glibc=target.glibc)
     project = with_options(load_project(path), (options or Options()).updated(keywords))
     check_allowances(project.config.allow)
+    wheel, report = with_either_compiler(project, _checked_wheel)
+    delivered = deliver(wheel, out)
+    debug_files.deliver(wheel, delivered)
+    return delivered, report
+
+
+def _checked_wheel(project: Project) -> tuple[Path, Report]:
     job = plan(project)
     wheel = compile_wheel(job)
-    report = gate.check(wheel, job.target, job.series, job.options, project.folder)
-    return deliver(wheel, out), report
+    return wheel, gate.check(wheel, job.target, job.series, job.options, project.folder)
 
 
 def with_options(project: Project, options: Options) -> Project:

@@ -14,6 +14,7 @@ from ferrule_tools.toolchain.python import python_series
 from ferrule_tools.toolchain.target import OLDEST_GLIBC, Target
 from ferrule_tools.wheel import statics
 from ferrule_tools.wheel.compile import compile_wheel
+from ferrule_tools.wheel.compilers import compiler_of, setup_of, with_compiler
 from ferrule_tools.wheel.explain import LIBTORCH
 from ferrule_tools.wheel.project import Project, load_project, parse_requirement
 from ferrule_tools.wheel.workspace import Job
@@ -91,12 +92,13 @@ def _job(
             _check_tags(path, target)
         else:
             default = pins.tools()["default-python"]
-            library = load_project(path)
+            library = with_compiler(load_project(path), compiler_of(project.config))
             own = library.config.config_setting
             path = compile_wheel(_job(library, target, default, archives, own))
         unpacked.append((entry, statics.unpack_wheel(path)))
     sources = {name: archives[name] for name in project.config.sources}
-    return Job(project, target, series, statics.merge(unpacked), sources, settings)
+    setup = setup_of(project.config)
+    return Job(project, target, series, statics.merge(unpacked), sources, settings, setup)
 
 
 def _check_tags(wheel: Path, target: Target) -> None:

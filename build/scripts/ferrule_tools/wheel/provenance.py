@@ -23,9 +23,9 @@ def record(current: Step, space: Workspace, tree: Path) -> None:
     (info,) = tree.glob("*.dist-info")
     job = space.job
     parts = [components.pinned(name) for name in job.sources]
-    if binaries(tree):
+    if native := binaries(tree):
         shutil.copytree(job.static / "licenses", info / "licenses", dirs_exist_ok=True)
-        parts += components.from_static(job.static) + components.from_toolchain(space)
+        parts += components.from_static(job.static) + components.from_toolchain(space, native)
         if job.project.config.sbom and job.project.uses_rust:
             parts += components.from_cargo(current, space)
     for part in parts:

@@ -16,6 +16,7 @@ from ferrule_tools.sources.fetch import BUNDLED
 from ferrule_tools.toolchain.environment import EPOCH
 from ferrule_tools.toolchain.target import Target
 from ferrule_tools.wheel import statics
+from ferrule_tools.wheel.compilers import setup_of
 from ferrule_tools.wheel.pipeline import deliver
 from ferrule_tools.wheel.plan import build_series, source_archives
 from ferrule_tools.wheel.project import load_project
@@ -26,7 +27,15 @@ def build_sdist(path: Path, out: Path) -> Path:
     project = load_project(path)
     archives = source_archives(project)
     # Metadata needs no static libraries.
-    job = Job(project, Target(), build_series(project, None), statics.merge([]), {}, {})
+    job = Job(
+        project,
+        Target(),
+        build_series(project, None),
+        statics.merge([]),
+        {},
+        {},
+        setup_of(project.config),
+    )
     with open_workspace(job, "sdist") as space, step(f"pack {project.name}'s sdist") as current:
         info = space.hooks(current).prepare_metadata_for_build_wheel(str(space.scratch))
         metadata = space.scratch / info / "METADATA"

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import pyproject_hooks
@@ -17,7 +17,9 @@ from ferrule_tools.errors import ToolError
 from ferrule_tools.options import Settings
 from ferrule_tools.progress import Command, Step, step
 from ferrule_tools.sources.archive import unpack
+from ferrule_tools.toolchain.cross import with_cross_file
 from ferrule_tools.toolchain.environment import Toolchain, assemble
+from ferrule_tools.toolchain.setup import Setup
 from ferrule_tools.toolchain.target import Target
 from ferrule_tools.venvs import cached_venv
 from ferrule_tools.wheel.project import Project, parse_requirement
@@ -33,6 +35,7 @@ class Job:
     static: Path
     sources: Mapping[str, Path]
     settings: Settings
+    setup: Setup = field(default_factory=Setup)
 
     @property
     def options(self) -> Config:
@@ -58,11 +61,14 @@ class Workspace:
             project=self.project_folder,
             static=job.static,
             with_rust=job.project.uses_rust,
+            setup=job.setup,
         )
+        self.settings = with_cross_file(job.settings, job.project.backend, self.toolchain.variables)
         self._variables = {
             **self.toolchain.variables,
             "HOME": str(self.scratch),
             "TMPDIR": str(self.scratch),
+            "FERRULE_SLOTS": str(self.scratch),
             "FERRULE_EXPORTS": str(self.exports),
             "CARGO_TARGET_DIR": str(self._cargo_target(folder)),
         }
@@ -99,7 +105,7 @@ class Workspace:
     def hooks(self, current: Step) -> pyproject_hooks.BuildBackendHookCaller:
         """The project's backend, with all that it needs for a wheel installed."""
         requires = list(self.job.project.requires)
-        more = self._hooks(current, requires).get_requires_for_build_wheel(self.job.settings)
+        more = self._hooks(current, requires).get_requires_for_build_wheel(self.settings)
         return self._hooks(current, requires + [parse_requirement(r, "the backend") for r in more])
 
     def _hooks(

@@ -1,4 +1,4 @@
-# The body of cc and c++. The lines before it set: zig, config, mode, cache, source and python.
+# The body of each compiler. The lines before it set: python, here, real, cache, source and debug.
 # It drops options that would bring in this machine's headers, libraries or CPU.
 
 foreign() {
@@ -12,6 +12,7 @@ foreign() {
 }
 
 option=
+compiles=
 for word do
     shift
     if [ -n "$option" ]; then
@@ -23,6 +24,7 @@ for word do
         -I | -L | -isystem | -idirafter) option=$word; continue ;;
         -I* | -L*) foreign "${word#-?}" && continue ;;
         -isystem*) foreign "${word#-isystem}" && continue ;;
+        -c) compiles=yes ;;
         -march=native | -mtune=native | -mcpu=native) continue ;;
         -stdlib=* | -fuse-ld=* | -static-libstdc++ | -static-libgcc) continue ;;
         /*.a | /*.so | /*.so.*)
@@ -34,4 +36,12 @@ for word do
     set -- "$@" "$word"
 done
 
-exec "$zig" clang --driver-mode="$mode" --no-default-config --config="$config" "$@" -g0
+set -- "$real" "$@" "$debug"
+[ -z "$compiles" ] || set -- "$here/ferrule-launch" "$@"
+[ -n "$FERRULE_PROBES" ] || exec "$@"
+
+# A build hides the output of its probes, so a failed one is also written to FERRULE_PROBES.
+{ said=$("$@" 2>&1 >&3); status=$?; } 3>&1
+[ -z "$said" ] || printf '%s\n' "$said" >&2
+[ $status = 0 ] || printf 'failed: %s\n%s\n' "$*" "$said" >>"$FERRULE_PROBES"
+exit $status
