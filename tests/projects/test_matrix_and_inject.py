@@ -17,7 +17,15 @@ def test_safetensors_suite_finds_its_data(tools, tmp_path):
     tests = tmp_path / "source/bindings/python/tests"
     # These import other frameworks.
     others = "--ignore-glob=*_flax_* --ignore-glob=*_tf_* --ignore-glob=*_paddle_*"
-    arguments = ["--tests", tests, "--torch=2.10/3.12", "--with=fsspec", f"--pytest-args={others}", "-o", tmp_path]
+    arguments = [
+        "--tests",
+        tests,
+        "--torch=2.10/3.12",
+        "--with=fsspec",
+        f"--pytest-args={others}",
+        "-o",
+        tmp_path,
+    ]
     done = tools("matrix", published_wheel("safetensors==0.8.0"), *arguments, "--json")
     (cell,) = json.loads(done.stdout)["cells"]
     assert cell["passed"] > 50

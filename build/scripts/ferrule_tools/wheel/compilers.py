@@ -35,7 +35,7 @@ def with_either_compiler(project: Project, build: Callable[[Project], _Result]) 
     """Calls `build`, and again with the other compiler if none was named and that may help.
 
     Raises:
-        ToolError: The default compiler's error, if both fail.
+        ToolError: GCC's error, if both fail.
     """
     first = compiler_of(project.config)
     other = "clang" if first == "gcc" else "gcc"
@@ -50,7 +50,9 @@ def with_either_compiler(project: Project, build: Callable[[Project], _Result]) 
     try:
         result = build(with_compiler(project, other))
     except ToolError:
-        problem.message += f" Nor can {other}: `--compiler {other}` shows why."
+        if other == "gcc":
+            raise
+        problem.message += " Nor can clang: `--compiler clang` shows why."
         raise problem from None
     say(f"> {project.name} was built with {other}. `--compiler {other}` goes straight to it.")
     return result
