@@ -92,6 +92,25 @@ class Options:
         short="-C",
         in_cache_key=False,
     )
+    # The job holds what these resolve to: the variables, and the tree with its git state.
+    env: Settings = _option("pairs", "NAME=VALUE", "a variable for the build", in_cache_key=False)
+    root: str | None = _option(
+        "text",
+        "DIR",
+        "the folder that the build sees; default: the git repository, or else the project",
+        is_path=True,
+        in_cache_key=False,
+    )
+    include: tuple[str, ...] = _option(
+        "list", "PATTERN", "files to copy that would be left out", in_cache_key=False
+    )
+    exclude: tuple[str, ...] = _option(
+        "list", "PATTERN", "files that the build does not need", in_cache_key=False
+    )
+    no_git: bool = _option("flag", None, "give the build no git state", in_cache_key=False)
+    verbose: bool = _option(
+        "flag", None, "show the build's output as it is written", short="-v", in_cache_key=False
+    )
 
     def updated(self: _Self, given: "Options") -> _Self:
         """These options with `given` on top: its values win, and its lists add to these."""

@@ -4,10 +4,9 @@ import argparse
 import json
 from pathlib import Path
 
-from ferrule_tools.cache import file_digest
 from ferrule_tools.commands.build_options import add_options, read_options
 from ferrule_tools.text import plain
-from ferrule_tools.wheel.pipeline import build_wheel
+from ferrule_tools.wheel.pipeline import build
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -18,13 +17,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    wheel, report = build_wheel(args.project, args.out.absolute(), options=read_options(args))
-    result = {
-        "ok": True,
-        "wheel": str(wheel),
-        "size": wheel.stat().st_size,
-        "sha256": file_digest(wheel),
-        "audit": report.to_json(),
-    }
-    print(json.dumps(result, indent=2) if args.json else plain(str(wheel)))
+    built = build(args.project, args.out.absolute(), read_options(args))
+    print(json.dumps(built.to_json(), indent=2) if args.json else plain(str(built.wheel)))
     return 0

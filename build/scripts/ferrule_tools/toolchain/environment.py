@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 import shutil
 from dataclasses import dataclass
 from functools import cache
@@ -33,9 +34,16 @@ _OTHER_UTILITIES = (
     "git gzip head id install ln mktemp nproc od paste patch perl printf pwd readlink realpath "
     "rmdir sleep ssh stat tail tar tee test touch true uniq wc which xargs"
 )
-_INHERITED = re.compile(
+INHERITED = re.compile(
     r"(?i)(https?|all|no)_proxy|SSL_CERT_\w+|\w+_CA_BUNDLE|GIT_SS\w+|SSH_AUTH_SOCK"
 )
+# As a compiler's, a failed probe is also written to FERRULE_PROBES.
+_PKG_CONFIG = """#!/bin/sh
+{real} "$@" && exit
+status=$?
+[ -z "$FERRULE_PROBES" ] || {real} --print-errors "$@" >>"$FERRULE_PROBES" 2>&1
+exit $status
+"""
 
 
 @dataclass(frozen=True)
@@ -99,8 +107,10 @@ def assemble(
     compiler = _add_compilers(files, target, series, prefixes)
     files.texts["toolchain.cmake"] = _cmake_file(target)
     _add_sysconfig(files, series)
+    for name in ("pkg-config", "pkgconf"):
+        files.texts[name] = _PKG_CONFIG.format(real=shlex.quote(str(links.pop(name))))
     variables = {
-        **{name: value for name, value in os.environ.items() if _INHERITED.fullmatch(name)},
+        **{name: value for name, value in os.environ.items() if INHERITED.fullmatch(name)},
         **{tool.upper(): f"{HERE}/{tool}" for tool in ("ar", "nm", "ranlib", "strip")},
         **dict.fromkeys(_JOB_VARIABLES, str(jobs)),
         "PATH": HERE,

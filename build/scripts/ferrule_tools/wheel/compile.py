@@ -1,6 +1,7 @@
 """Runs a job through the project's backend, once for each set of inputs."""
 
 import re
+import shutil
 from pathlib import Path
 
 from ferrule_tools import pins
@@ -15,9 +16,11 @@ from ferrule_tools.wheel import (
     exports,
     finish,
     provenance,
+    variables,
     workspace,
 )
 from ferrule_tools.wheel.explain import explain_output
+from ferrule_tools.wheel.losses import LOG, PROBES
 from ferrule_tools.wheel.workspace import Job, open_workspace
 
 # As lld and GNU ld word it.
@@ -25,13 +28,17 @@ _UNDEFINED = r"undefined (?:\w+: |reference to [`'])(\w+)"
 
 
 def compile_wheel(job: Job) -> Path:
-    """The finished wheel, in the cache. It has not been through the gate."""
+    """The finished wheel, in the cache beside its logs. It has not been through the gate."""
     project = job.project
     modules = (bundle, components, debug_files, exports, finish, provenance, workspace)
     code = [Path(__file__), *(Path(str(module.__file__)) for module in modules)]
     key = digest(
         [project.snapshot.digest, project.folder.relative_to(project.snapshot.root)],
-        [project.revision, project.config.export, [pins.source(name) for name in job.sources]],
+        [
+            variables.passed(job.options),
+            project.config.export,
+            [pins.source(name) for name in job.sources],
+        ],
         [job.target, job.series, job.static.name, job.settings, job.options.cache_key(), job.setup],
         [
             toolchain_digest(job.setup.compiler),
@@ -75,6 +82,8 @@ def _attempt(job: Job, keep: set[str], out: Path) -> set[str]:
                 raise BuildError(
                     error.message, fix, detail=error.detail, output=error.output
                 ) from None
+            shutil.copyfile(build.log, out / LOG)
+            shutil.copyfile(space.probes, out / PROBES)
         with step(f"strip and pack {job.project.name}") as pack:
             tree = space.scratch / "tree"
             finish.extract(space.scratch / name, tree)

@@ -9,14 +9,49 @@ from typing import Any
 
 from ferrule_tools.audit import Report
 from ferrule_tools.audit.engine import check_allowances
-from ferrule_tools.errors import UsageError
+from ferrule_tools.errors import ToolError, UsageError
 from ferrule_tools.options import SPECS, Options, Settings
+from ferrule_tools.progress import say, showing_output
 from ferrule_tools.toolchain.target import Target
-from ferrule_tools.wheel import debug_files, gate
+from ferrule_tools.wheel import debug_files, gate, variables
 from ferrule_tools.wheel.compile import compile_wheel
 from ferrule_tools.wheel.compilers import with_either_compiler
+from ferrule_tools.wheel.losses import LOG
 from ferrule_tools.wheel.plan import plan
 from ferrule_tools.wheel.project import Project, load_project
+from ferrule_tools.wheel.result import Built, check_whole, explaining, withheld
+
+
+def build(path: Path, out: Path, options: Options | None = None) -> Built:
+    """Builds a project, passes the wheel through the gate, and delivers it.
+
+    Args:
+        path: The project's folder, or its sdist.
+        out: The folder for the wheel.
+        options: They outrank the project's `[tool.ferrule]`, and add to its lists.
+
+    Returns:
+        The wheel in `out`, its audit, its log, and all that it lacks.
+
+    Raises:
+        UsageError: An option is wrong, or the project cannot be read.
+        ToolError: The build or the gate failed. Nothing was written to `out`.
+
+    Example:
+        built = build(Path("."), Path("dist"), Options(env={"WITH_ZSTD": "1"}))
+        print(built.wheel, [loss.name for loss in built.losses])
+    """
+    if out.exists() and not out.is_dir():
+        raise UsageError(f"{out} is not a folder.", "Give -o the folder for the wheel.")
+    project = with_options(load_project(path), options or Options())
+    check_allowances(project.config.allow)
+    variables.passed(project.config)
+    with showing_output(project.config.verbose), explaining(project):
+        built = with_either_compiler(project, _checked_wheel)
+    delivered = deliver(built.wheel, out)
+    debug_files.deliver(built.wheel, delivered)
+    say(built.summary())
+    return replace(built, wheel=delivered)
 
 
 def build_wheel(
@@ -29,7 +64,7 @@ def build_wheel(
     static: Sequence[str] = (),
     settings: Settings | None = None,
 ) -> tuple[Path, Report]:
-    """Builds a project, passes the wheel through the gate, and delivers it.
+    """As `build`, with a shorter result. What the wheel lacks is only printed.
 
     Args:
         path: The project's folder, or its sdist.
@@ -50,23 +85,24 @@ def build_wheel(
     Example:
         wheel, report = build_wheel(Path("."), Path("dist"), options=Options(python="3.12"))
     """
-    if out.exists() and not out.is_dir():
-        raise UsageError(f"{out} is not a folder.", "Give -o the folder for the wheel.")
     keywords = Options(python=python, static=tuple(static), config_setting=settings or {})
     if target:
         keywords = replace(keywords, arch=target.arch, glibc=target.glibc)
-    project = with_options(load_project(path), (options or Options()).updated(keywords))
-    check_allowances(project.config.allow)
-    wheel, report = with_either_compiler(project, _checked_wheel)
-    delivered = deliver(wheel, out)
-    debug_files.deliver(wheel, delivered)
-    return delivered, report
+    built = build(path, out, (options or Options()).updated(keywords))
+    return built.wheel, built.report
 
 
-def _checked_wheel(project: Project) -> tuple[Path, Report]:
+def _checked_wheel(project: Project) -> Built:
     job = plan(project)
     wheel = compile_wheel(job)
-    return wheel, gate.check(wheel, job.target, job.series, job.options, project.folder)
+    log = wheel.with_name(LOG)
+    try:
+        losses = check_whole(wheel, project)
+        report = gate.check(wheel, job.target, job.series, job.options, project.folder)
+    except ToolError as error:
+        error.detail = f"{error.detail}\nThe build's log is {log}".lstrip("\n")
+        raise
+    return Built(wheel, report, losses, withheld(project, native=report.binaries > 0), log)
 
 
 def with_options(project: Project, options: Options) -> Project:

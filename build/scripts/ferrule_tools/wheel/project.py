@@ -3,6 +3,7 @@
 import os
 import re
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -13,30 +14,32 @@ from ferrule_tools.cache import cached, file_digest
 from ferrule_tools.config import Config, list_of, load_config, read_toml, typed
 from ferrule_tools.errors import UsageError
 from ferrule_tools.sources.archive import BadArchiveError, unpack
-from ferrule_tools.wheel.snapshot import Snapshot, git, take_snapshot
+from ferrule_tools.wheel.tree import Tree, survey
 
 OUR_BACKEND = "ferrule_tools.backend"
 
 _LEGACY = {"requires": ["setuptools>=40.8.0"], "build-backend": "setuptools.build_meta:__legacy__"}
-_BUILD_FILES = ("pyproject.toml", "setup.py", "Cargo.toml", "CMakeLists.txt", "meson.build")
-_READS_GIT = re.compile(r"scm|vcs|git|version|dunamai")
 
 
 @dataclass(frozen=True)
 class Project:
+    """What its `pyproject.toml` says, with the backend that really builds it."""
+
     name: str
     folder: Path
     config: Config
-    snapshot: Snapshot
-    """Of the folder, or of the repository around it if the build reaches outside the folder."""
     backend: str
     backend_path: tuple[str, ...]
     requires: tuple[Requirement, ...]
-    revision: str | None
-    """Set when the project takes its version from git."""
+
+    @cached_property
+    def snapshot(self) -> Tree:
+        """What its build sees, as it was when this was first read."""
+        return survey(self.folder, self.config)
 
     @property
     def uses_rust(self) -> bool:
+        """Whether its build needs cargo and rustc."""
         inside = self.folder.relative_to(self.snapshot.root)
         paths = map(Path, self.snapshot.files)
         return any(p.name == "Cargo.toml" and p.is_relative_to(inside) for p in paths) or any(
@@ -45,6 +48,14 @@ class Project:
 
 
 def load_project(path: Path) -> Project:
+    """Reads a project, and runs none of it.
+
+    Args:
+        path: Its folder, or its sdist, which is unpacked into the cache.
+
+    Raises:
+        UsageError: There is no project there, or its configuration is wrong.
+    """
     if not path.exists():
         raise UsageError(f"{path} does not exist.", "Name a project's folder or its sdist.")
     folder = path.resolve() if path.is_dir() else _unpack_sdist(path)
@@ -58,26 +69,20 @@ def load_project(path: Path) -> Project:
     config = load_config(pyproject) if pyproject.exists() else Config()
     system = _build_system(table, config, pyproject)
     requires = tuple(parse_requirement(text, pyproject) for text in system["requires"])
-    root = folder if config.sources else _source_root(folder)
-    revision = None
-    reads_git = any(_READS_GIT.search(requirement.name) for requirement in requires)
-    if reads_git and git(root, "rev-parse", "--show-toplevel") == str(root):
-        revision = git(root, "describe", "--tags", "--long", "--always")
     stated = typed(table, "project", dict, {}, str(pyproject)).get("name")
     name = str(stated or path.resolve().name.removesuffix(".tar.gz"))
     return Project(
         name=re.sub(r"[^\w.-]+", "-", name, flags=re.ASCII),
         folder=folder,
         config=config,
-        snapshot=take_snapshot(root),
         backend=system["build-backend"],
         backend_path=tuple(system.get("backend-path", ())),
         requires=requires,
-        revision=revision,
     )
 
 
 def parse_requirement(text: object, where: Path | str) -> Requirement:
+    """Raises `UsageError`, which names `where`, if `text` is not a requirement."""
     try:
         return Requirement(str(text))
     except InvalidRequirement:
@@ -105,17 +110,6 @@ def _build_system(table: dict[str, Any], config: Config, pyproject: Path) -> dic
                 "Give a relative path that stays in the project's folder.",
             )
     return {**_LEGACY, **system}
-
-
-def _source_root(folder: Path) -> Path:
-    """Bindings are often a subfolder that builds `../` of a larger repository."""
-    files = [folder / name for name in _BUILD_FILES if (folder / name).is_file()]
-    if (folder / "PKG-INFO").exists() or not any(
-        re.search(rb"\.\./|\.workspace\b|workspace *= *true", file.read_bytes()) for file in files
-    ):
-        return folder
-    top = git(folder, "rev-parse", "--show-toplevel")
-    return Path(top) if top and git(folder, "check-ignore", ".") is None else folder
 
 
 def _unpack_sdist(sdist: Path) -> Path:

@@ -1,54 +1,107 @@
-"""An sdist that stands alone: the project's files and the third-party sources that it pins."""
+"""Sdists: the project's own, and one that stands alone with the third-party sources it pins."""
 
 import gzip
 import os
 import re
 import tarfile
+from dataclasses import replace
 from pathlib import Path
 
 from packaging.utils import canonicalize_name
 from packaging.version import Version
+from pathspec import GitIgnoreSpec
 
 from ferrule_tools.audit.headers import read_headers
-from ferrule_tools.errors import UsageError
-from ferrule_tools.progress import step
+from ferrule_tools.audit.report import some
+from ferrule_tools.options import Options
+from ferrule_tools.progress import say, step
 from ferrule_tools.sources.fetch import BUNDLED
 from ferrule_tools.toolchain.environment import EPOCH
-from ferrule_tools.toolchain.target import Target
-from ferrule_tools.wheel import statics
-from ferrule_tools.wheel.compilers import setup_of
-from ferrule_tools.wheel.pipeline import deliver
-from ferrule_tools.wheel.plan import build_series, source_archives
-from ferrule_tools.wheel.project import load_project
-from ferrule_tools.wheel.workspace import Job, open_workspace
+from ferrule_tools.wheel.pipeline import deliver, with_options
+from ferrule_tools.wheel.plan import plan, source_archives
+from ferrule_tools.wheel.project import Project, load_project
+from ferrule_tools.wheel.result import explaining
+from ferrule_tools.wheel.snapshot import take_snapshot
+from ferrule_tools.wheel.workspace import open_workspace
 
 
-def build_sdist(path: Path, out: Path) -> Path:
-    project = load_project(path)
+def build_release_sdist(path: Path, out: Path, options: Options | None = None) -> Path:
+    """Makes the sdist that `python -m build --sdist` would, with the project's own backend.
+
+    Args:
+        path: The project's folder, or an sdist of it.
+        out: The folder for the sdist.
+        options: As for a wheel: a `setup.py` may need its libraries and variables here too.
+
+    Returns:
+        The sdist in `out`. It is `build_sdist`'s for a project that builds with
+        `ferrule_tools.backend` or pins sources.
+
+    Raises:
+        ToolError: The project cannot be read, or its backend failed.
+    """
+    project = with_options(load_project(path), options or Options())
+    if project.config.build_system or project.config.sources:
+        return build_sdist(path, out, options)
+    # An sdist has tests and pages, which `exclude` keeps only from the wheel's build.
+    project = replace(project, config=replace(project.config, exclude=()))
+    with (
+        explaining(project),
+        open_workspace(plan(project), "sdist") as space,
+        step(f"pack {project.name}'s sdist") as current,
+    ):
+        name = space.hooks(current, "sdist").build_sdist(str(space.scratch), space.settings)
+        for loss in project.snapshot.left_out:
+            say(f"warning: {loss}")
+        return deliver(space.scratch / name, out)
+
+
+def build_sdist(path: Path, out: Path, options: Options | None = None) -> Path:
+    """Packs the project's files, with the archives of the sources that it pins.
+
+    Files that git ignores can hold secrets, so only those that `include` names are packed.
+
+    Args:
+        path: The project's folder.
+        out: The folder for the sdist.
+        options: As for a wheel.
+
+    Returns:
+        The sdist in `out`. The same files give the same bytes.
+
+    Raises:
+        ToolError: A source cannot be fetched, or the backend gives no metadata.
+    """
+    project = with_options(load_project(path), options or Options())
     archives = source_archives(project)
     # Metadata needs no static libraries.
-    job = Job(
-        project,
-        Target(),
-        build_series(project, None),
-        statics.merge([]),
-        {},
-        {},
-        setup_of(project.config),
-    )
+    job = plan(replace(project, config=replace(project.config, static=())))
     with open_workspace(job, "sdist") as space, step(f"pack {project.name}'s sdist") as current:
         info = space.hooks(current).prepare_metadata_for_build_wheel(str(space.scratch))
         metadata = space.scratch / info / "METADATA"
         top = _make_pkg_info(metadata, sbom=project.config.sbom)
-        own = (project.snapshot.root / name for name in project.snapshot.files)
         files = {
-            **{str(p.relative_to(project.folder)): p for p in own if project.folder in p.parents},
+            **{name: project.folder / name for name in _own_files(project)},
             **{f"{BUNDLED}/{archive.name}": archive for archive in archives.values()},
             "PKG-INFO": metadata,
         }
         sdist = space.scratch / f"{top}.tar.gz"
         _pack({f"{top}/{name}": file for name, file in files.items()}, sdist)
         return deliver(sdist, out)
+
+
+def _own_files(project: Project) -> set[str]:
+    tree = project.snapshot
+    paths = (tree.root / name for name in tree.files)
+    seen = {str(p.relative_to(project.folder)) for p in paths if project.folder in p.parents}
+    included = GitIgnoreSpec.from_lines(project.config.include).match_files(seen)
+    packed = {*take_snapshot(project.folder).files, *map(str, included)}
+    if rest := sorted(name for name in seen - packed if ".egg-info/" not in name):
+        say(
+            f"warning: The sdist lacks files that a build here sees, which git ignores: "
+            f"{some(rest)}. If its wheel needs them, list them in `include` of [tool.ferrule]."
+        )
+    return packed
 
 
 def _make_pkg_info(metadata: Path, *, sbom: bool) -> str:
@@ -76,10 +129,4 @@ def _pack(files: dict[str, Path], sdist: Path) -> None:
                     tar.addfile(member, stream)
             elif file.is_dir():  # a snapshot lists a folder only where it is a link
                 member.type, member.linkname = tarfile.SYMTYPE, os.readlink(file)
-                top = Path(name).parts[0]
-                if not Path(os.path.normpath(f"{name}/../{member.linkname}")).is_relative_to(top):
-                    raise UsageError(
-                        f"{file} links to a folder outside the project, which an sdist cannot.",
-                        "Move that folder into the project.",
-                    )
                 tar.addfile(member)

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Literal
 
 import pyproject_hooks
 from packaging.requirements import Requirement
@@ -15,13 +16,15 @@ from ferrule_tools.cache import cache_root, digest, locked, remove_tree
 from ferrule_tools.config import Config
 from ferrule_tools.errors import ToolError
 from ferrule_tools.options import Settings
-from ferrule_tools.progress import Command, Step, step
+from ferrule_tools.progress import Command, Step
 from ferrule_tools.sources.archive import unpack
 from ferrule_tools.toolchain.cross import with_cross_file
 from ferrule_tools.toolchain.environment import Toolchain, assemble
 from ferrule_tools.toolchain.setup import Setup
 from ferrule_tools.toolchain.target import Target
 from ferrule_tools.venvs import cached_venv
+from ferrule_tools.wheel import variables
+from ferrule_tools.wheel.losses import PROBES
 from ferrule_tools.wheel.project import Project, parse_requirement
 
 
@@ -47,13 +50,17 @@ class Workspace:
     def __init__(self, job: Job, folder: Path) -> None:
         self.job = job
         self.scratch = folder / "scratch"
-        source = folder / "source"
+        source = folder / "tree" / job.project.snapshot.name
+        for other in set(source.parent.glob("*")) - {source}:
+            remove_tree(other)
         self.project_folder = source / job.project.folder.relative_to(job.project.snapshot.root)
         job.project.snapshot.copy_to(source)
         remove_tree(self.scratch)
         self.exports = self.scratch / "exports"
         self.exports.mkdir(parents=True)
         (self.exports / "keep").touch()
+        self.probes = self.scratch / PROBES
+        self.probes.touch()
         self.toolchain: Toolchain = assemble(
             job.target,
             job.series,
@@ -69,6 +76,11 @@ class Workspace:
             "HOME": str(self.scratch),
             "TMPDIR": str(self.scratch),
             "FERRULE_SLOTS": str(self.scratch),
+            "FERRULE_PROBES": str(self.probes),
+            # Keeps the log in order, and `-v` live.
+            "PYTHONUNBUFFERED": "1",
+            # A repository around the cache, such as one in the home folder, is not the project's.
+            "GIT_CEILING_DIRECTORIES": str(source.parent),
             "FERRULE_EXPORTS": str(self.exports),
             "CARGO_TARGET_DIR": str(self._cargo_target(folder)),
         }
@@ -77,8 +89,9 @@ class Workspace:
             variable = f"FERRULE_SOURCE_{name.upper().replace('-', '_')}"
             self._variables[variable] = str(source / ".sources" / name)
             self._variables[f"{variable}_VERSION"] = pins.source(name).version
-        if job.project.revision:
-            self._copy_history(source)
+        if date := job.project.snapshot.date:
+            self._variables["SOURCE_DATE_EPOCH"] = str(date)
+        self._users = variables.passed(job.options)
 
     def _cargo_target(self, folder: Path) -> Path:
         """Kept between builds, for as long as the tools and libraries are the same: cargo does
@@ -90,22 +103,20 @@ class Workspace:
         return folder / f"cargo-{stamp}"
 
     def run(self, current: Step, command: Command) -> str:
-        return current.run(command, env=self._variables, cwd=self.project_folder)
+        env = variables.combined(self._variables, self._users)
+        return current.run(command, env=env, cwd=self.project_folder)
 
     def forget_compiled_crates(self) -> None:
         remove_tree(Path(self._variables["CARGO_TARGET_DIR"]))
 
-    def _copy_history(self, source: Path) -> None:
-        clone = self.scratch / "clone"
-        with step("copy the project's git history") as copy:
-            copy.run(["git", "clone", "--shared", "-n", self.job.project.snapshot.root, clone])
-            (clone / ".git").rename(source / ".git")
-            copy.run(["git", "reset", "--quiet"], cwd=source)
-
-    def hooks(self, current: Step) -> pyproject_hooks.BuildBackendHookCaller:
-        """The project's backend, with all that it needs for a wheel installed."""
+    def hooks(
+        self, current: Step, kind: Literal["wheel", "sdist"] = "wheel"
+    ) -> pyproject_hooks.BuildBackendHookCaller:
+        """The project's backend, with all that it needs for a wheel or an sdist installed."""
         requires = list(self.job.project.requires)
-        more = self._hooks(current, requires).get_requires_for_build_wheel(self.settings)
+        more = getattr(self._hooks(current, requires), f"get_requires_for_build_{kind}")(
+            self.settings
+        )
         return self._hooks(current, requires + [parse_requirement(r, "the backend") for r in more])
 
     def _hooks(
@@ -113,6 +124,7 @@ class Workspace:
     ) -> pyproject_hooks.BuildBackendHookCaller:
         venv = cached_venv("build requirements", self.toolchain.python, _pinned(requires))
         env = {**self._variables, "PATH": f"{self._variables['PATH']}{os.pathsep}{venv / 'bin'}"}
+        env = variables.combined(env, self._users)
 
         def run(
             cmd: Sequence[str],
