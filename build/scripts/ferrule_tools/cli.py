@@ -17,6 +17,7 @@ from ferrule_tools.text import plain
 _COMMANDS = {
     "wheel": "build a project into a portable wheel",
     "audit": "find what would stop wheels from loading",
+    "doctor": "find why installed packages cannot load",
     "inject": "put wheels into another Python, or remove them",
     "matrix": "test a wheel on many versions of torch and Python",
     "run": "run a command in a project's build environment",

@@ -12,7 +12,7 @@ from ferrule_tools.elf import PT_GNU_STACK, PT_LOAD, Elf, ElfError, Stream, Symb
 PREFIX = "/prefix"
 SITE = f"{PREFIX}/lib/python/site-packages"
 
-_ENTRY_POINTS = ("PyInit_", "PyInitU_", "PyModExport_", "PyModExportU_")
+ENTRY_POINTS = ("PyInit_", "PyInitU_", "PyModExport_", "PyModExportU_")
 # GNU ld used to export these from every library, whatever the author asked for.
 _LINKER_MARKS = frozenset(
     {"_init", "_fini", "_end", "_edata", "__bss_start", "__bss_start__", "__bss_end__"}
@@ -77,7 +77,7 @@ class Binary:
                 self.imports.append(symbol)
                 if (text := text + len(name) + 64) > _MOST_IMPORTED_TEXT:
                     raise ElfError("it imports an absurd number of symbols")
-            elif name.startswith(_ENTRY_POINTS):
+            elif name.startswith(ENTRY_POINTS):
                 self.is_extension = True
             elif name not in _LINKER_MARKS and name != symbol.version:
                 self.other_exports.add(name)

@@ -96,6 +96,10 @@ class Report:
         }
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
 def some(names: Sequence[str], limit: int = 4) -> str:
     """`a, b, c, d and 12 more`, with no name longer than a line."""
     shown = ", ".join(name if len(name) <= 100 else f"{name[:97]}..." for name in names[:limit])

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Iterator
 from itertools import groupby
 
-from ferrule_tools.audit.report import Finding, Report, TorchNeeds, some
+from ferrule_tools.audit.report import Finding, Report, TorchNeeds, counted, some
 from ferrule_tools.audit.torch_verdict import spans
 from ferrule_tools.text import plain
 
@@ -42,7 +42,7 @@ def _verdict(report: Report) -> str:
         return "not covered"
     errors = len(report.errors)
     counts = ((errors, "error"), (len(report.findings) - errors, "warning"))
-    parts = [_counted(count, noun) for count, noun in counts if count]
+    parts = [counted(count, noun) for count, noun in counts if count]
     parts += [f"{len(report.allowed)} allowed"] if report.allowed else []
     return ("ok" if report.ok else "FAILED") + (f" ({', '.join(parts)})" if parts else "")
 
@@ -105,13 +105,9 @@ def _group(findings: list[Finding], limit: int) -> Iterable[Line]:
         else:
             yield 2, "", f"each of {some(names, max(limit, 2))} {message}"
     if rest := len(findings) - sum(len(names) for _, names in shown):
-        yield 2, "", f"and {_counted(rest, 'more file')} (--all lists them)"
+        yield 2, "", f"and {counted(rest, 'more file')} (--all lists them)"
     for fix in list(dict.fromkeys(finding.fix for finding in findings))[: max(limit, 3)]:
         yield 2, "fix", fix
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def _bytes(count: int) -> str:

@@ -59,9 +59,8 @@ class Imports:
     @cached_property
     def needs_cuda(self) -> bool:
         """Whether it needs a CUDA build of torch."""
-        others = torch_abi.LOADS.keys() - torch_abi.CUDA_LIBRARIES
         return bool(self.libraries & torch_abi.CUDA_LIBRARIES) or any(
-            export.builds and not export.is_in(others) for export in self.exports.values()
+            export.needs_cuda for export in self.exports.values()
         )
 
     @cached_property

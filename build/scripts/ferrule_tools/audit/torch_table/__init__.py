@@ -20,7 +20,7 @@ from typing import NamedTuple
 
 from packaging.version import Version
 
-from ferrule_tools.audit.torch_abi import LOADS, is_torch_symbol
+from ferrule_tools.audit.torch_abi import CUDA_LIBRARIES, LOADS, is_torch_symbol
 
 FOLDER = Path(__file__).parent
 # A C++ function, variable, vtable or type outside the standard library.
@@ -40,6 +40,11 @@ class Build:
 class Export(NamedTuple):
     builds: int = 0  # bit N stands for build N of the table
     libraries: int = 0  # bit N stands for library N of `LOADS`
+
+    @property
+    def needs_cuda(self) -> bool:
+        """Whether only the libraries of a CUDA build have it."""
+        return bool(self.builds) and not self.is_in(LOADS.keys() - CUDA_LIBRARIES)
 
     def is_in(self, libraries: Collection[str]) -> bool:
         return any(self.libraries >> n & 1 for n, name in enumerate(LOADS) if name in libraries)
