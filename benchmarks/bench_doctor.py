@@ -7,7 +7,7 @@ Beside it are `import torch`, and `ldd -r`, which has the real loader link each 
 
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 
@@ -39,9 +39,11 @@ def run() -> Iterator[Row]:
     folder = environment()
     python, count = folder / "bin/python", len(list(folder.glob("lib/*/site-packages/*.dist-info")))
     modules = list(folder.glob("lib/*/site-packages/**/*.cpython-*.so"))
-    works = {
+    works: dict[str, Callable[[], object]] = {
         "ferrule": partial(_doctor, python),
-        "import torch": partial(subprocess.check_call, [python, "-c", "import torch"], env=INSTALLED),
+        "import torch": partial(
+            subprocess.check_call, [python, "-c", "import torch"], env=INSTALLED
+        ),
         "ldd -r": partial(subprocess.run, ["ldd", "-r", *modules], capture_output=True),
     }
     times = interleaved(works, repeat=3)

@@ -21,6 +21,7 @@ from ferrule_tools.inject.target import Target
 class Changes:
     remove: list[Path]
     add: list[tuple[Path, Path]]  # where each is staged, and where it goes
+    staged: Path  # the folder that holds all of those, and mirrors the root
 
 
 def prepare(plan: Plan, target: Target, stage: Path) -> Changes:
@@ -43,6 +44,7 @@ def prepare(plan: Plan, target: Target, stage: Path) -> Changes:
     return Changes(
         remove=sorted(remove, key=lambda path: (path.suffix != ".dist-info", path)),
         add=sorted(add, key=lambda move: (move[1].suffix == ".dist-info", move[1])),
+        staged=merged,
     )
 
 

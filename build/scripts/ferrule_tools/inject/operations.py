@@ -15,14 +15,18 @@ from packaging.specifiers import SpecifierSet
 from ferrule_tools.audit.report import some
 from ferrule_tools.errors import ToolError, UsageError
 from ferrule_tools.inject import index
-from ferrule_tools.inject.changes import prepare
+from ferrule_tools.inject.changes import Changes, prepare
 from ferrule_tools.inject.discovery import find_target
 from ferrule_tools.inject.fit import check_wheel, check_writable, how_to_use
 from ferrule_tools.inject.interpreter import try_import
 from ferrule_tools.inject.journal import Journal, locked
+from ferrule_tools.inject.loading import check_loading
 from ferrule_tools.inject.package import Wheel
 from ferrule_tools.inject.resolve import Plan, Resolver
 from ferrule_tools.inject.target import Target
+
+# Raises if what has been unpacked may not go into the target.
+_Check = Callable[[Plan, Changes], None]
 
 
 @dataclass
@@ -114,7 +118,13 @@ def inject(
             )
         return plan
 
-    outcome = _carry_out(target, decide, dry_run)
+    risks: list[str] = []
+
+    def check_staged(plan: Plan, changes: Changes) -> None:
+        risks.extend(check_loading(plan.install, target, changes.staged, never_loaded))
+
+    outcome = _carry_out(target, decide, dry_run, check_staged)
+    outcome.notes += risks
     if outcome.plan.install and target.executable is None:
         outcome.notes.append("The import was not tried: this Python cannot run here.")
         if target.libc is None and not target.musl:
@@ -180,7 +190,9 @@ def _matches(file: str, glob: str) -> bool:
     return fnmatchcase(file, glob) or fnmatchcase(os.path.basename(file), glob)
 
 
-def _carry_out(target: Target, decide: Callable[[], Plan], dry_run: bool) -> Outcome:
+def _carry_out(
+    target: Target, decide: Callable[[], Plan], dry_run: bool, check: _Check = lambda *_: None
+) -> Outcome:
     check_writable(target)
     outcome, journal = Outcome(target, dry_run), Journal(target)
     if dry_run:
@@ -191,7 +203,7 @@ def _carry_out(target: Target, decide: Callable[[], Plan], dry_run: bool) -> Out
             )
         outcome.plan = decide()
         with tempfile.TemporaryDirectory(prefix="ferrule-inject-") as stage:
-            prepare(outcome.plan, target, Path(stage))
+            check(outcome.plan, prepare(outcome.plan, target, Path(stage)))
         return outcome
     with locked(target.site) as made:
         if journal.pending:
@@ -200,7 +212,7 @@ def _carry_out(target: Target, decide: Callable[[], Plan], dry_run: bool) -> Out
         outcome.plan = plan = decide()
         plan.made.update(os.path.relpath(folder, target.site) for folder in made)
         if plan.install or plan.remove:
-            outcome.imported = _apply(plan, target, journal)
+            outcome.imported = _apply(plan, target, journal, check)
         for folder in (target.site, *target.site.parents):
             if plan.remove and os.path.relpath(folder, target.site) in plan.made:
                 with suppress(OSError):  # it stays unless it is empty
@@ -208,13 +220,15 @@ def _carry_out(target: Target, decide: Callable[[], Plan], dry_run: bool) -> Out
     return outcome
 
 
-def _apply(plan: Plan, target: Target, journal: Journal) -> list[str]:
+def _apply(plan: Plan, target: Target, journal: Journal, check: _Check) -> list[str]:
     """Returns the modules that were imported as proof."""
     # A dependency is proved through what needs it: it may not be importable by itself.
     wheels = [wheel for wheel in plan.install if wheel.name in plan.requested] or plan.install
     modules = [module for wheel in wheels for module in wheel.modules if target.executable]
     try:
-        with journal.applied(prepare(plan, target, journal.stage)):
+        changes = prepare(plan, target, journal.stage)
+        check(plan, changes)
+        with journal.applied(changes):
             if modules and target.executable:
                 try_import(target, target.executable, modules)
     except OSError as error:
