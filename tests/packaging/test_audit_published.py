@@ -7,6 +7,7 @@ import pytest
 from elftools.elf.elffile import ELFFile
 from fixture_wheels import published_wheel
 
+from ci.manual import block
 from ferrule_tools.audit import audit_wheel, render
 
 pytestmark = pytest.mark.slow
@@ -65,6 +66,23 @@ def test_torchmonarch():
     assert ["libtorch.so" in finding.names for finding in errors(report, "needed")] == [True, True]
     assert "/opt/conda/envs/venv/lib" in errors(report, "rpath")[0].names
     assert len(render(report).splitlines()) <= 30
+
+
+@pytest.mark.parametrize(
+    ("version", "abi", "cuda", "loads", "fails"),
+    [("0.23.0", "c++", 12, "2.8", "2.14"), ("0.29.2", "stable", 13, "2.14", "2.8")],
+)
+def test_torchvision(version, abi, cuda, loads, fails):
+    wheel = published_wheel(f"torchvision=={version}", python="3.12")
+    report = audit_wheel(wheel)
+    assert (report.torch.abi, report.torch.cuda, report.torch.cuda_torch) == (abi, cuda, True)
+    assert loads in report.torch.may_load and fails in report.torch.cannot_load
+    assert {"sm_80", "sm_90"} <= set(report.gpu_architectures)
+    assert not [finding for finding in report.findings if finding.rule in ("torch", "needed")]
+    (finding,) = report.errors
+    assert finding.rule == "rpath"
+    assert search_path(independently(wheel, finding)).startswith("/__w/_temp/conda_environment")
+    assert block("audit-torch.md", "may load on").shows(render(report)) == (abi == "c++")
 
 
 def test_ctranslate2():

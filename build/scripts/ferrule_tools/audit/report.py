@@ -32,6 +32,7 @@ class TorchNeeds:
     """Which torch a wheel loads on. Releases are written as "2.10"."""
 
     abi: Literal["stable", "c++"]
+    string_abi: Literal["old", "new"] | None  # None if it passes no string to torch, or has both
     cuda: int | None  # the major release of CUDA that its kernels or libraries come from
     cuda_torch: bool  # whether a file needs a CUDA build of torch
     cannot_load: tuple[str, ...]

@@ -81,6 +81,7 @@ def _summary(report: Report) -> Iterator[Line]:
 
 def _torch(needs: TorchNeeds) -> Iterator[Line]:
     facts = ["the stable ABI" if needs.abi == "stable" else "the C++ ABI"]
+    facts += [f"the {needs.string_abi} string ABI"] if needs.string_abi else []
     facts += [f"CUDA {needs.cuda}"] if needs.cuda else []
     facts += ["has files that need a CUDA build of torch"] if needs.cuda_torch else []
     yield 1, "torch", "; ".join(facts)

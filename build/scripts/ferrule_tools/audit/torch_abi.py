@@ -5,9 +5,11 @@ import re
 from collections.abc import Iterable
 from typing import Literal
 
+from ferrule_tools.audit.demangle import demangled
 from ferrule_tools.elf import open_elf
 
 Abi = Literal["stable", "c++"]
+StringAbi = Literal["old", "new"]
 
 # Each library that extensions link, and those of this list that it loads in a CUDA build.
 LOADS = {
@@ -36,6 +38,7 @@ _CXX = re.compile(
     r"_Z(?:T[VITHW]|T[hv][\dn_]+)?N[rVK]*[RO]?(?:3c10|2at|5torch|6caffe2|4c10d)"
     r"|_ZN8pybind116detail11type_casterIN(?:3c10|2at)|(?:_Z\d+)?THP[A-Z]"
 )
+_OLD_STRING = re.compile(r"std::string\b")
 _LIBCXX = re.compile(r"St(?:3__[12]|6__ndk1)")
 
 
@@ -73,6 +76,11 @@ def is_torch_symbol(name: str) -> bool:
 def has_new_strings(name: str) -> bool:
     """Whether a symbol exists only under libstdc++'s new string ABI."""
     return "cxx11" in name
+
+
+def has_old_strings(name: str) -> bool:
+    """Whether a symbol takes a string of libstdc++'s old ABI."""
+    return "Ss" in name and _OLD_STRING.search(demangled(name)) is not None
 
 
 def has_libcxx_types(name: str) -> bool:

@@ -47,6 +47,7 @@ def torch_needs(subject: Subject) -> TorchNeeds | None:
     compiled = (subject.contents.gpu_code[binary.name].cuda for binary in subject.binaries)
     return TorchNeeds(
         abi=use.abi,
+        string_abi=use.string_abi,
         cuda=linked or max(filter(None, compiled), default=None),
         cuda_torch=use.needs_cuda_torch,
         cannot_load=tuple(release for release, loads in verdicts.items() if loads == Loads.NO),
@@ -182,7 +183,7 @@ def misfit(part: Part, build: Build) -> str | None:
     if build not in part.imports.verdicts[build.version].builds:
         if part.imports.needs_cuda and not build.cuda:
             return "it needs CUDA torch, and that is a CPU build"
-        if any(map(torch_abi.has_new_strings, part.imports.exports)) and not build.new_strings:
+        if part.imports.string_abi == "new" and not build.new_strings:
             return "that has the old string ABI"
         return "that lacks symbols which other builds have"
     if (major := torch_abi.cuda_major(part.libraries)) and major != build.cuda:

@@ -72,6 +72,11 @@ class TorchUse:
         return torch_abi.abi_of_symbols(names) or "stable"
 
     @property
+    def string_abi(self) -> torch_abi.StringAbi | None:
+        found = {part.imports.string_abi for part in self.parts} - {None}
+        return found.pop() if len(found) == 1 else None
+
+    @property
     def needs_cuda_torch(self) -> bool:
         return any(all(part.imports.needs_cuda for part in family) for family in self.families)
 

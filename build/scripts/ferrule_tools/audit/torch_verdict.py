@@ -47,7 +47,7 @@ class Imports:
     @cached_property
     def exports(self) -> dict[str, Export]:
         """Its symbols that are torch's, with the builds that have each."""
-        found = {name: torch_table.look_up(name) for name in sorted(self.symbols)}
+        found = {name: torch_table.TABLE.look_up(name) for name in sorted(self.symbols)}
         return {
             name: export
             for name, export in found.items()
@@ -62,6 +62,13 @@ class Imports:
         return bool(self.libraries & torch_abi.CUDA_LIBRARIES) or any(
             export.needs_cuda for export in self.exports.values()
         )
+
+    @cached_property
+    def string_abi(self) -> torch_abi.StringAbi | None:
+        """None if no symbol tells."""
+        if any(map(torch_abi.has_new_strings, self.exports)):
+            return "new"
+        return "old" if any(map(torch_abi.has_old_strings, self.exports)) else None
 
     @cached_property
     def verdicts(self) -> dict[Version, Verdict]:
@@ -109,7 +116,7 @@ def may_provide(libraries: Collection[str], name: str) -> bool:
     # torch also brings C libraries, which vary by build: OpenMP, a BLAS, and NVIDIA's.
     if not torch_abi.LOADS.keys() >= set(libraries) or not torch_table.would_list(name):
         return True
-    export = torch_table.look_up(name)
+    export = torch_table.TABLE.look_up(name)
     if torch_abi.is_torch_symbol(name):  # if no version has it, the `torch` rule says so
         return not export.builds or export.is_in(torch_abi.loaded_with(libraries))
     return bool(export.builds)
@@ -119,7 +126,7 @@ def may_provide(libraries: Collection[str], name: str) -> bool:
 def versions() -> dict[Version, dict[int, Build]]:
     """Each version in the table, oldest first, with its builds by their bit in an `Export`."""
     found: dict[Version, dict[int, Build]] = {}
-    for number, build in enumerate(torch_table.builds()):
+    for number, build in enumerate(torch_table.TABLE.builds):
         found.setdefault(build.version, {})[1 << number] = build
     return found
 

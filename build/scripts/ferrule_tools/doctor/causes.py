@@ -140,7 +140,7 @@ class Explainer:
         self, file: str, attempt: Attempt, names: list[str], torch: InstalledTorch
     ) -> Fault:
         use, optional = self._use(attempt), False
-        exports = [torch_table.look_up(name) for name in names]
+        exports = [torch_table.TABLE.look_up(name) for name in names]
         loaded = (torch.process.by_name.get(name) for name in torch_abi.LOADS)
         holders = [lib for lib in loaded if lib and lib.symbols.exports.issuperset(names)]
         fix = self._change_torch(attempt)
@@ -154,21 +154,18 @@ class Explainer:
             cause = f"it needs CUDA torch, and this {torch.stated} is a build without CUDA"
             optional = True
         else:
-            cause = self._mismatch(use, names, torch)
+            cause = self._mismatch(use, torch)
         return Fault(
             _error("torch", file, f"needs {_symbols(names)}: {cause}", fix, names), optional
         )
 
-    def _mismatch(self, use: TorchUse, names: list[str], torch: InstalledTorch) -> str:
+    def _mismatch(self, use: TorchUse, torch: InstalledTorch) -> str:
         fitting = self._fitting(use)
         built = list(dict.fromkeys(map(torch_table.release_of, fitting)))
-        new = any(map(torch_abi.has_new_strings, use.parts[0].imports.exports))
-        old = not new and any("std::string" in demangled(name) or "Ss" in name for name in names)
         strings = ""
-        if (old and torch.new_strings) or (new and not torch.new_strings):
-            strings = (
-                f"the {'old' if old else 'new'} string ABI (_GLIBCXX_USE_CXX11_ABI={int(new)})"
-            )
+        if use.string_abi == ("old" if torch.new_strings else "new"):
+            flag = f"_GLIBCXX_USE_CXX11_ABI={int(not torch.new_strings)}"
+            strings = f"the {use.string_abi} string ABI ({flag})"
         if built and torch.release not in built:
             later = use.abi == "stable" and built[-1] == releases()[-1]
             made_for = f"{built[0]} or later" if later else _one_of(built)

@@ -94,8 +94,10 @@ class Disk:
 
     def views(self, place: Path) -> list[Path]:
         """Where what will be at `place` can be now, the first choice first."""
-        staged = [self._stage / os.path.abspath(place).lstrip("/")] if self._stage else []
-        return [*staged, place]
+        if self._stage is None:
+            return [place]
+        direct = os.path.abspath(place)  # `place` may lead through a folder that is not there yet
+        return [self._stage / direct.lstrip("/"), Path(direct)]
 
     def file_of(self, place: Path) -> Path | None:
         return next((file for file in self.views(place) if os.path.isfile(file)), None)

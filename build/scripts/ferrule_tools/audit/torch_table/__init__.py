@@ -13,7 +13,7 @@ import zlib
 from bisect import bisect_left
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cached_property
 from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import NamedTuple
@@ -64,23 +64,40 @@ def key_of(name: str) -> int:
     return zlib.crc32(name.encode())
 
 
-@cache
-def builds() -> tuple[Build, ...]:
-    """Oldest first."""
-    rows = json.loads((FOLDER / "builds.json").read_bytes())
-    return tuple(
-        Build(
-            **row | {"version": Version(row["version"]), "libraries": frozenset(row["libraries"])}
-        )
-        for row in rows
-    )
+class Table:
+    """Reads the two files in `folder`, each when it is first needed."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+
+    @cached_property
+    def builds(self) -> tuple[Build, ...]:
+        """Oldest first."""
+        rows = json.loads((self._folder / "builds.json").read_bytes())
+        for row in rows:
+            row.update(version=Version(row["version"]), libraries=frozenset(row["libraries"]))
+        return tuple(Build(**row) for row in rows)
+
+    def look_up(self, name: str) -> Export:
+        """The builds and libraries that export a symbol. Both are 0 if none does."""
+        keys, numbers, exports = self._columns
+        at = bisect_left(keys, key := key_of(name))
+        return exports[numbers[at]] if at < len(keys) and keys[at] == key else Export()
+
+    @cached_property
+    def _columns(self) -> tuple[list[int], tuple[int, ...], list[Export]]:
+        packed = (self._folder / "exports.xz").read_bytes()
+        kinds, _, data = lzma.decompress(packed).partition(b"\n")
+        count = len(data) // 6
+        gaps = bytearray(4 * count)
+        for n in range(4):
+            gaps[n::4] = data[n * count : (n + 1) * count]
+        keys = list(accumulate(struct.unpack(f"<{count}I", gaps)))
+        numbers = struct.unpack_from(f"<{count}H", data, 4 * count)
+        return keys, numbers, [Export(*kind) for kind in json.loads(kinds)]
 
 
-def look_up(name: str) -> Export:
-    """The builds and libraries that export a symbol. Both are 0 if none does."""
-    keys, numbers, exports = _read()
-    at = bisect_left(keys, key := key_of(name))
-    return exports[numbers[at]] if at < len(keys) and keys[at] == key else Export()
+TABLE = Table(FOLDER)
 
 
 def write(folder: Path, listed: Sequence[Build], exports: Mapping[int, Export]) -> None:
@@ -97,15 +114,3 @@ def write(folder: Path, listed: Sequence[Build], exports: Mapping[int, Export]) 
     # The gaps' high bytes are nearly all zero, so they pack best side by side.
     data = json.dumps(list(kinds)).encode() + b"\n" + b"".join(gaps[n::4] for n in range(4))
     (folder / "exports.xz").write_bytes(lzma.compress(data + numbers))
-
-
-@cache
-def _read() -> tuple[list[int], tuple[int, ...], list[Export]]:
-    kinds, _, data = lzma.decompress((FOLDER / "exports.xz").read_bytes()).partition(b"\n")
-    count = len(data) // 6
-    gaps = bytearray(4 * count)
-    for n in range(4):
-        gaps[n::4] = data[n * count : (n + 1) * count]
-    keys = list(accumulate(struct.unpack(f"<{count}I", gaps)))
-    numbers = struct.unpack_from(f"<{count}H", data, 4 * count)
-    return keys, numbers, [Export(*kind) for kind in json.loads(kinds)]

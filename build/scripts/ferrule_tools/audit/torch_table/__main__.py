@@ -57,13 +57,13 @@ def regenerate(published: Iterable[Published], folder: Path) -> None:
 
 
 def check(published: Iterable[Published]) -> None:
-    known = {(build.version, build.arch) for build in torch_table.builds()}
+    known = {(build.version, build.arch) for build in torch_table.TABLE.builds}
     if new := [one.file for one in published if (one.version, one.arch) not in known]:
         raise ToolError(
             f"The audit's table of torch lacks {', '.join(new)}.",
-            "Run `python -m ferrule_tools.audit.torch_table`, and commit what it writes.",
+            "Run `ci/nox -s torch-table`, and commit what it writes.",
         )
-    say(f"The table has every release on the index, up to {torch_table.builds()[-1].version}.")
+    say(f"The table has every release on the index, up to {torch_table.TABLE.builds[-1].version}.")
 
 
 def main() -> None:
