@@ -141,6 +141,12 @@ def reproduce(session: nox.Session) -> None:
     maintain(session, "ci.release", "reproduce")
 
 
+@nox.session(name="torch-table")
+def torch_table(session: nox.Session) -> None:
+    """Write the audit's table of torch's exports. `-- --check` only looks for new releases."""
+    tool(session, "ferrule_tools.audit.torch_table", *session.posargs)
+
+
 @nox.session
 def pin(session: nox.Session) -> None:
     """`-- NAME VERSION` moves a pinned source to that version."""

@@ -9,6 +9,16 @@ on:
 permissions: {}
 
 jobs:
+  table:
+    name: the audit knows every torch
+    runs-on: ubuntu-latest
+    permissions:
+      contents: read
+    steps:
+      - uses: actions/checkout@08c6903cd8c0fde910a37f88322edcfb5dd907a8 # v5.0.0
+        with:
+          persist-credentials: false
+      - run: ci/nox -s torch-table -- --check
   matrix:
     name: every torch
     runs-on: ubuntu-latest
