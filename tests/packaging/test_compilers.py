@@ -102,7 +102,8 @@ def test_clang_builds_what_only_it_can_unless_gcc_was_named(build, tools, tmp_pa
 
 
 def test_gcc_builds_a_strict_project_that_needs_openmp(build):
-    table = {"pyproject.toml": "[tool.ferrule]\nstrict = true"}
+    allow = "allow = [{ rule = 'static-tls', file = '*/libgomp*', reason = 'as GCC built it' }]"
+    table = {"pyproject.toml": f"[tool.ferrule]\nstrict = true\n{allow}"}
     site = build(c_project("threads()", THREADS, OPENMP, **table))
     assert answer(site) == 0b111
     assert "demo was built with gcc" in site.said

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from packaging.licenses import InvalidLicenseExpression, canonicalize_license_expression
+
 from ferrule_tools.cache import cached, digest
 from ferrule_tools.errors import ToolError
 from ferrule_tools.progress import StepError, step
@@ -28,9 +30,20 @@ class Package:
     version: str
     build: str
     license: str
-    depends: list[str]
     files: list[str]
     licence_texts: list[Path]
+
+    @property
+    def spdx(self) -> str:
+        """Its licence. One that conda-forge states in free text becomes a `LicenseRef-`."""
+        try:
+            return canonicalize_license_expression(self.license)
+        except InvalidLicenseExpression:
+            return f"LicenseRef-{self.name.strip('_').replace('_', '-')}"
+
+    @property
+    def purl(self) -> str:
+        return f"pkg:conda/{self.name}@{self.version}?build={self.build}&channel=conda-forge"
 
 
 def installed_packages(prefix: Path) -> list[Package]:
@@ -38,7 +51,6 @@ def installed_packages(prefix: Path) -> list[Package]:
     return [
         Package(
             **{key: record.get(key) or "" for key in ("name", "version", "build", "license")},
-            depends=record.get("depends", []),
             files=record.get("files", []),
             licence_texts=sorted(
                 path
@@ -58,12 +70,22 @@ def conda_environment(
     without: Sequence[str] = (),
     keep_downloads: bool = True,
     glibc: str | None = None,
+    companions: Sequence[str] = (),
+    constraints: Sequence[str] = (),
 ) -> Path:
     """The prefix of an environment with `specs`. It is shared: install nothing more into it.
 
-    `without` holds globs of dependencies to leave out. Without `keep_downloads` the packages are
-    unpacked inside the prefix, so that evicting it frees them too. With `glibc`, only packages that
-    declare that they run on that release are chosen.
+    Args:
+        name: For progress messages, and the folder's name.
+        specs: conda's match specs, such as "python=3.12".
+        arch: The CPU of its packages; by default this machine's.
+        without: Globs of dependencies to leave out.
+        keep_downloads: If false, the packages are unpacked inside the prefix, so that evicting
+            it frees them too.
+        glibc: Only packages that declare that they run on this release are chosen.
+        companions: Endings such as "-devel". Each package of `specs` brings the one of that
+            ending, if there is one for the version that it would get anyway.
+        constraints: Specs that hold for a package if it is installed, and do not bring it in.
 
     Raises:
         NoSuchPackageError: Nothing satisfies `specs`.
@@ -78,6 +100,8 @@ def conda_environment(
             options.append(f"--subdir={SUBDIRS[arch]}")
         if glibc:
             options.append(f"--glibc={glibc}")
+        options += [f"--companion={ending}" for ending in companions]
+        options += [f"--constraint={spec}" for spec in constraints]
         packages = prefix.parent / "packages" if keep_downloads else prefix / ".packages"
         with step(f"install {name} from conda-forge") as install:
             try:
@@ -94,5 +118,5 @@ def conda_environment(
                     detail=error.detail,
                 ) from None
 
-    inputs = [sorted(specs), arch, without, *([glibc] if glibc else [])]
+    inputs = [sorted(specs), arch, without, *filter(None, (glibc, companions, constraints))]
     return cached("conda", f"{name}-{digest(*inputs)}", make)

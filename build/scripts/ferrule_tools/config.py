@@ -1,5 +1,6 @@
 """Reads `[tool.ferrule]`."""
 
+import re
 import sys
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, fields
@@ -26,6 +27,18 @@ class Allow:
 
 
 @dataclass(frozen=True)
+class LibrarySource:
+    """A library to build from a pinned archive. `options` go to its `configure` or to CMake."""
+
+    name: str
+    version: str
+    url: str
+    sha256: str
+    license: str
+    options: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
 class Config(Options):
     """`[tool.ferrule]`: the options of a build, and the keys that have no flag."""
 
@@ -36,6 +49,7 @@ class Config(Options):
     sbom: bool = False
     export: tuple[str, ...] = ()
     sources: tuple[str, ...] = ()
+    library_source: tuple[LibrarySource, ...] = ()
     build_system: dict[str, Any] | None = None
 
 
@@ -72,6 +86,7 @@ def load_config(pyproject: Path) -> Config:
         sbom=typed(table, "sbom", bool, False, where),
         export=tuple(list_of(table, "export", str, where)),
         sources=tuple(list_of(table, "sources", str, where)),
+        library_source=_library_sources(typed(table, "library-source", dict, {}, where), where),
         build_system=build_system,
     )
 
@@ -97,6 +112,28 @@ def _pairs(table: Mapping[str, Any], where: str) -> Settings:
         else typed(table, key, str, "", where)
         for key, value in table.items()
     }
+
+
+def _library_sources(tables: Mapping[str, Any], where: str) -> tuple[LibrarySource, ...]:
+    forms = {
+        "version": (r"\w[\w.+~-]*", "the library's version"),
+        "url": (r".+", "the address of its source archive, or a path in the project"),
+        "sha256": (r"[0-9a-f]{64}", "what `sha256sum` prints for that archive"),
+        "license": (r".+", "an SPDX expression, such as MIT"),
+    }
+    sources = []
+    for name in tables:
+        table = typed(tables, name, dict, {}, f"`library-source` of {where}")
+        here = f"`library-source.{name}` of {where}"
+        check_keys(table, (*forms, "options"), here)
+        if not re.fullmatch(r"\w[\w.+-]*", name):
+            raise UsageError(f"{here} has punctuation in its name.", "Use a name like libyaml.")
+        for key, (form, meaning) in forms.items():
+            if not re.fullmatch(form, typed(table, key, str, "", here)):
+                raise UsageError(f"{here} has no valid `{key}`.", f"Set it to {meaning}.")
+        options = tuple(list_of(table, "options", str, here))
+        sources.append(LibrarySource(name, **{**table, "options": options}))
+    return tuple(sources)
 
 
 def check_keys(table: Mapping[str, object], known: Collection[str], where: str) -> None:

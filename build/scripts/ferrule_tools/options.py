@@ -31,6 +31,7 @@ class Spec:
         choices: The values that it may have, if they are few.
         is_path: On the command line, a value that names a file is relative to the working
             folder. In `[tool.ferrule]` it is relative to the project.
+        or_package: With `is_path`, a word without a slash names a package, and not a folder.
         in_cache_key: Another value means another build. Off where the job holds the resolved
             value, and for options that do not shape the wheel.
     """
@@ -41,6 +42,7 @@ class Spec:
     short: str | None = None
     choices: Sequence[str] | None = None
     is_path: bool = False
+    or_package: bool = False
     in_cache_key: bool = True
 
 
@@ -75,6 +77,14 @@ class Options:
         None,
         "default: gcc, or clang with `static` or `strict`; the other if only it can",
         choices=("gcc", "clang"),
+        in_cache_key=False,
+    )
+    library: tuple[str, ...] = _option(
+        "list",
+        "NAME",
+        "a library to build with: a conda-forge package, ./PREFIX, or an archive",
+        is_path=True,
+        or_package=True,
         in_cache_key=False,
     )
     keep_debug: bool = _option("flag", None, "write the debug files beside the wheel")

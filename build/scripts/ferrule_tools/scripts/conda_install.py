@@ -4,12 +4,15 @@ import argparse
 import asyncio
 import json
 import os
+import re
 import shutil
 import sys
+from contextlib import suppress
 from fnmatch import fnmatch
 from pathlib import Path
 
 import rattler
+from rattler.exceptions import SolverError
 
 
 async def install(args: argparse.Namespace) -> None:
@@ -23,13 +26,27 @@ async def install(args: argparse.Namespace) -> None:
     if args.glibc:
         name, version = rattler.PackageName("__glibc"), rattler.Version(args.glibc)
         machine["__glibc"] = rattler.GenericVirtualPackage(name, version, rattler.BuildString("0"))
-    records = await rattler.solve(
-        [os.environ.get("FERRULE_CONDA_CHANNEL") or "conda-forge"],
-        args.specs,
-        gateway=rattler.Gateway(cache_dir=args.cache / "index"),
-        platforms=[subdir, "noarch"],
-        virtual_packages=list(machine.values()),
-    )
+    gateway = rattler.Gateway(cache_dir=args.cache / "index")
+
+    async def solve(specs: list[str]) -> list[rattler.RepoDataRecord]:
+        return await rattler.solve(
+            [os.environ.get("FERRULE_CONDA_CHANNEL") or "conda-forge"],
+            specs,
+            gateway=gateway,
+            platforms=[subdir, "noarch"],
+            virtual_packages=list(machine.values()),
+            constraints=args.constraint,
+        )
+
+    records = await solve(args.specs)
+    if args.companion:
+        names = {re.split(r"[ =<>!~]", spec)[0] for spec in args.specs}
+        chosen = {r.name.normalized: r.version for r in records if r.name.normalized in names}
+        specs = [*args.specs, *(f"{name}=={version}" for name, version in chosen.items())]
+        for companion in (name + ending for name in sorted(names) for ending in args.companion):
+            with suppress(SolverError):
+                records = await solve([*specs, companion])
+                specs.append(companion)
     wanted = [r for r in records if not any(fnmatch(r.name.normalized, g) for g in args.without)]
     await rattler.install(
         wanted, args.prefix, cache_dir=args.cache, platform=subdir, show_progress=False
@@ -49,7 +66,8 @@ def main() -> None:
     parser.add_argument("specs", nargs="+")
     parser.add_argument("--subdir")
     parser.add_argument("--glibc")
-    parser.add_argument("--without", action="append", default=[])
+    for option in ("--without", "--companion", "--constraint"):
+        parser.add_argument(option, action="append", default=[])
     status = 0
     try:
         asyncio.run(install(parser.parse_intermixed_args()))

@@ -46,10 +46,10 @@ def folders_hash(root: Path, folders: Iterable[str]) -> str:
     return _combine((str(path.relative_to(root)), "file", file_digest(path)) for path in files)
 
 
-def unpack(archive: Path, destination: Path) -> None:
-    """Unpacks the top folder's contents into `destination`."""
+def unpack(archive: Path, destination: Path, *, keep_top: bool = False) -> None:
+    """Unpacks the top folder's contents into `destination`, or with `keep_top` all as it is."""
     links = []
-    with _members(archive) as (tar, members):
+    with _members(archive, keep_top) as (tar, members):
         for name, member in members:
             path = destination / name
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -77,17 +77,17 @@ def _combine(entries: Iterable[tuple[str, str, str]]) -> str:
 
 @contextmanager
 def _members(
-    archive: Path,
+    archive: Path, keep_top: bool = False
 ) -> Iterator[tuple[tarfile.TarFile, Iterator[tuple[str, tarfile.TarInfo]]]]:
     try:
         with tarfile.open(archive) as tar:
-            yield tar, _checked(tar)
+            yield tar, _checked(tar, keep_top)
     except (tarfile.TarError, EOFError, zlib.error, gzip.BadGzipFile, KeyError) as error:
         reason = str(error).splitlines()[0].rstrip(":")
         raise BadArchiveError(f"is cut short or is not a tar archive ({reason})") from None
 
 
-def _checked(tar: tarfile.TarFile) -> Iterator[tuple[str, tarfile.TarInfo]]:
+def _checked(tar: tarfile.TarFile, keep_top: bool) -> Iterator[tuple[str, tarfile.TarInfo]]:
     top, total = None, 0
     for member in tar:
         path = PurePosixPath(member.name)
@@ -95,11 +95,11 @@ def _checked(tar: tarfile.TarFile) -> Iterator[tuple[str, tarfile.TarInfo]]:
             continue
         if path.is_absolute() or ".." in path.parts:
             raise BadArchiveError(f"has a path that leaves it: {member.name}")
-        if len(path.parts) < 2 or top not in (None, path.parts[0]):
+        if not keep_top and (len(path.parts) < 2 or top not in (None, path.parts[0])):
             raise BadArchiveError(f"does not keep its files in one top folder: {member.name}")
         if not (member.isfile() or member.issym() or member.islnk()):
             raise BadArchiveError(f"holds a device or a pipe: {member.name}")
         top, total = path.parts[0], total + member.size
         if total > MAX_UNPACKED:
             raise BadArchiveError(f"unpacks to more than {MAX_UNPACKED >> 30} GiB")
-        yield "/".join(path.parts[1:]), member
+        yield "/".join(path.parts[0 if keep_top else 1 :]), member

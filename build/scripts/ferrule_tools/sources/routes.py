@@ -41,20 +41,33 @@ def _split_credentials(location: str) -> tuple[str, str]:
 
 def routes(source: Source, bundled: Path | None) -> list[Route]:
     """A place that the user names, or an sdist's own copy, is the only one tried."""
-    if named := os.environ.get("FERRULE_SOURCES"):
-        if "://" in named:
-            try:
-                urlsplit(named)
-            except ValueError:
-                raise UsageError(
-                    "FERRULE_SOURCES is not a valid URL.", "Name a folder, or a mirror's address."
-                ) from None
-            return [Route(f"{named.rstrip('/')}/{quote(source.file_name)}", _from_url)]
-        return [Route(str(Path(named).expanduser().absolute() / source.file_name), _from_file)]
+    if named := _named_route(source.file_name):
+        return [named]
     if bundled and (bundled / source.file_name).exists():
         return [Route(str(bundled / source.file_name), _from_file)]
     mirrors = [Route(f"{uri.rstrip('/')}/{source.debian}", _from_apt) for uri in apt_mirrors()]
     return [*mirrors, Route(source.upstream, _from_url)]
+
+
+def own_route(url: str, project: Path) -> Route:
+    """For a source that a project pins. A `url` without a scheme is a path in the project."""
+    if "://" not in url:
+        return Route(str(project / url), _from_file)
+    return _named_route(url.partition("?")[0].rpartition("/")[2]) or Route(url, _from_url)
+
+
+def _named_route(file_name: str) -> Route | None:
+    if not (named := os.environ.get("FERRULE_SOURCES")):
+        return None
+    if "://" not in named:
+        return Route(str(Path(named).expanduser().absolute() / file_name), _from_file)
+    try:
+        urlsplit(named)
+    except ValueError:
+        raise UsageError(
+            "FERRULE_SOURCES is not a valid URL.", "Name a folder, or a mirror's address."
+        ) from None
+    return Route(f"{named.rstrip('/')}/{quote(file_name)}", _from_url)
 
 
 def apt_mirrors() -> list[str]:

@@ -7,10 +7,9 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from packaging.licenses import InvalidLicenseExpression, canonicalize_license_expression
-
 from ferrule_tools import pins
 from ferrule_tools.conda import Package, installed_packages
+from ferrule_tools.libraries.prefix import read_origins
 from ferrule_tools.progress import Step
 from ferrule_tools.toolchain.gcc import SHARED_RUNTIMES
 from ferrule_tools.toolchain.sysroot import install_libgcc
@@ -39,14 +38,21 @@ def pinned(name: str, texts: list[Path] | None = None) -> Component:
     return Component(name, pin.version, pin.license, purl, texts or [])
 
 
-def from_conda(package: Package, license: str = "") -> Component:
-    """A licence that conda-forge states in free text becomes a `LicenseRef-`."""
-    try:
-        license = license or canonicalize_license_expression(package.license)
-    except InvalidLicenseExpression:
-        license = f"LicenseRef-{package.name.strip('_').replace('_', '-')}"
-    purl = f"pkg:conda/{package.name}@{package.version}?build={package.build}&channel=conda-forge"
-    return Component(package.name, package.version, license, purl, package.licence_texts)
+def from_conda(package: Package) -> Component:
+    return Component(
+        package.name, package.version, package.spdx, package.purl, package.licence_texts
+    )
+
+
+def from_libraries(space: Workspace, binaries: list[Path]) -> list[Component]:
+    """What came from `--library`, and is compiled in or will be bundled."""
+    bundled = libraries_for(binaries, space.toolchain, space.job.target)
+    return [
+        Component(each.name, each.version, each.license, each.purl, list(map(Path, each.texts)))
+        for prefix in space.job.setup.prefixes
+        for each in read_origins(prefix)
+        if each.compiled_in or any(prefix / "lib" / name in bundled for name in each.libraries)
+    ]
 
 
 def from_toolchain(space: Workspace, binaries: list[Path]) -> list[Component]:
@@ -77,11 +83,12 @@ def _from_gcc(space: Workspace, prefix: Path, binaries: list[Path]) -> list[Comp
         if library.name in SHARED_RUNTIMES:
             name = library.name.partition(".")[0]
             # A cross compiler's own packages hold the target's libraries.
-            owners = [p for p in packages if any(Path(f).name == library.name for f in p.files)]
+            real = f"/{library.name}."
+            owner = next(each for each in packages if any(real in file for file in each.files))
             license, files = _GCC_LICENCE, [exception, gnu / "COPYING3"]
             if name == "libquadmath":
                 license, files = "LGPL-2.1-or-later", [gnu / "COPYING3.LIB", gnu / "COPYING3"]
-            parts.append(replace(from_conda(owners[0], license), name=name, texts=files))
+            parts.append(replace(from_conda(owner), name=name, license=license, texts=files))
     return parts
 
 

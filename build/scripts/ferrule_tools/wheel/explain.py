@@ -3,6 +3,8 @@
 import re
 from collections.abc import Iterable
 
+from ferrule_tools.libraries.names import package_for
+
 LIBTORCH = (
     "The project links libtorch. libtorch passes libstdc++ objects (std::string, std::vector, "
     "exceptions) through its interface, and a static libc++ lays those out differently, so it "
@@ -35,6 +37,7 @@ _CLANG_MAY_HAVE = re.compile(
     r"(linux|asm|asm-generic|sys|bits|drm|rdma|sound|misc)/.*|c\+\+.*|unwind|__\w+"
     r"|(threads|stdbit|crypt|proc_service|\w*intrin|arm_\w+)\.h"
 )
+_PROGRAM = "the program {}"
 _MISSING = {
     r"fatal error: (\S+): No such file or directory": "the header {}",
     r"cannot find -l([^\s:]+)": "the library lib{}",
@@ -45,6 +48,8 @@ _MISSING = {
     r"Could not find a package configuration file provided by \"([^\"]+)\"": "the package {}",
     r"ERROR: (?:Dependency|C\+* (?:shared or static )?library|C\+* header) [\"']([^\"']+)": "{}",
     r"The system library `([^`]+)` required by": "the package {}",
+    r"\b((?!pkg-)\w[\w.-]*[-_]config)(?:: (?:command )?|'? (?:executable )?)not found": _PROGRAM,
+    r"No such file or directory: '((?!pkg-)\w[\w.-]*[-_]config)'": _PROGRAM,
     r"Package '?([\w.+-]+)'?(?:, required by '[^']*',| was)? not found": "the package {}",
 }
 
@@ -74,11 +79,15 @@ def explain_output(output: str) -> str:
         return GCC_ONLY
     for pattern, subject in _MISSING.items():
         if names := re.findall(pattern, output):
+            package = package_for(names[-1])
+            supply = (
+                f"Add `--library {package}`, which takes it from conda-forge"
+                if package
+                else "Add `--library NAME`, with the conda-forge package or the prefix that has it"
+            )
             return (
                 f"The project needs {subject.format(names[-1])}, and a portable build sees none of "
-                "this machine's headers or libraries. Supply it as a static library: pass "
-                "`--static` (or list in `static` of [tool.ferrule]) a project, wheel or "
-                "requirement that holds its lib*.a and include folder. Or turn on the project's "
-                "own bundled copy, with `-C KEY=VALUE`."
+                f"this machine's headers or libraries. {supply}. Or name a wheel of its static "
+                "archives with `--static`, or turn on the project's own copy with `-C KEY=VALUE`."
             )
     return ""

@@ -10,7 +10,7 @@ from typing import Any
 from ferrule_tools.audit import Report
 from ferrule_tools.audit.engine import check_allowances
 from ferrule_tools.errors import ToolError, UsageError
-from ferrule_tools.options import SPECS, Options, Settings
+from ferrule_tools.options import SPECS, Options, Settings, Spec
 from ferrule_tools.progress import say, showing_output
 from ferrule_tools.toolchain.target import Target
 from ferrule_tools.wheel import debug_files, gate, variables
@@ -108,11 +108,14 @@ def _checked_wheel(project: Project) -> Built:
 def with_options(project: Project, options: Options) -> Project:
     """The project with the caller's options, whose paths start at the working folder, on top."""
 
-    def anchored(value: str) -> str:
-        return os.path.abspath(value) if os.path.exists(value) else value
+    def anchored(value: str, spec: Spec) -> str:
+        is_package = spec.or_package and "/" not in value and not os.path.isfile(value)
+        return os.path.abspath(value) if os.path.exists(value) and not is_package else value
 
     paths: dict[str, Any] = {
-        name: tuple(map(anchored, value)) if spec.kind == "list" else anchored(value)
+        name: tuple(anchored(each, spec) for each in value)
+        if spec.kind == "list"
+        else anchored(value, spec)
         for name, spec in SPECS.items()
         if spec.is_path and (value := getattr(options, name))
     }

@@ -2,12 +2,14 @@
 
 import platform
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from packaging.utils import canonicalize_name, parse_wheel_filename
 
 from ferrule_tools import pins
 from ferrule_tools.errors import ToolError, UsageError
+from ferrule_tools.libraries.prepare import library_prefixes
 from ferrule_tools.options import Settings
 from ferrule_tools.sources.fetch import BUNDLED, fetch
 from ferrule_tools.toolchain.python import python_series
@@ -98,6 +100,8 @@ def _job(
         unpacked.append((entry, statics.unpack_wheel(path)))
     sources = {name: archives[name] for name in project.config.sources}
     setup = setup_of(project.config)
+    prefixes = library_prefixes(project.config, project.folder, target, setup)
+    setup = replace(setup, prefixes=tuple(prefixes))
     return Job(project, target, series, statics.merge(unpacked), sources, settings, setup)
 
 

@@ -19,11 +19,15 @@ from ferrule_tools.wheel.workspace import Workspace
 
 
 def record(current: Step, space: Workspace, tree: Path) -> None:
-    """Every wheel gets the licences of what the toolchain linked; the rest is for `sbom = true`."""
+    """Every wheel gets the licences of what the toolchain linked, and one with a `--library` an
+    SBOM. The rest is for `sbom = true`."""
     (info,) = tree.glob("*.dist-info")
     job = space.job
     parts = [components.pinned(name) for name in job.sources]
+    libraries = []
     if native := binaries(tree):
+        libraries = components.from_libraries(space, native)
+        parts += libraries
         shutil.copytree(job.static / "licenses", info / "licenses", dirs_exist_ok=True)
         parts += components.from_static(job.static) + components.from_toolchain(space, native)
         if job.project.config.sbom and job.project.uses_rust:
@@ -35,9 +39,10 @@ def record(current: Step, space: Workspace, tree: Path) -> None:
             shutil.copyfile(text, folder / text.name)
     for backends in info.glob("sboms/*.json"):
         _steady(backends)
-    if job.project.config.sbom:
+    if job.project.config.sbom or libraries:
         parts.sort(key=lambda part: (part.name, part.version))
         _write_sbom(info, parts)
+    if job.project.config.sbom:
         _declare_licences(info, parts)
 
 

@@ -1,0 +1,1 @@
+"""`--library`: turns conda-forge packages, folders, archives and sources into build prefixes."""
