@@ -100,6 +100,7 @@ def test_cmakes_probes(build, compiler, lost):
         ("sh: 1: xml2-config: not found", {}, ["xml2-config"]),
         ("ld: cannot find -lsocket\nld: cannot find -lsnappy: No such file", {}, ["snappy"]),
         ("a.c:1:10: fatal error: sys/event.h: No such file or directory", {}, []),
+        ("cc1plus: fatal error: /cmake/C-DetectStdlib.h: No such file or directory", {}, []),
         ("optional Rust extension pkg._fast failed", {}, ["pkg._fast"]),
         ("building 'pkg.kept' extension\nerror: once\nbuilding 'pkg.kept' extension", {}, []),
     ],

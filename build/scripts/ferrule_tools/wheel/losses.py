@@ -42,7 +42,8 @@ _CUDA_FAILED = re.compile(
 _ASKS_FOR_CUDA = re.compile(r"nvcc|CUDA_(HOME|PATH)|CUDAExtension|cuda\.is_available")
 # Each gives the name that was looked for, with the words for its kind.
 _PROBES = {
-    r"fatal error: ([^\s:']+): No such file|fatal error: '([^']+)' file not found": "the header {}",
+    # With a line number: without one, it is a source file that is missing.
+    r"\d: fatal error: (?:([^\s:']+): No such file|'([^']+)' file not found)": "the header {}",
     r"(?:cannot find|unable to find library) -l([\w.+-]+)": "the library lib{}",
     r"Could NOT find (\w+)|package configuration file provided by \"([^\"]+)\"": "the package {}",
     r"(?:[Dd]ependency|Library) ([\w.+-]+)(?: for \w+ machine)? found: NO": "the package {}",
