@@ -16,6 +16,7 @@ from ferrule_tools.text import plain
 
 _COMMANDS = {
     "wheel": "build a project into a portable wheel",
+    "release": "build and test an sdist and a wheel for each Python and CPU",
     "audit": "find what would stop wheels from loading",
     "doctor": "find why installed packages cannot load",
     "inject": "put wheels into another Python, or remove them",

@@ -36,6 +36,7 @@ def compile_wheel(job: Job) -> Path:
         [project.snapshot.digest, project.folder.relative_to(project.snapshot.root)],
         [
             variables.passed(job.options),
+            project.preparation.cache_key,
             project.config.export,
             [pins.source(name) for name in job.sources],
         ],

@@ -18,17 +18,21 @@ from ferrule_tools.wheel.compile import compile_wheel
 from ferrule_tools.wheel.compilers import with_either_compiler
 from ferrule_tools.wheel.losses import LOG
 from ferrule_tools.wheel.plan import plan
+from ferrule_tools.wheel.preparation import Preparation
 from ferrule_tools.wheel.project import Project, load_project
 from ferrule_tools.wheel.result import Built, check_whole, explaining, withheld
 
 
-def build(path: Path, out: Path, options: Options | None = None) -> Built:
+def build(
+    path: Path, out: Path, options: Options | None = None, preparation: Preparation | None = None
+) -> Built:
     """Builds a project, passes the wheel through the gate, and delivers it.
 
     Args:
         path: The project's folder, or its sdist.
         out: The folder for the wheel.
         options: They outrank the project's `[tool.ferrule]`, and add to its lists.
+        preparation: Variables and commands for the shell, before the backend runs.
 
     Returns:
         The wheel in `out`, its audit, its log, and all that it lacks.
@@ -44,6 +48,7 @@ def build(path: Path, out: Path, options: Options | None = None) -> Built:
     if out.exists() and not out.is_dir():
         raise UsageError(f"{out} is not a folder.", "Give -o the folder for the wheel.")
     project = with_options(load_project(path), options or Options())
+    project = replace(project, preparation=preparation or project.preparation)
     check_allowances(project.config.allow)
     variables.passed(project.config)
     with showing_output(project.config.verbose), explaining(project):

@@ -2,7 +2,7 @@
 
 import os
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,7 @@ from ferrule_tools.cache import cached, file_digest
 from ferrule_tools.config import Config, list_of, load_config, read_toml, typed
 from ferrule_tools.errors import UsageError
 from ferrule_tools.sources.archive import BadArchiveError, unpack
+from ferrule_tools.wheel.preparation import Preparation
 from ferrule_tools.wheel.tree import Tree, survey
 
 OUR_BACKEND = "ferrule_tools.backend"
@@ -31,6 +32,7 @@ class Project:
     backend: str
     backend_path: tuple[str, ...]
     requires: tuple[Requirement, ...]
+    preparation: Preparation = field(default_factory=Preparation)
 
     @cached_property
     def snapshot(self) -> Tree:

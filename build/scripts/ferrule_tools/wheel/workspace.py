@@ -70,7 +70,8 @@ class Workspace:
             with_rust=job.project.uses_rust,
             setup=job.setup,
         )
-        self.settings = with_cross_file(job.settings, job.project.backend, self.toolchain.variables)
+        settings = job.project.preparation.fill_in(job.settings, self.project_folder)
+        self.settings = with_cross_file(settings, job.project.backend, self.toolchain.variables)
         self._variables = {
             **self.toolchain.variables,
             "HOME": str(self.scratch),
@@ -113,6 +114,11 @@ class Workspace:
         self, current: Step, kind: Literal["wheel", "sdist"] = "wheel"
     ) -> pyproject_hooks.BuildBackendHookCaller:
         """The project's backend, with all that it needs for a wheel or an sdist installed."""
+        given = variables.combined(self._variables, self._users)
+        prepared = self.job.project.preparation.run(
+            current, self.project_folder, self.scratch, self.toolchain.python, given
+        )
+        self._users = prepared | self._users
         requires = list(self.job.project.requires)
         more = getattr(self._hooks(current, requires), f"get_requires_for_build_{kind}")(
             self.settings
