@@ -106,7 +106,13 @@ def test_a_requirement_that_admits_too_much_gets_the_right_one(audit, symbols, s
 
 @pytest.mark.parametrize(
     "requires",
-    [[], ["torchvision"], ['torch>=2.10; extra == "all"'], ['torch; platform_machine == "s390x"']],
+    [
+        [],
+        ["torchvision"],
+        ['torch>=2.10; extra == "all"'],
+        ['torch; platform_machine == "s390x"'],
+        ["torch>>2", 'torch; os_name ~= "x"'],
+    ],
 )
 def test_libtorch_is_missing_unless_torch_is_required(audit, requires):
     (finding,) = audit([STABLE_2_10], requires).findings

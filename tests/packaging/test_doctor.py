@@ -93,7 +93,7 @@ def test_a_sound_environment_gets_one_line_and_nothing_is_imported(with_torch, i
     files = {"demo/__init__.py": f"open({str(marker)!r}, 'w'); import torch, demo._native"}
     install(torch_module([STABLE_2_10, CXX_2_10]), files, requires=["torch==2.13.*"])
     said = doctor(status=0)
-    assert len(said.splitlines()) == 1 and block("doctor.md", "examined").shows(said)
+    assert len(said.splitlines()) == 1 and block("doctor.md", ": ok, ").shows(said)
     assert {"demo", "torch", "numpy"} <= {each["package"] for each in doctor("--json", status=0)}
     assert not marker.exists()
     assert import_error(with_torch) is None and marker.exists()
@@ -138,6 +138,14 @@ def doctor_usage():
     return subprocess.check_output(
         [sys.executable, "-m", "ferrule_tools", "doctor", "-h"], text=True
     )
+
+
+def test_all_files_of_a_package_get_one_cause_and_one_fix(with_torch, install, doctor):
+    files = {"demo/libops.so": torch_module([CXX_2_10, CXX_UNTIL_2_12], ["libtorch_cuda.so"])}
+    install(torch_module([CXX_UNTIL_2_12]), files)
+    said = doctor("demo", status=1)
+    assert said.count("built for torch 2.10 to 2.12, and this is 2.13") == 2
+    assert said.count("fix:") == 1 and "torch==2.12.1" in said
 
 
 def test_resolving_beside_a_torch_that_it_excludes_is_a_warning(with_torch, install, doctor):

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 from packaging.version import Version
 
+from ferrule_tools.audit.torch_table import release_of
+
 MANIFEST = "ferrule-torch.json"
 
 
@@ -36,7 +38,7 @@ def read_manifest(text: str) -> list[Choice]:
         return [
             Choice(
                 str(entry["selector"]),
-                str(Version(build["release"])),
+                release_of(Version(build["release"])),
                 manifest["abi"] == "c++",
                 str(entry["library"]),
                 str(entry["without_cuda"]) if entry.get("without_cuda") else None,

@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 
-from packaging.requirements import InvalidRequirement, Requirement
+from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 from packaging.version import Version
@@ -83,15 +83,11 @@ class TorchUse:
 
 def torch_requirement(texts: Iterable[str], markers: Mapping[str, str]) -> SpecifierSet | None:
     """What `Requires-Dist` lines ask of torch where `markers` hold, with no extra chosen."""
-    found = []
-    for text in texts:
-        with suppress(InvalidRequirement):  # installers refuse those themselves
-            if text[:5].lower() == "torch":
-                found.append(Requirement(text))
-    applying = [
-        str(requirement.specifier)
-        for requirement in found
-        if canonicalize_name(requirement.name) == "torch"
-        and (not requirement.marker or requirement.marker.evaluate({**markers, "extra": ""}))
-    ]
+    applying = []
+    for text in (text for text in texts if text[:5].lower() == "torch"):
+        with suppress(ValueError):  # installers refuse a malformed line or marker themselves
+            wanted = Requirement(text)
+            holds = not wanted.marker or wanted.marker.evaluate({**markers, "extra": ""})
+            if holds and canonicalize_name(wanted.name) == "torch":
+                applying.append(str(wanted.specifier))
     return SpecifierSet(",".join(applying)) if applying else None

@@ -51,7 +51,7 @@ def _lines(name: str, diagnoses: Sequence[Diagnosis], everything: bool) -> Itera
             yield from _findings(optional, "optional: ", 0)
     examined = counted(len(diagnoses), "package")
     failed = sum(not diagnosis.ok for diagnosis in diagnoses)
-    summary = f"{failed} of {examined} cannot load" if failed else f"ok, {examined} examined"
+    summary = (f"{failed} cannot load, of" if failed else "ok,") + f" {examined} examined"
     if not everything and (spare := sum(len(diagnosis.optional) for diagnosis in diagnoses)):
         summary += f" (--all lists {counted(spare, 'optional file')} that would not load)"
     yield f"{name}: {summary}"

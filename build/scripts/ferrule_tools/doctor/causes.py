@@ -7,18 +7,17 @@ from functools import cached_property
 from pathlib import Path
 
 from packaging.specifiers import SpecifierSet
-from packaging.version import Version
 
 from ferrule_tools.audit import torch_abi, torch_table
 from ferrule_tools.audit.demangle import demangled
 from ferrule_tools.audit.policy import dotted, glibc_release, glibc_symbols
 from ferrule_tools.audit.report import Finding, some
-from ferrule_tools.audit.torch_rule import misfit
-from ferrule_tools.audit.torch_use import Part, TorchUse, torch_requirement
-from ferrule_tools.audit.torch_verdict import Imports, Loads, releases, spans, versions
+from ferrule_tools.audit.torch_use import torch_requirement
+from ferrule_tools.audit.torch_verdict import spans
 from ferrule_tools.doctor.installed_torch import InstalledTorch
 from ferrule_tools.doctor.packages import Installation, Package
 from ferrule_tools.doctor.process import Attempt, Library
+from ferrule_tools.doctor.torch_fit import TorchFit
 
 
 @dataclass(frozen=True)
@@ -40,6 +39,10 @@ class Explainer:
     def requirement(self) -> SpecifierSet | None:
         return torch_requirement(self._package.requirements, self._installation.python.markers)
 
+    @cached_property
+    def _fit(self) -> TorchFit:
+        return TorchFit(self._package, self.requirement)
+
     def attempt(self, file: str, attempt: Attempt) -> Fault:
         for place, why in attempt.damaged.items():
             return self.damaged(file, place, why)
@@ -49,7 +52,7 @@ class Explainer:
             return self._too_old(file, library, lacking)
         names = sorted({s.name for symbols in attempt.undefined.values() for s in symbols})
         if self._torch and (of_torch := list(filter(torch_abi.is_torch_symbol, names))):
-            return self._torch_symbols(file, attempt, of_torch, self._torch)
+            return self._torch_symbols(file, of_torch, self._torch)
         return self._undefined(file, attempt, names)
 
     def damaged(self, file: str, place: Path, why: str) -> Fault:
@@ -87,26 +90,30 @@ class Explainer:
 
     def _absent(self, file: str, attempt: Attempt) -> Fault:
         names, torch = list(attempt.absent), self._torch
-        major, rule = torch_abi.cuda_major(names), "torch"
-        of_torch = list(filter(torch_abi.is_torch_library, names))
-        links_torch = any(map(torch_abi.is_torch_library, self._linked(attempt)))
-        is_torch = self._package.name == "torch"
-        if of_torch and torch is None:
-            cause, fix = "torch is not installed", self._change_torch(attempt)
-        elif torch and not is_torch and not torch.has_cuda and torch_abi.CUDA_LIBRARIES & {*names}:
-            cause = f"it needs CUDA torch, and this {torch.stated} is a build without CUDA"
-            fix = self._change_torch(attempt)
-        elif torch and links_torch and major and major != torch.cuda and not is_torch:
-            brought = f"CUDA {torch.cuda}" if torch.cuda else "no CUDA"
-            cause = f"it was built for CUDA {major}, and this torch brings {brought}"
-            fix = self._change_torch(attempt)
-        elif "libcuda.so.1" in names:
-            rule, cause = "needed", "NVIDIA's driver is not installed"
+        if self._package.name != "torch" and (cause := self._torch_lacks(attempt)):
+            ruled_out = torch and self._fit.built_for(torch)
+            message = f"needs {some(names)}: " + (f"{ruled_out}; " if ruled_out else "") + cause
+            return Fault(_error("torch", file, message, self._change_torch(), names), True)
+        if "libcuda.so.1" in names:
+            cause = "NVIDIA's driver is not installed"
             fix = "Install the driver, or start the container with `--gpus all`."
         else:
-            rule, cause = "needed", "no such library is on its search path"
-            fix = self._find_library(names[0])
-        return Fault(_error(rule, file, f"needs {some(names)}: {cause}", fix, names), True)
+            cause, fix = "no such library is on its search path", self._find_library(names[0])
+        return Fault(_error("needed", file, f"needs {some(names)}: {cause}", fix, names), True)
+
+    def _torch_lacks(self, attempt: Attempt) -> str | None:
+        """Why the absent libraries are absent, if torch should have brought them."""
+        torch = self._torch
+        if torch is None:
+            wanted = any(map(torch_abi.is_torch_library, attempt.absent))
+            return "torch is not installed" if wanted else None
+        if not torch.has_cuda and torch_abi.CUDA_LIBRARIES.intersection(attempt.absent):
+            return _needs_cuda(torch)
+        major = torch_abi.cuda_major(attempt.absent)
+        if major and major != torch.cuda and self._fit.use.parts:
+            brought = f"CUDA {torch.cuda}" if torch.cuda else "no CUDA"
+            return f"it was built for CUDA {major}, and this torch brings {brought}"
+        return None
 
     def _find_library(self, name: str) -> str:
         for owner, file in self._installation.owners(name):
@@ -136,14 +143,12 @@ class Explainer:
                 fix = f"Run {_quoted(*words)}, or {self._rebuild}."
         return Fault(_error("glibc", file, f"needs {lacking[0]} of {name}: {cause}", fix, lacking))
 
-    def _torch_symbols(
-        self, file: str, attempt: Attempt, names: list[str], torch: InstalledTorch
-    ) -> Fault:
-        use, optional = self._use(attempt), False
+    def _torch_symbols(self, file: str, names: list[str], torch: InstalledTorch) -> Fault:
+        optional = False
         exports = [torch_table.TABLE.look_up(name) for name in names]
         loaded = (torch.process.by_name.get(name) for name in torch_abi.LOADS)
         holders = [lib for lib in loaded if lib and lib.symbols.exports.issuperset(names)]
-        fix = self._change_torch(attempt)
+        fix = self._change_torch()
         if any(map(torch_abi.has_libcxx_types, names)):
             cause = "it was compiled against libc++, and torch against libstdc++"
             fix = f"Build it with GCC: run {self._rebuild}."
@@ -151,35 +156,11 @@ class Explainer:
             cause = f"it does not link {holders[0].place.name}, which has that"
             fix = f"Add that library to its link, and run {self._rebuild}."
         elif not torch.has_cuda and all(export.needs_cuda for export in exports):
-            cause = f"it needs CUDA torch, and this {torch.stated} is a build without CUDA"
-            optional = True
+            cause, optional = _needs_cuda(torch), True
         else:
-            cause = self._mismatch(use, torch)
+            cause = self._fit.mismatch(torch)
         return Fault(
             _error("torch", file, f"needs {_symbols(names)}: {cause}", fix, names), optional
-        )
-
-    def _mismatch(self, use: TorchUse, torch: InstalledTorch) -> str:
-        fitting = self._fitting(use)
-        built = list(dict.fromkeys(map(torch_table.release_of, fitting)))
-        strings = ""
-        if use.string_abi == ("old" if torch.new_strings else "new"):
-            flag = f"_GLIBCXX_USE_CXX11_ABI={int(not torch.new_strings)}"
-            strings = f"the {use.string_abi} string ABI ({flag})"
-        if built and torch.release not in built:
-            later = use.abi == "stable" and built[-1] == releases()[-1]
-            made_for = f"{built[0]} or later" if later else _one_of(built)
-            also = f" with {strings}" if strings else ""
-            return f"it was built for torch {made_for}{also}, and this is {torch.release}"
-        if strings:
-            return f"it was built with {strings}, and this torch with the other"
-        if fitting and torch.version not in fitting and torch.version in versions():
-            return f"it was built for torch {fitting[-1]}, and this is {torch.version}"
-        if fitting:
-            return f"it was built for another build of torch {torch.release} than {torch.stated}"
-        return (
-            f"it was built for no published torch from {releases()[0]} to {releases()[-1]}, "
-            f"and this is {torch.release}"
         )
 
     def _undefined(self, file: str, attempt: Attempt, names: list[str]) -> Fault:
@@ -201,50 +182,22 @@ class Explainer:
         finding = _error(rule, file, message, f"Run {self._rebuild}.", names)
         return Fault(finding, rule == "undefined" and not attempt.root.symbols.is_extension)
 
-    def _linked(self, attempt: Attempt) -> set[str]:
-        return {name for library in attempt.new for name in library.needed}
-
-    def _use(self, attempt: Attempt) -> TorchUse:
-        """What the package's own files in this load ask of torch, to look up in the table."""
-        own = {file.place.name for file in self._package.native_files}
-        ours = [library for library in attempt.new if library.place.name in own]
-        wanted = {name for library in ours for name in library.symbols.imports}
-        wanted = wanted.difference(*(library.symbols.exports for library in ours))
-        needed = frozenset(name for library in ours for name in library.needed) - own
-        imports = Imports(
-            attempt.root.cpu,
-            frozenset(filter(torch_abi.is_torch_symbol, wanted)),
-            frozenset(filter(torch_abi.is_torch_library, needed)),
-        )
-        return TorchUse([Part(attempt.root.place.name, imports, needed)], self.requirement)
-
-    def _fitting(self, use: TorchUse) -> list[Version]:
-        """The versions that have its symbols, and that it admits if it admits any of them."""
-        good = [version for version, loads in use.verdicts.items() if loads == Loads.MAYBE]
-        return [version for version in good if version in use.admitted] or good
-
-    def _change_torch(self, attempt: Attempt) -> str:
-        use, torch = self._use(attempt), self._torch
-        (part,) = use.parts
-        offered = [
-            version
-            for version in self._fitting(use)
-            for build in versions()[version].values()
-            if build.source == "pypi" and build.arch == part.imports.cpu and not misfit(part, build)
-        ]
+    def _change_torch(self) -> str:
+        torch, offered = self._torch, self._fit.on_pypi()
         if torch is None:
             return f"Run {self._install(f'torch=={offered[-1]}' if offered else 'torch')}."
+        keep = self._rebuild
         # An installer finds the release of a pinned package that goes with this torch.
         pinned = self.requirement is not None and torch.version not in self.requirement
-        keep = self._rebuild
-        if pinned and torch.has_cuda >= part.imports.needs_cuda:
+        if pinned and (torch.has_cuda or not self._fit.use.needs_cuda_torch):
             keep = self._install("--upgrade", self._package.name, f"torch=={torch.version}")
         if not offered:
             return f"Run {keep}."
         if torch.version in offered:
             change = self._install("--force-reinstall", f"torch=={torch.version}")
-        else:
-            change = self._install(f"torch=={offered[-1]}")
+        else:  # the last patch of the nearest release
+            nearest = min(reversed(offered), key=lambda v: abs(v.minor - torch.version.minor))
+            change = self._install(f"torch=={nearest}")
         return f"Run {change}. Or, to keep this torch, {keep}."
 
     @property
@@ -284,8 +237,8 @@ def _symbols(names: Sequence[str]) -> str:
     return demangled(min(names, key=len))[:400] + f" and {len(names) - 1:,} more" * (len(names) > 1)
 
 
-def _one_of(built: Sequence[str]) -> str:
-    return " or ".join(built) if len(built) <= 2 else spans(built)
+def _needs_cuda(torch: InstalledTorch) -> str:
+    return f"it needs CUDA torch, and this {torch.stated} is a build without CUDA"
 
 
 def _numbers(version: str) -> list[int]:

@@ -265,8 +265,7 @@ class _Examination:
 
     @cached_property
     def _package_links_torch(self) -> bool:
-        libraries = filter(None, map(self._doctor.readable, self._package.native_files))
-        return any(map(_links_torch, libraries))
+        return any(map(_links_torch, self._package.libraries.values()))
 
     def _forgive_globals(self, attempt: Attempt) -> None:
         """Drops the symbols of libraries that Python code may have loaded with RTLD_GLOBAL."""
@@ -279,7 +278,7 @@ class _Examination:
             for other in related
             # What torch loads globally is followed exactly.
             if other.native_files and other.name != "torch" and other.mentions(b"RTLD_GLOBAL")
-            for library in filter(None, map(self._doctor.readable, other.native_files))
+            for library in other.libraries.values()
         ]
         for user, symbols in list(attempt.undefined.items()):
             left = [s for s in symbols if not any(s.name in lib.symbols.exports for lib in sharing)]

@@ -15,7 +15,8 @@ from packaging.utils import canonicalize_name
 
 from ferrule_tools.audit.headers import Headers, read_headers
 from ferrule_tools.audit.torch_manifest import MANIFEST, Choice, read_manifest
-from ferrule_tools.doctor.process import Disk
+from ferrule_tools.doctor.process import Disk, Library
+from ferrule_tools.elf import ElfError
 
 _NATIVE = re.compile(r"\.so(?:\.\d+)*$")
 _METADATA = (".dist-info", ".egg-info")
@@ -79,6 +80,16 @@ class Package:
     @cached_property
     def native_files(self) -> list[File]:
         return [file for file in self.files if not file.name.endswith(".py")]
+
+    @cached_property
+    def libraries(self) -> dict[File, Library]:
+        """Those of its native files that are there, and whose symbols can be read."""
+        found = {}
+        for file in self.native_files:
+            with suppress(ElfError, OSError):
+                if (library := self.disk.open(file.place)) and library.symbols:
+                    found[file] = library
+        return found
 
     @cached_property
     def requirements(self) -> list[str]:
