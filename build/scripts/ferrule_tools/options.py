@@ -88,6 +88,16 @@ class Options:
         in_cache_key=False,
     )
     keep_debug: bool = _option("flag", None, "write the debug files beside the wheel")
+    # The job holds what these resolve to, so one release's build serves any list that has it.
+    torch: str | None = _option(
+        "text", "RELEASES", "of torch, as in 2.10, 2.9,2.10 or 2.7-2.16", in_cache_key=False
+    )
+    cuda: str | None = _option(
+        "text", "RELEASE", "of CUDA, as in 12.9; `auto` takes each torch's own", in_cache_key=False
+    )
+    cuda_arch: str | None = _option(
+        "text", "GPUS", "to compile kernels for, as in 80,90", in_cache_key=False
+    )
     static: tuple[str, ...] = _option(
         "list",
         "LIBRARY",

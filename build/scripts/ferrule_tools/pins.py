@@ -39,6 +39,10 @@ def gcc() -> dict[str, Any]:
     return dict(_table()["gcc"])
 
 
+def cuda() -> dict[str, Any]:
+    return dict(_table()["cuda"])
+
+
 def source(name: str) -> Source:
     sources = _table()["sources"]
     if name not in sources:

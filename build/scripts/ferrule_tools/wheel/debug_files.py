@@ -23,6 +23,12 @@ def save(current: Step, programs: Programs, binary: Path, out: Path) -> None:
     file.chmod(0o644)
 
 
+def gather(built: Path, out: Path) -> None:
+    """Adds the debug files of the wheel `built`, if it has any, to those of a wheel in `out`."""
+    if (built.parent / _FOLDER).is_dir():
+        shutil.copytree(built.parent / _FOLDER, out / _FOLDER, dirs_exist_ok=True)
+
+
 def folder_of(delivered: Path) -> Path:
     return delivered.with_suffix(".debug")
 

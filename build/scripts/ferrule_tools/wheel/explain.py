@@ -5,12 +5,7 @@ from collections.abc import Iterable
 
 from ferrule_tools.libraries.names import package_for
 
-LIBTORCH = (
-    "The project links libtorch. libtorch passes libstdc++ objects (std::string, std::vector, "
-    "exceptions) through its interface, and a static libc++ lays those out differently, so it "
-    "cannot serve this project. Reach torch through its Python API or DLPack, or build with GCC "
-    "once for each torch version."
-)
+LIBTORCH = "The project links libtorch. Name the releases to build for, as in `--torch 2.10`."
 LIBSTDCXX = (
     "The project shares C++ objects with code that was compiled against libstdc++. Build it with "
     "`--compiler gcc`, and link it as C++ (or with -lstdc++): clang's static libc++ lays those "

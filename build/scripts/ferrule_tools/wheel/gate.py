@@ -26,6 +26,7 @@ from ferrule_tools.wheel.finish import binaries, extract
 _SYSTEM = re.compile(
     r"(linux-vdso|ld-linux[\w-]*|lib(c|m|dl|pthread|resolv|rt|util|gcc_s))\.so\.\d"
 )
+_FROM_TORCH = {"libc10.so", "libshm.so", "libtorch.so", "libtorch_cpu.so", "libtorch_python.so"}
 _SMOKE_TIMEOUT = 300
 
 
@@ -52,8 +53,8 @@ def check(wheel: Path, target: Target, series: str, config: Config, folder: Path
             report = check_audit(wheel, config)
             waived = [finding for finding, _ in report.allowed]
             if report.binaries > len(_files(waived, "machine")):
-                check_auditwheel(current, wheel, target, scratch, waived)
-            if report.binaries and config.strict and not target.is_cross:
+                check_auditwheel(current, wheel, target, scratch, waived, torch=bool(config.torch))
+            if report.binaries and config.strict and not (target.is_cross or config.torch):
                 check_ldd(current, wheel, scratch, waived)
         if config.smoke_test and target.is_cross:
             say(f"> the smoke test was not run: this machine is not {target.arch}")
@@ -97,11 +98,17 @@ def _libraries(waived: Sequence[Finding]) -> set[str]:
 
 
 def check_auditwheel(
-    current: Step, wheel: Path, target: Target, scratch: Path, waived: Sequence[Finding] = ()
+    current: Step,
+    wheel: Path,
+    target: Target,
+    scratch: Path,
+    waived: Sequence[Finding] = (),
+    *,
+    torch: bool = False,
 ) -> None:
     """A second opinion, from the tool that PyPI's users go by."""
     command: list[str | Path] = [sys.executable, "-m", "auditwheel", "show", "--json", wheel]
-    if libraries := _libraries(waived):
+    if libraries := _libraries(waived) | (_FROM_TORCH if torch else set()):
         # It would otherwise find this machine's copy of a waived library, and judge that too.
         command.append(f"--ldpaths={scratch}")
     output = current.run(command, env={**os.environ, "TMPDIR": str(scratch)})

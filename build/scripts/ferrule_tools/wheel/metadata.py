@@ -34,7 +34,7 @@ def prepare_metadata(path: Path, out: Path, options: Options) -> Path:
         ToolError: The project cannot be read, or its backend failed.
     """
     project = with_options(load_project(path), options)
-    if not project.config.sbom:
+    if not project.config.sbom and project.config.torch is None:
         with (
             open_workspace(plan(project), "metadata") as space,
             step(f"read {project.name}'s metadata") as current,

@@ -12,15 +12,16 @@ from ferrule_tools.audit.engine import check_allowances
 from ferrule_tools.errors import ToolError, UsageError
 from ferrule_tools.options import SPECS, Options, Settings, Spec
 from ferrule_tools.progress import say, showing_output
+from ferrule_tools.pytorch.recognise import recognising
 from ferrule_tools.toolchain.target import Target
-from ferrule_tools.wheel import debug_files, gate, variables
-from ferrule_tools.wheel.compile import compile_wheel
+from ferrule_tools.wheel import debug_files, variables
 from ferrule_tools.wheel.compilers import with_either_compiler
 from ferrule_tools.wheel.losses import LOG
 from ferrule_tools.wheel.plan import plan
 from ferrule_tools.wheel.preparation import Preparation
 from ferrule_tools.wheel.project import Project, load_project
 from ferrule_tools.wheel.result import Built, check_whole, explaining, withheld
+from ferrule_tools.wheel.variants import compile_job
 
 
 def build(
@@ -51,7 +52,7 @@ def build(
     project = replace(project, preparation=preparation or project.preparation)
     check_allowances(project.config.allow)
     variables.passed(project.config)
-    with showing_output(project.config.verbose), explaining(project):
+    with showing_output(project.config.verbose), explaining(project), recognising(project, path):
         built = with_either_compiler(project, _checked_wheel)
     delivered = deliver(built.wheel, out)
     debug_files.deliver(built.wheel, delivered)
@@ -99,11 +100,12 @@ def build_wheel(
 
 def _checked_wheel(project: Project) -> Built:
     job = plan(project)
-    wheel = compile_wheel(job)
-    log = wheel.with_name(LOG)
+    compiled = compile_job(job)
+    wheel, log = compiled.wheel, compiled.builds[-1].with_name(LOG)
     try:
-        losses = check_whole(wheel, project)
-        report = gate.check(wheel, job.target, job.series, job.options, project.folder)
+        each = (loss for build in compiled.builds for loss in check_whole(build, project))
+        losses = tuple(dict.fromkeys(each))
+        report = compiled.check()
     except ToolError as error:
         error.detail = f"{error.detail}\nThe build's log is {log}".lstrip("\n")
         raise
@@ -124,7 +126,10 @@ def with_options(project: Project, options: Options) -> Project:
         for name, spec in SPECS.items()
         if spec.is_path and (value := getattr(options, name))
     }
-    return replace(project, config=project.config.updated(replace(options, **paths)))
+    config = project.config.updated(replace(options, **paths))
+    if not config.compiler and (config.torch is not None or config.cuda is not None):
+        config = replace(config, compiler="gcc")
+    return replace(project, config=config)
 
 
 def deliver(file: Path, out: Path) -> Path:

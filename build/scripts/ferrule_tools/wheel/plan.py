@@ -11,6 +11,7 @@ from ferrule_tools import pins
 from ferrule_tools.errors import ToolError, UsageError
 from ferrule_tools.libraries.prepare import library_prefixes
 from ferrule_tools.options import Settings
+from ferrule_tools.pytorch import releases
 from ferrule_tools.sources.fetch import BUNDLED, fetch
 from ferrule_tools.toolchain.python import python_series
 from ferrule_tools.toolchain.target import OLDEST_GLIBC, Target
@@ -30,9 +31,10 @@ def plan(
 ) -> Job:
     """The job for `project.config`'s options, which the other arguments outrank."""
     config = project.config
-    target = target or Target(config.arch or platform.machine(), config.glibc or OLDEST_GLIBC)
+    oldest = OLDEST_GLIBC if config.torch is None else releases.GLIBC
+    target = target or Target(config.arch or platform.machine(), config.glibc or oldest)
     series = build_series(project, python or config.python)
-    if not project.config.allow and any(
+    if not (config.allow or config.torch is not None) and any(
         canonicalize_name(requirement.name) == "torch" for requirement in project.requires
     ):
         raise ToolError(f"{project.name} needs torch in order to build.", LIBTORCH)

@@ -30,6 +30,7 @@ def record(current: Step, space: Workspace, tree: Path) -> None:
         parts += libraries
         shutil.copytree(job.static / "licenses", info / "licenses", dirs_exist_ok=True)
         parts += components.from_static(job.static) + components.from_toolchain(space, native)
+        parts += map(components.from_conda, job.linked)
         if job.project.config.sbom and job.project.uses_rust:
             parts += components.from_cargo(current, space)
     for part in parts:

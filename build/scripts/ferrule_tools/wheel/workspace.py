@@ -1,9 +1,10 @@
 """Where a project's own backend runs: a copy of its files, with the toolchain around it."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Literal
 
@@ -13,6 +14,7 @@ from packaging.utils import canonicalize_name
 
 from ferrule_tools import pins
 from ferrule_tools.cache import cache_root, digest, locked, remove_tree
+from ferrule_tools.conda import Package
 from ferrule_tools.config import Config
 from ferrule_tools.errors import ToolError
 from ferrule_tools.options import Settings
@@ -27,6 +29,8 @@ from ferrule_tools.wheel import variables
 from ferrule_tools.wheel.losses import PROBES
 from ferrule_tools.wheel.project import Project, parse_requirement
 
+_PLAIN_ENVIRONMENT = partial(cached_venv, "build requirements")
+
 
 @dataclass(frozen=True)
 class Job:
@@ -39,6 +43,11 @@ class Job:
     sources: Mapping[str, Path]
     settings: Settings
     setup: Setup = field(default_factory=Setup)
+    linked: tuple[Package, ...] = ()
+    """Packages whose code `setup` links in, and whose licences the wheel therefore gets."""
+    environment: Callable[[Path, Sequence[str]], Path] = _PLAIN_ENVIRONMENT
+    """Makes the backend's environment from a Python and requirements. It is not in the cache key:
+    what it adds must show in `setup`."""
 
     @property
     def options(self) -> Config:
@@ -128,7 +137,7 @@ class Workspace:
     def _hooks(
         self, current: Step, requires: Sequence[Requirement]
     ) -> pyproject_hooks.BuildBackendHookCaller:
-        venv = cached_venv("build requirements", self.toolchain.python, _pinned(requires))
+        venv = self.job.environment(self.toolchain.python, _pinned(requires))
         env = {**self._variables, "PATH": f"{self._variables['PATH']}{os.pathsep}{venv / 'bin'}"}
         env = variables.combined(env, self._users)
 

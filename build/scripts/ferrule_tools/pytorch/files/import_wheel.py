@@ -1,0 +1,78 @@
+"""`import_wheel.py FOLDER PLAN.json`: imports an installed wheel, and loads each of its libraries.
+
+Each library that the packages leave unloaded gets a process of its own, since a project may hold
+two that register the same operators.
+"""
+
+import contextlib
+import importlib
+import json
+import os
+import signal
+import site
+import sys
+import traceback
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+
+import torch
+
+folder = Path(sys.argv[1])
+plan = json.loads(Path(sys.argv[2]).read_text())
+
+
+@contextlib.contextmanager
+def without_other_requirements(what: str) -> Iterator[None]:
+    """The wheel's requirements can be gigabytes, and are installed only for a smoke test."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        top = (error.name or "").partition(".")[0]
+        if not top or top in ("torch", *plan["packages"]) or not plan["has_other_requirements"]:
+            raise
+        print(f"note: {what} was not imported to its end: it needs {top}")
+
+
+def import_packages() -> None:
+    for name in plan["packages"]:
+        with without_other_requirements(name):
+            importlib.import_module(name)
+    (folder / "loaded").write_bytes(Path("/proc/self/maps").read_bytes())
+
+
+def load(path: str, module: str | None) -> None:
+    torch.ops.load_library(str(folder / path))
+    if module:
+        spec = importlib.machinery.ModuleSpec(module, None, origin=str(folder / path))
+        # A library of operators often has an entry point that makes no module.
+        with without_other_requirements(module), contextlib.suppress(SystemError):
+            importlib.machinery.ExtensionFileLoader(module, str(spec.origin)).create_module(spec)
+
+
+def in_a_child(what: str, action: Callable[[], None], *, cpu_only: bool = False) -> None:
+    sys.stdout.flush()
+    if not (child := os.fork()):
+        status = 0
+        try:
+            if cpu_only:
+                torch.version.cuda = None
+            action()
+        except BaseException:
+            traceback.print_exc()
+            status = 1
+        sys.stdout.flush()
+        os._exit(status)
+    if status := os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]):
+        how = f" ({signal.strsignal(-status)})" if status < 0 else ""
+        sys.exit(f"Loading {what} failed{how}{', as on a CPU-only torch' * cpu_only}.")
+
+
+site.addsitedir(str(folder))
+sys.path.insert(0, str(folder))
+for cpu_only in [False, True] if plan["cuda"] else [False]:
+    in_a_child("its packages", import_packages, cpu_only=cpu_only)
+    loaded = (folder / "loaded").read_text(errors="replace")
+    for path, module in plan["libraries"].items():
+        if f"{folder / path}\n" not in loaded:
+            in_a_child(path, partial(load, path, module), cpu_only=cpu_only)
