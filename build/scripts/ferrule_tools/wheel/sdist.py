@@ -22,6 +22,7 @@ from ferrule_tools.wheel.plan import plan, source_archives
 from ferrule_tools.wheel.project import Project, load_project
 from ferrule_tools.wheel.result import explaining
 from ferrule_tools.wheel.snapshot import take_snapshot
+from ferrule_tools.wheel.variants import for_backend
 from ferrule_tools.wheel.workspace import open_workspace
 
 
@@ -47,7 +48,7 @@ def build_release_sdist(path: Path, out: Path, options: Options | None = None) -
     project = replace(project, config=replace(project.config, exclude=()))
     with (
         explaining(project),
-        open_workspace(plan(project), "sdist") as space,
+        open_workspace(for_backend(plan(project)), "sdist") as space,
         step(f"pack {project.name}'s sdist") as current,
     ):
         name = space.hooks(current, "sdist").build_sdist(str(space.scratch), space.settings)
@@ -75,7 +76,7 @@ def build_sdist(path: Path, out: Path, options: Options | None = None) -> Path:
     project = with_options(load_project(path), options or Options())
     archives = source_archives(project)
     # Metadata needs no static libraries.
-    job = plan(replace(project, config=replace(project.config, static=())))
+    job = for_backend(plan(replace(project, config=replace(project.config, static=()))))
     with open_workspace(job, "sdist") as space, step(f"pack {project.name}'s sdist") as current:
         info = space.hooks(current).prepare_metadata_for_build_wheel(str(space.scratch))
         metadata = space.scratch / info / "METADATA"

@@ -29,6 +29,14 @@ class Compiled:
     check: Callable[[], Report]
 
 
+def for_backend(job: Job) -> Job:
+    """The job with what its backend needs in order to run at all, as for an sdist."""
+    if job.options.torch is not None:
+        builder = TorchBuilder(job)
+        return builder.job_for(builder.wheels[0])
+    return job if job.options.cuda is None else with_cuda(job, choose_cuda(job, job.options.cuda))
+
+
 def compile_job(job: Job) -> Compiled:
     options = job.options
     if options.cuda_arch is not None and options.cuda is None:
