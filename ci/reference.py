@@ -15,9 +15,11 @@ GIVEN = {
     "Endpoint",
     "Future",
     "HostMesh",
+    "Instance",
     "Port",
     "PortReceiver",
     "ProcMesh",
+    "Stream",
 }
 _WRITTEN = "`ci/nox -s docs` writes this page from the code."
 

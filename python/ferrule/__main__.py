@@ -11,8 +11,8 @@ from ferrule import FerruleError, __version__
 # Each module has `add_arguments(parser)` and `run(args) -> int`, and is imported only if chosen.
 COMMANDS = {
     "info": ("ferrule._info", "report what is linked in, and what this machine offers"),
-    "keygen": ("ferrule.alloc._keygen", "make a key file, for workers and for torchrun"),
-    "worker": ("ferrule.alloc._worker", "offer this host to clients that hold the key"),
+    "keygen": ("ferrule.alloc._launchers._keygen", "make a key file, for workers and for torchrun"),
+    "worker": ("ferrule.alloc._launchers._worker", "offer this host to clients that hold the key"),
 }
 
 

@@ -3,20 +3,24 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Callable
+from importlib import import_module
+from typing import Any, Generic, TypeVar
 
 from ferrule._errors import FerruleValueError
-from ferrule._hints import Generic, TypeVar
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable
-    from typing import Any
 
 T = TypeVar("T")
 
 # A package declares its settings in its own `_settings` module.
-_PACKAGES = ("actor", "alloc", "buffer", "collective", "store")
+_PACKAGES = (
+    *("_serialize", "_messaging", "_runtime", "_hosts"),
+    *("alloc", "buffer", "collective", "store"),
+)
 _declared: dict[str, Setting[Any]] = {}
+
+
+def _variable(name: str) -> str:
+    return f"FERRULE_{name.upper()}"
 
 
 class Setting(Generic[T]):
@@ -24,7 +28,7 @@ class Setting(Generic[T]):
 
     def __init__(self, name: str, default: T, parse: Callable[[str], T], doc: str) -> None:
         self.name = name
-        self.variable = f"FERRULE_{name.upper()}"
+        self.variable = _variable(name)
         self.default = default
         self.doc = doc
         self._parse = parse
@@ -39,6 +43,10 @@ class Setting(Generic[T]):
             self._known = True
         return self._value
 
+    def forget(self) -> None:
+        """Makes the next `get` read the environment again."""
+        self._known = False
+
     def parse(self, text: str) -> T:
         try:
             return self._parse(text)
@@ -50,14 +58,21 @@ class Setting(Generic[T]):
 
 def all_settings() -> dict[str, Setting[Any]]:
     for package in _PACKAGES:
-        __import__(f"ferrule.{package}._settings")
+        import_module(f"ferrule.{package}._settings")
     return _declared
 
 
 def configure(**values: object) -> None:
     """Changes settings for this process and the procs that it starts later.
 
-    `None` restores a setting's default. If any name or value is wrong, nothing changes.
+    Args:
+        **values: The new value of each setting, by name. `None` restores the default.
+
+    Raises:
+        ValueError: A name or a value is wrong. Nothing changes then.
+
+    Example:
+        ferrule.configure(host_timeout=30, max_message_size="16GiB")
     """
     settings = _declared if values.keys() <= _declared.keys() else all_settings()
     for name, value in values.items():
@@ -68,12 +83,17 @@ def configure(**values: object) -> None:
         if value is not None:
             settings[name].parse(str(value))
     for name, value in values.items():
-        setting = settings[name]
-        if value is None:
-            os.environ.pop(setting.variable, None)
-        else:
-            os.environ[setting.variable] = str(value)
-        setting._known = False
+        set_unchecked(name, None if value is None else str(value))
+
+
+def set_unchecked(name: str, text: str | None) -> None:
+    """Changes a setting without importing the package that declares it."""
+    if text is None:
+        os.environ.pop(_variable(name), None)
+    else:
+        os.environ[_variable(name)] = text
+    if name in _declared:
+        _declared[name].forget()
 
 
 def flag(text: str) -> bool:

@@ -117,7 +117,7 @@ def logs_and_status():
 
 
 def job_key():
-    from ferrule.actor._job import job
+    from ferrule._messaging import job
 
     return job().secret
 

@@ -7,8 +7,8 @@ import torch.distributed as dist
 from torch.distributed.tensor import DTensor, Shard, init_device_mesh
 
 from ferrule import store
+from ferrule._messaging import job
 from ferrule.actor import current_rank
-from ferrule.actor._job import job
 
 store.initialize_spmd().get()
 dist.init_process_group("gloo")

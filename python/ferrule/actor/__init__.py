@@ -1,34 +1,45 @@
 """Meshes of processes, and of the actors that live in them."""
 
+from importlib import import_module
+from typing import TYPE_CHECKING
+
 from ferrule._errors import (
     ActorError,
     ActorStartError,
     MessageTooLargeError,
+    NoSuchDimensionError,
+    OutOfRangeError,
     SendQueueFullError,
     SerializationError,
     SupervisionError,
 )
 from ferrule._future import Future
-from ferrule._shape import Extent, Point, ValueMesh
-from ferrule.actor._actor import Actor, concurrent_endpoint, endpoint
-from ferrule.actor._actor_mesh import ActorMesh
-from ferrule.actor._attach import attach_to_workers
-from ferrule.actor._context import (
-    Context,
-    context,
-    current_actor_name,
-    current_rank,
-    current_size,
+from ferrule._messaging import current_rank
+from ferrule._public import publish
+from ferrule._runtime import (
+    Accumulator,
+    Actor,
+    ActorMesh,
+    ActorStatus,
+    Channel,
+    Endpoint,
+    MeshFailure,
+    MeshStatus,
+    Port,
+    PortReceiver,
+    ProcStatus,
+    Stream,
+    concurrent_endpoint,
+    endpoint,
+    route_unhandled_faults,
+    send,
+    unhandled_fault_hook,
 )
+from ferrule._shape import Extent, Point, ValueMesh
+from ferrule.actor._context import Context, Instance, context, current_actor_name, current_size
 from ferrule.actor._controllers import find_controller, get_or_spawn_controller
 from ferrule.actor._distributed import setup_torch_elastic_env, setup_torch_elastic_env_async
-from ferrule.actor._endpoint import Accumulator, Endpoint, send
-from ferrule.actor._host_mesh import HostMesh, shutdown_context, this_host
-from ferrule.actor._ports import Channel, Port
-from ferrule.actor._proc_mesh import ProcMesh, this_proc
-from ferrule.actor._receiver import PortReceiver
-from ferrule.actor._status import ActorStatus, ProcStatus
-from ferrule.actor._supervision import MeshFailure, unhandled_fault_hook
+from ferrule.actor._meshes import HostMesh, ProcMesh, shutdown_context, this_host, this_proc
 
 __all__ = [
     "Accumulator",
@@ -43,8 +54,12 @@ __all__ = [
     "Extent",
     "Future",
     "HostMesh",
+    "Instance",
     "MeshFailure",
+    "MeshStatus",
     "MessageTooLargeError",
+    "NoSuchDimensionError",
+    "OutOfRangeError",
     "Point",
     "Port",
     "PortReceiver",
@@ -52,6 +67,7 @@ __all__ = [
     "ProcStatus",
     "SendQueueFullError",
     "SerializationError",
+    "Stream",
     "SupervisionError",
     "ValueMesh",
     "attach_to_workers",
@@ -71,3 +87,18 @@ __all__ = [
     "this_proc",
     "unhandled_fault_hook",
 ]
+
+# Programs written for Monarch look for this function here, though it belongs to a higher layer.
+if TYPE_CHECKING:
+    from ferrule.alloc import attach_to_workers
+else:
+
+    def __getattr__(name):
+        if name != "attach_to_workers":
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return import_module("ferrule.alloc").attach_to_workers
+
+
+publish(globals())
+# The name is looked up for each failure, so that a program can assign its own hook to it.
+route_unhandled_faults(lambda failure: unhandled_fault_hook(failure))

@@ -1,38 +1,23 @@
-"""Which actor, and which of its messages, the running code belongs to."""
+"""What running code can learn of its actor and of the message that it is handling."""
 
 from __future__ import annotations
 
-from _contextvars import ContextVar
-
 from ferrule._errors import FerruleValueError
-from ferrule._shape import Extent, Point
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from ferrule.actor._actor_mesh import ActorMesh
-    from ferrule.actor._cell import Cell
-    from ferrule.actor._job import Address
-    from ferrule.actor._proc_mesh import ProcMesh
-
-NOWHERE = Extent((), ())
-
-#: The actor, the extent that was called, the place in it, and the sender's process.
-handling: ContextVar[tuple[Cell, Extent, int, Address | None] | None] = ContextVar(
-    "ferrule.handling", default=None
-)
+from ferrule._messaging import current_rank, current_sender, job
+from ferrule._runtime import ActorMesh, ActorRunner, current_runner
+from ferrule._shape import NO_DIMENSIONS
+from ferrule.actor._meshes import ProcMesh, mesh_of, this_proc
 
 
 class Instance:
-    """The running actor. Outside one it stands for the process itself."""
+    """The running actor, as `context().actor_instance`. Outside one it stands for the process."""
 
-    def __init__(self, cell: Cell | None) -> None:
-        from ferrule.actor._job import job
-
-        self._cell = cell
-        self.name = cell.name if cell else "client"
+    def __init__(self, runner: ActorRunner | None) -> None:
+        self._runner = runner
+        self.name = runner.name if runner else "client"
         #: The place at spawn, whatever slice was called.
-        self.rank = cell.point if cell else job().point
-        self.actor_id = cell.inbox_name if cell else job().address.id
+        self.rank = runner.point if runner else job().point
+        self.actor_id = runner.inbox_name if runner else job().address.id
 
     @property
     def proc_id(self) -> str:
@@ -42,74 +27,90 @@ class Instance:
     @property
     def proc(self) -> ProcMesh:
         """The proc that the actor lives in."""
-        from ferrule.actor._proc_mesh import this_proc
-
         return this_proc()
 
     @property
     def mesh(self) -> ActorMesh | None:
         """A mesh of this one actor, to send to others or to itself."""
-        return self._cell.own_mesh() if self._cell else None
+        runner = self._runner
+        if runner is None:
+            return None
+        mesh_id, member = (
+            runner.inbox_name.rpartition(".")[0],
+            (runner.proc.address, runner.point.rank),
+        )
+        return ActorMesh(runner.name, mesh_id, runner.endpoint_names, NO_DIMENSIONS, [member])
 
     def stop(self, reason: str | None = None) -> None:
-        """Stops this actor after the messages that it has already sent to itself."""
+        """Stops this actor after the messages that it has already sent to itself.
+
+        Args:
+            reason: Accepted for programs written for Monarch, and not used.
+
+        Raises:
+            ValueError: This code runs in no actor.
+        """
         self._running().request_stop()
 
     def abort(self, reason: str | None = None) -> None:
-        """Ends this actor as a failure, once the running endpoint returns. Its proc goes on."""
+        """Ends this actor as a failure, once the running endpoint returns. Its proc goes on.
+
+        Args:
+            reason: What its owner and its callers are told.
+
+        Raises:
+            ValueError: This code runs in no actor.
+        """
         self._running().abort(reason or "no reason given")
 
     kill = abort
 
-    def _running(self) -> Cell:
-        if self._cell is None:
+    def _running(self) -> ActorRunner:
+        if self._runner is None:
             raise FerruleValueError("Only an actor can end itself, and this code runs in none.")
-        return self._cell
+        return self._runner
 
 
 class Context:
     """Where code runs: `actor_instance` is the actor, and `message_rank` is `current_rank()`."""
 
     def __init__(self) -> None:
-        now = handling.get()
-        self.actor_instance = Instance(now[0] if now else None)
+        self.actor_instance = Instance(current_runner())
         self.message_rank = current_rank()
-        self._sender = now[3] if now else None
+        self._sender = current_sender()
 
     @property
     def sender(self) -> ProcMesh | None:
         """The process that sent the message being handled."""
-        from ferrule.actor._proc_mesh import mesh_of
-
         return mesh_of(self._sender) if self._sender else None
 
 
 def context() -> Context:
-    """The running actor and the message that it is handling."""
+    """The running actor and the message that it is handling.
+
+    Returns:
+        A snapshot, which also works outside any actor.
+
+    Example:
+        context().actor_instance.stop()
+    """
     return Context()
 
 
-def current_rank() -> Point:
-    """The actor's place in the mesh or slice that was called. Outside an actor, the proc's."""
-    now = handling.get()
-    if now is not None:
-        return Point(now[2], now[1])
-    from ferrule.actor._job import Job
-
-    return Job.current.point if Job.current else Point(0, NOWHERE)
-
-
 def current_size() -> dict[str, int]:
-    """The sizes of the mesh or slice that was called."""
+    """The sizes of the mesh or slice that was called.
+
+    Returns:
+        The size of each dimension, by name.
+    """
     return dict(current_rank().extent)
 
 
 def current_actor_name() -> str:
-    """The name that the running actor was spawned with. Outside an actor, "client"."""
-    now = handling.get()
-    return now[0].name if now else "client"
+    """The name that the running actor was spawned with.
 
-
-def current_cell() -> Cell | None:
-    now = handling.get()
-    return now[0] if now else None
+    Returns:
+        That name, or "client" outside an actor.
+    """
+    runner = current_runner()
+    return runner.name if runner else "client"

@@ -2,34 +2,47 @@
 
 from __future__ import annotations
 
-from ferrule._hints import TypeVar
-from ferrule.actor._actor import Actor
-from ferrule.actor._job import job
-from ferrule.actor._link import link_to
-from ferrule.actor._proc_mesh import pack_recipe
+from typing import Any, TypeVar
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any
-
-    from ferrule._future import Future
+from ferrule._future import Future
+from ferrule._messaging import job
+from ferrule._runtime import Actor, control_of, pack_recipe
 
 A = TypeVar("A", bound=Actor)
 
 
 def _ask(*args: object) -> Future[Any]:
-    root = job().root
-    return link_to(root, root.id, "The client").ask("controller", *args)
+    return control_of(job().root, "The client").ask("controller", *args)
 
 
 def get_or_spawn_controller(name: str, cls: type[A], /, *args: Any, **kwargs: Any) -> Future[A]:
     """The job's actor of this name, spawned with these arguments if there is none yet.
 
     A controller that was stopped, or that failed to start, gives up its name.
+
+    Args:
+        name: The same in every proc that wants this actor.
+        cls: A subclass of `Actor`.
+        *args: For its `__init__`.
+        **kwargs: For its `__init__`.
+
+    Returns:
+        A future of a mesh of that one actor.
+
+    Raises:
+        TypeError: `name` is no string, or `cls` is no actor class.
+        SerializationError: The class or an argument cannot be pickled.
     """
     return _ask(name, *pack_recipe(name, cls, args, kwargs))
 
 
 def find_controller(name: str) -> Future[Any]:
-    """The job's actor of this name, or `None`."""
+    """Looks for the job's actor of this name, without spawning it.
+
+    Args:
+        name: As given to `get_or_spawn_controller`.
+
+    Returns:
+        A future of a mesh of that one actor, or of `None`.
+    """
     return _ask(name, (), None)

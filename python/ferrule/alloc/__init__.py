@@ -1,46 +1,45 @@
 """Allocators: where procs run. Each one's `allocate()` gives a `HostMesh`."""
 
-from ferrule._errors import AllocationError
-from ferrule.alloc._allocator import Allocator, Placement
-from ferrule.alloc._local import LocalAllocator
-from ferrule.alloc._process import ProcessAllocator
+from importlib import import_module
+from typing import TYPE_CHECKING
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from ferrule.alloc._ranks import join_ranks
-    from ferrule.alloc._ray import Ray
-    from ferrule.alloc._remote import RemoteAllocator
-    from ferrule.alloc._slurm import Slurm
-    from ferrule.alloc._ssh import SSH
-    from ferrule.alloc._static import Static
+from ferrule._errors import AllocationError
+from ferrule._hosts import Placement
+from ferrule._public import publish
+from ferrule.alloc._allocator import Allocator, LocalAllocator, ProcessAllocator
 
 __all__ = [
     "SSH",
     "AllocationError",
     "Allocator",
+    "Launcher",
     "LocalAllocator",
     "Placement",
     "ProcessAllocator",
     "Ray",
     "RemoteAllocator",
+    "Reservation",
     "Slurm",
     "Static",
+    "attach_to_workers",
     "join_ranks",
 ]
 
-# Every agent and proc imports this package, and none of them needs these.
-_ON_FIRST_USE = {
-    "Ray": "_ray",
-    "RemoteAllocator": "_remote",
-    "SSH": "_ssh",
-    "Slurm": "_slurm",
-    "Static": "_static",
-    "join_ranks": "_ranks",
-}
+if TYPE_CHECKING:
+    from ferrule.alloc._launchers import SSH, Ray, Slurm, Static, attach_to_workers, join_ranks
+    from ferrule.alloc._remote import Launcher, RemoteAllocator, Reservation
+else:
 
-if not TYPE_CHECKING:
-
-    def __getattr__(name: str) -> object:
-        if name not in _ON_FIRST_USE:
+    def __getattr__(name):
+        """Loads the names for other hosts on first use. A job on one host needs none of them."""
+        if name not in __all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(__import__(f"{__name__}.{_ON_FIRST_USE[name]}", fromlist=[name]), name)
+        for package in map(import_module, ("ferrule.alloc._remote", "ferrule.alloc._launchers")):
+            globals().update(
+                {key: getattr(package, key) for key in package.__all__ if key in __all__}
+            )
+        publish(globals())
+        return globals()[name]
+
+
+publish(globals())

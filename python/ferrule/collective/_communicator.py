@@ -9,8 +9,8 @@ from ferrule._errors import FerruleTypeError, FerruleValueError
 from ferrule._future import resolved
 from ferrule._native import tensor as bridge
 from ferrule._native.devices import Call
+from ferrule._threads import in_thread
 from ferrule.actor import this_proc
-from ferrule.actor._job import in_thread
 from ferrule.collective import _group
 from ferrule.collective._member import Member, ranks
 from ferrule.collective._rank import CollectiveError

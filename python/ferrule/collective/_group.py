@@ -45,7 +45,7 @@ def set_up(
     on_host: Counter[object] = Counter()
     asked = []
     for proc, member, gpu in zip(procs, members, gpus, strict=True):
-        site = proc._members[0][0].site
+        site = proc._members[0][0].host_id
         asked.append(member.prepare.call_one(gpu, on_host[site]))
         on_host[site] += 1
     try:

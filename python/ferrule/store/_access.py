@@ -6,12 +6,11 @@ import os
 from _pickle import dumps
 from functools import partial
 
+from ferrule._messaging import is_remote, peer_host
 from ferrule._native import segment
 from ferrule._native import tensor as bridge
 from ferrule._torch import tensors
 from ferrule.actor import SupervisionError
-from ferrule.actor._job import job
-from ferrule.actor._sites import site_of
 from ferrule.buffer import BufferDroppedError, OwnerLostError, RDMAAction
 from ferrule.store import _sharing
 from ferrule.store._arrays import TENSOR, cut, over
@@ -75,12 +74,8 @@ class Access:
 
     def _address_of(self, volume: int) -> str | None:
         """The IP address at which this process reaches a volume's host, if that is another."""
-        name, here = self._client.store.volumes[volume].proc._only("A volume").site, job()
-        if name == here.address.site or name not in here.routes:
-            return None
-        site = site_of(name)
-        site.reached._wait(None)
-        return None if site.lost else site.reached.get()[0]
+        host_id = self._client.store.volumes[volume].proc._only("A volume").host_id
+        return peer_host(host_id).wait() if is_remote(host_id) else None
 
     def _lost(self, volume: int, cause: BaseException) -> VolumeLostError:
         keys = dict.fromkeys(repr(key) for key, place in self._keys if place[0] == volume)

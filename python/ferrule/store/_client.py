@@ -9,12 +9,11 @@ from _pickle import dumps, loads
 from _thread import RLock, allocate_lock
 
 from ferrule._errors import FerruleValueError
-from ferrule._future import Future
+from ferrule._future import Future, wait_all
 from ferrule._hints import TypeVar
+from ferrule._messaging import job
 from ferrule._native.segment import set_copy_threads
 from ferrule.actor import SupervisionError
-from ferrule.actor._job import job
-from ferrule.actor._stopping import grace_period, settle
 from ferrule.buffer import host_id
 from ferrule.store._checks import check_name
 from ferrule.store._errors import NoStoreError
@@ -70,7 +69,7 @@ class Client:
                 yield turn
             self.store = yield from look_up(self.name)
             controller = self.store.controller
-            yield (joined := controller.join.call_one(job().address.site, _age()))
+            yield (joined := controller.join.call_one(job().address.host_id, _age()))
             self._request, [self._link] = controller.request, controller._links()
             self._id = joined.get()
             if threads := COPY_THREADS.get():
@@ -298,7 +297,7 @@ def _resume(name: str, client: Client | None, turn: Future[None]) -> None:
 
 def _finish_changes() -> None:
     for name in list(_clients):
-        settle(unfinished_changes(name), None if grace_period() >= 1 else 0)
+        wait_all(unfinished_changes(name), None if job().grace_period() >= 1 else 0)
     for client in list(_clients.values()):
         client.memory.clear()
 

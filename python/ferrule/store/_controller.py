@@ -9,8 +9,9 @@ from math import inf
 from threading import Condition, RLock
 from time import monotonic
 
+from ferrule._messaging import job
+from ferrule._threads import start_thread
 from ferrule.actor import Actor, SupervisionError, context, endpoint
-from ferrule.actor._job import job, start_thread
 from ferrule.store._directory import Directory, NotYet
 from ferrule.store._errors import NoStoreError, StoreError
 from ferrule.store._intake import Intake
@@ -68,7 +69,7 @@ class Controller(Actor):
         sender = context().sender
         assert sender is not None
         with self._lock:
-            session = Session(next(self._numbers), monotonic() - age, site == job().address.site)
+            session = Session(next(self._numbers), monotonic() - age, site == job().address.host_id)
             self._directory.sessions[session.id] = session
             self._when(sender.ended(), lambda: self._leave(session))
         return session.id

@@ -5,10 +5,10 @@ from __future__ import annotations
 from functools import partial
 
 from ferrule._errors import FerruleTypeError, FerruleValueError
+from ferrule._future import wait_all
 from ferrule._settings import size
+from ferrule._threads import in_thread
 from ferrule.actor import ProcMesh, this_host
-from ferrule.actor._job import in_thread
-from ferrule.actor._stopping import settle
 from ferrule.store import _client
 from ferrule.store._checks import DEFAULT_NAME, check_name, whole_number
 from ferrule.store._controller import Controller
@@ -90,7 +90,7 @@ def in_turn(name: str, work: Callable[[], None]) -> Future[None]:
     earlier = _client.unfinished_changes(name)
 
     def run() -> None:
-        settle(earlier, None)
+        wait_all(earlier, None)
         work()
 
     future = in_thread("store", run)
@@ -128,9 +128,9 @@ def _describe(mesh: Volume) -> list[VolumeInfo]:
 
 
 def _stop(volumes: list[Volume], procs: list[ProcMesh]) -> None:
-    settle([mesh.stop() for mesh in procs[:1]], None)
-    settle([volume.stop() for volume in volumes], None)
-    settle([mesh.stop() for mesh in procs[1:]], None)
+    wait_all([mesh.stop() for mesh in procs[:1]], None)
+    wait_all([volume.stop() for volume in volumes], None)
+    wait_all([mesh.stop() for mesh in procs[1:]], None)
 
 
 def shutdown(store_name: str = DEFAULT_NAME) -> Future[None]:

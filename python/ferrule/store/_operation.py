@@ -15,7 +15,7 @@ from time import monotonic, sleep
 
 from ferrule._future import Future
 from ferrule._hints import TypeVar
-from ferrule.actor._job import start_thread
+from ferrule._threads import start_thread
 from ferrule.store._errors import StoreError
 
 T = TypeVar("T")

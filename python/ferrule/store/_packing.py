@@ -6,9 +6,9 @@ from _pickle import dumps
 from math import prod
 
 from ferrule._errors import FerruleValueError
+from ferrule._serialize import dumps_whole
 from ferrule._torch import dtensor, tensors
 from ferrule.actor import SerializationError
-from ferrule.actor._pickling import dumps_whole
 from ferrule.store._arrays import BYTES, TENSOR, Local, is_array
 from ferrule.store._errors import VersionError
 from ferrule.store._pool import ALIGNMENT, round_up

@@ -8,8 +8,8 @@ import sys
 from contextlib import suppress
 
 from ferrule._errors import FerruleError, FerruleTimeoutError
+from ferrule._messaging import job
 from ferrule.actor import Actor, SupervisionError, endpoint, get_or_spawn_controller
-from ferrule.actor._job import job
 from ferrule.store import _lifecycle
 from ferrule.store._checks import DEFAULT_NAME
 from ferrule.store._errors import StoreError, listing

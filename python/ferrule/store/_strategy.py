@@ -5,8 +5,7 @@ from __future__ import annotations
 import os
 from binascii import crc32
 
-from ferrule.actor._context import current_cell
-from ferrule.actor._job import job
+from ferrule._messaging import current_proc
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -40,8 +39,7 @@ class HostStrategy(Strategy):
 
 def own_rank() -> int:
     """The proc's rank in the mesh that it was spawned in, or else what its launcher said."""
-    cell = current_cell()
-    point = cell.proc.point if cell else job().point
+    point = current_proc().point
     if point.extent.labels:
         return point.rank
     rank = os.environ.get("RANK") or os.environ.get("LOCAL_RANK", "")

@@ -14,8 +14,8 @@ from time import sleep
 from typing import NamedTuple
 
 from ferrule._native import segment
+from ferrule._threads import start_thread
 from ferrule.actor import Actor, current_rank, endpoint, this_proc
-from ferrule.actor._job import start_thread
 from ferrule.buffer import RDMABuffer, host_id
 from ferrule.store import _sharing
 from ferrule.store._errors import amount
@@ -101,7 +101,7 @@ class Volume(Actor):
     def expose(self, ids: list[int], address: str | None) -> list[RDMABuffer]:
         """Nothing is registered, and no port opened, until a client that cannot map asks."""
         if address is not None:
-            from ferrule.alloc._network import advertise
+            from ferrule._messaging import advertise
 
             # A proc that started before the job had other hosts knows only loopback.
             advertise(address)

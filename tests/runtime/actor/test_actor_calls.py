@@ -355,7 +355,7 @@ def test_misuse_is_explained(host, procs, spawn):
         (lambda: procs.logs(rank=4), ValueError, "no rank 4"),
         (lambda: procs.logs(tail=-1), ValueError, "number of lines"),
         (lambda: procs.logging_option(aggregate_window_sec=0), ValueError, "above 0"),
-        (lambda: host.spawn_procs(4), TypeError, "per_host is a dict"),
+        (lambda: host.spawn_procs(4), TypeError, "per_host must be a dict"),
         (lambda: host.spawn_procs({"gpus": 0}), ValueError, "1 or more"),
         (lambda: host.spawn_procs(bootstrap=1), TypeError, "function"),
         (lambda: this_proc().stop(), ValueError, "spawn_procs"),

@@ -33,7 +33,7 @@ def test_an_exception_brings_its_traceback_and_the_actor_lives(any_procs, spawn)
     assert (error.actor, error.rank, error.__cause__) == ("worker", 2, error.exception)
     assert "worker.fail failed on rank 2" in str(error)
     assert "raise KeyError(text)" in str(error)
-    assert "_cell.py" not in str(error)
+    assert "_runner.py" not in str(error)
     assert workers.add.call().get(LONG).values() == [1] * 4
 
 

@@ -11,9 +11,9 @@ import threading
 import pytest
 from actor_kit import LONG, Worker, is_running, read_proc, until
 
+from ferrule._messaging._link import _FromAgent
+from ferrule._runtime import current_runner
 from ferrule.actor import Actor, SupervisionError, endpoint, this_host
-from ferrule.actor._context import current_cell
-from ferrule.actor._link import _FromAgent
 from ferrule.alloc import AllocationError, ProcessAllocator
 
 #: Two procs, each with a daemon in a session of its own, and each busy for good.
@@ -207,8 +207,8 @@ def test_a_proc_whose_agent_is_shut_down_before_it_answers_has_not_failed():
     hosts = ProcessAllocator().allocate()
     [agent] = hosts._allocation._agents
     hosts.shutdown().get(LONG)
-    fate = _FromAgent(agent.ask("fate", "a proc")).get(LONG)
-    assert fate == {"reason": "its hosts were shut down", "stopped": True}
+    exit_info = _FromAgent(agent.ask("exit_info", "a proc")).get(LONG)
+    assert (exit_info.reason, exit_info.stopped) == ("its hosts were shut down", True)
 
 
 def test_async_with_and_shutdown_context(programs):
@@ -269,14 +269,14 @@ def test_descriptors_and_threads_return_to_where_they_began(host, proc):
 
 def test_an_actor_forgets_the_procs_that_it_spawned_and_the_callers_that_have_gone(proc, spawn):
     def churn():
-        cell = current_cell()
+        runner = current_runner()
         kept, gone = this_host().spawn_procs(), this_host().spawn_procs({"n": 2})
         gone.stop().get()
-        until(lambda: cell.children == {kept})
-        return len(cell.plans)
+        until(lambda: runner._child_stops == {kept.stop})
+        return len(runner._dispatch_table)
 
     worker = spawn(proc)
-    # A plan is made for each head, and a new extent changes the head as a new sender does.
+    # Each head gets a dispatch entry, and a new extent changes the head as a new sender does.
     for number in range(400):
         worker.flatten(f"dimension{number}").note.broadcast(number)
     assert worker.run.call_one(churn).get(LONG) < 200

@@ -10,10 +10,10 @@ from actor_kit import LONG, Worker, until
 from hypothesis import given
 from hypothesis import strategies as st
 
+from ferrule._hosts._thread_agent import _ThreadAgent
+from ferrule._hosts.logs._lines import MAX_LINE, Lines
 from ferrule.actor import SupervisionError, current_rank
 from ferrule.alloc import Allocator, LocalAllocator, ProcessAllocator
-from ferrule.alloc._lines import MAX_LINE, Lines
-from ferrule.alloc._local import _ThreadAgent
 
 
 class Terminal:
@@ -203,7 +203,7 @@ def test_each_allocator_starts_its_own_state_actor_before_any_proc(base):
 
 
 def test_ended_procs_are_kept_for_as_many_as_ran_at_once(monkeypatch):
-    monkeypatch.setattr("ferrule.alloc._ended.AT_LEAST", 2)
+    monkeypatch.setattr("ferrule._hosts.logs._retention.AT_LEAST", 2)
     with LocalAllocator().allocate() as hosts:
 
         def run(count):

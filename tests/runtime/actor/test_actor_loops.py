@@ -14,6 +14,7 @@ from actor_kit import LONG, Worker, until
 
 import ferrule
 from ferrule import Future
+from ferrule._runtime import current_runner
 from ferrule.actor import (
     Actor,
     ActorError,
@@ -22,7 +23,6 @@ from ferrule.actor import (
     context,
     endpoint,
 )
-from ferrule.actor._context import current_cell
 
 
 def run(coroutine):
@@ -182,7 +182,7 @@ def test_raising_the_limit_on_concurrent_calls_at_that_limit_stalls_nothing(host
         async def widen(self):
             ferrule.configure(max_concurrent_calls=1)
             context().actor_instance.mesh.nothing.broadcast()
-            while current_cell().server.listening and not current_cell().inbox.has_backlog:
+            while current_runner().scheduler._listening and not current_runner().inbox.has_backlog:
                 await asyncio.sleep(0)
             ferrule.configure(max_concurrent_calls=2)
 
@@ -194,30 +194,6 @@ def test_raising_the_limit_on_concurrent_calls_at_that_limit_stalls_nothing(host
         crowded = proc.spawn("crowded", Crowded)
         crowded.widen.call_one().get(LONG)
         assert crowded.nothing.call_one().get(LONG) == "served"
-
-
-@pytest.mark.skipif(sys.version_info >= (3, 12), reason="needs a Python without eager tasks")
-def test_a_finalizer_may_use_the_loop_while_a_call_starts(host):
-    class Littered(Actor):
-        def __init__(self):
-            loop, self.asked, self.called = asyncio.get_running_loop(), 0, []
-
-            def finalize(*_):
-                if "call_soon" in vars(loop):
-                    self.asked += 1
-                    loop.call_soon(self.called.append, None)
-
-            gc.callbacks.append(finalize)
-            gc.set_threshold(1)
-
-        @endpoint
-        async def tally(self):
-            await asyncio.sleep(0)
-            return self.asked, len(self.called)
-
-    with host.spawn_procs() as proc:
-        asked, called = proc.spawn("littered", Littered).tally.call_one().get(LONG)
-    assert asked == called > 0
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,9 @@ from collections import Counter
 import pytest
 from actor_kit import LONG, Worker, until
 
-from ferrule.actor import Channel, SupervisionError, _job
+from ferrule._messaging import _peers, host_table, job, open_links
+from ferrule._runtime import current_runner
+from ferrule.actor import Channel, SupervisionError
 from ferrule.alloc import ProcessAllocator
 
 ROUNDS = 8
@@ -22,12 +24,11 @@ def test_procs_that_were_killed_leave_no_object_behind(programs):
 def churn():
     from ferrule import actor
 
-    def census():
+    def count_objects():
         gc.collect()
         kinds = (type(thing) for thing in gc.get_objects())
         found = Counter(kind.__name__ for kind in kinds if "ferrule" in str(kind.__module__))
-        job = actor._job.job()
-        return found + Counter(links=len(job.links), watched=len(job._watched))
+        return found + Counter(links=len(open_links()), watched=len(job().callbacks._callbacks))
 
     def call_the_dead(victim):
         assert isinstance(victim.add.call_one().exception(LONG), SupervisionError)
@@ -47,10 +48,10 @@ def churn():
         procs.stop().get(LONG)
 
     def counts():
-        # Plans are dropped all at once, when there are too many.
-        forget = lambda: actor._context.current_cell().plans.clear()  # noqa: E731
+        # Dispatch entries are dropped all at once, when there are too many.
+        forget = lambda: current_runner()._dispatch_table.clear()  # noqa: E731
         steady.run.call_one(forget).get(LONG)
-        return census(), steady.run.call_one(census).get(LONG)
+        return count_objects(), steady.run.call_one(count_objects).get(LONG)
 
     actor.unhandled_fault_hook = lambda failure: None
     home = actor.this_host().spawn_procs()
@@ -68,14 +69,14 @@ def churn():
 
 
 def test_only_the_last_ended_hosts_are_remembered(monkeypatch):
-    monkeypatch.setattr(_job, "_MAX_ENDED_HOSTS", 2)
+    monkeypatch.setattr(_peers, "_MAX_ENDED_HOSTS", 2)
     workers, agents = [], []
     for _ in range(3):
         with ProcessAllocator().allocate() as hosts:
             workers.append(hosts.spawn_procs().spawn("worker", Worker))
             agents.append(hosts._members[0].address.node)
-    job = _job.job()
-    assert job.released == job.obituaries.keys() & agents == set(agents[1:])
+    table = host_table()
+    assert table._ended.keys() == table._exit_reasons.keys() & agents == set(agents[1:])
     for worker, stopped in zip(workers, (False, True, True), strict=True):
         with pytest.raises(SupervisionError) as caught:
             worker.add.call_one().get(LONG)

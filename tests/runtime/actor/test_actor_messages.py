@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from actor_kit import LONG, Worker, until
 
+from ferrule._serialize import pack
 from ferrule.actor import (
     Actor,
     ActorError,
@@ -20,7 +21,6 @@ from ferrule.actor import (
     endpoint,
     this_proc,
 )
-from ferrule.actor._pickling import pack
 
 MIB = 1 << 20
 

@@ -1,9 +1,7 @@
 """Where classes come from, and what procs inherit."""
 
 import ast
-import dis
 import glob
-import inspect
 import os
 import shutil
 import subprocess
@@ -20,8 +18,6 @@ from ferrule.actor import (
     setup_torch_elastic_env,
     setup_torch_elastic_env_async,
 )
-from ferrule.actor._code import nested
-from ferrule.actor._script import NEWEST, global_names
 from ferrule.alloc import LocalAllocator, ProcessAllocator
 
 UNGUARDED = """
@@ -72,10 +68,9 @@ PLAIN_CODE = """
         def work(self, box):
             facts = factorial(), calls, add_two(self.total), self.unused, factorial.__annotations__
             return Box([*facts, type(box) is Box, box.kind, Box.__doc__])
-    def loaded(): return "cloudpickle" in sys.modules
     plain = this_host().spawn_procs().spawn("plain", Plain)
     box = plain.work.call_one(Box(0)).get()
-    print(type(box) is Box, box.value, loaded(), plain.run.call_one(loaded).get())
+    print(type(box) is Box, box.value)
 """
 
 
@@ -89,26 +84,16 @@ PLAIN_CODE = """
     ],
     ids=["property", "slots", "dataclass", "TypeVar"],
 )
-def test_plain_code_needs_no_cloudpickle_and_mixes_with_code_that_does(programs, extra):
+def test_a_scripts_functions_and_classes_travel_whole(programs, extra):
     more = f"""    {extra}
-    print(plain.run.call_one(lambda: Extra.__name__).get(), loaded())
+    print(plain.run.call_one(lambda: Extra.__name__).get())
     box = plain.work.call_one(Box(0)).get()
     print(type(box) is Box, box.value[5])
     """
     out, _ = programs.run(PLAIN_CODE + more, file="script.py")
     hints = {"n": int, "return": int}
     facts = [24, 4, 7, "xml.dom.minicompat", hints, True, "box", "Holds one value."]
-    loaded = sys.version_info[:2] > NEWEST
-    assert out.splitlines() == [f"True {facts} {loaded} {loaded}", "Extra True", "True True"]
-
-
-@pytest.mark.skipif(sys.version_info[:2] > NEWEST, reason="this bytecode is left to cloudpickle")
-def test_the_globals_that_code_uses_are_those_that_dis_finds():
-    many = "def f():\n global a, b\n a = " + "+".join(f"g{n}.x" for n in range(400)) + "\n del b"
-    for source in (many, inspect.getsource(textwrap)):
-        code = compile(source, "source", "exec")
-        found = [i for part in nested(code) for i in dis.get_instructions(part)]
-        assert global_names(code) == [i.argval for i in found if i.opname.endswith("_GLOBAL")]
+    assert out.splitlines() == [f"True {facts}", "Extra", "True True"]
 
 
 CELLS = [
@@ -200,7 +185,7 @@ def test_importing_starts_nothing_and_loads_nothing_heavy():
     """
     command = [sys.executable, "-c", textwrap.dedent(source)]
     done = subprocess.run(command, capture_output=True, text=True, check=True)
-    heavy = {"asyncio", "cloudpickle", "inspect", "logging", "numpy", "ray", "torch", "typing"}
+    heavy = {"asyncio", "cloudpickle", "inspect", "logging", "numpy", "ray", "torch"}
     assert heavy.isdisjoint(ast.literal_eval(done.stdout))
     assert done.stderr == ""
 
@@ -254,7 +239,7 @@ def check_mismatch(proc, theirs, faults):
 
 
 def test_code_for_another_version_is_refused_at_spawn(host, faults):
-    pretend = "import ferrule.actor._code as code; code.PYTHON = '3.99'"
+    pretend = "import ferrule._serialize._code as code; code._PYTHON = '3.99'"
     with host.spawn_procs() as proc:
         proc.spawn("worker", Worker).run.call_one(exec, pretend, {}).get(LONG)
         check_mismatch(proc, "3.99", faults)

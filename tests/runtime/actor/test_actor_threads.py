@@ -9,8 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from actor_kit import LONG, Worker
 
+from ferrule._threads import in_thread
 from ferrule.actor import Channel, current_actor_name, endpoint, this_proc
-from ferrule.actor._job import in_thread
 from ferrule.buffer import RDMABuffer, TCPBuffer
 
 THREADS = 8

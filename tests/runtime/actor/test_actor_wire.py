@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import ferrule
-from ferrule.actor._job import job
+from ferrule._messaging import job
 
 REQUEST, REPLY, BYE = 1, 2, 4
 NOBODY = 65534

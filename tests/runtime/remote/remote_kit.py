@@ -6,7 +6,7 @@ import sys
 import time
 
 from ferrule.actor import Actor, endpoint
-from ferrule.alloc._initializer import Initializer, Reservation, python_command, run_launcher
+from ferrule.alloc import Launcher, Reservation
 
 LONG = 200
 
@@ -44,8 +44,8 @@ def start_worker(key_file, address="127.0.0.1:0"):
     return worker
 
 
-class Here(Initializer, Reservation):
-    """An engine whose hosts are this one. Each is a command to run the Python under."""
+class Here(Launcher, Reservation):
+    """A launcher whose hosts are this one. Each is a command to run the Python under."""
 
     def __init__(self, *launchers, **environ):
         Reservation.__init__(self)
@@ -58,5 +58,5 @@ class Here(Initializer, Reservation):
     def acquire(self):
         return [f"host{index}" for index in range(self.size)]
 
-    def enter(self, index):
-        return run_launcher([*self.launchers[index], *python_command(sys.executable)], self.environ)
+    def command(self, index, python_args):
+        return [*self.launchers[index], sys.executable, *python_args]

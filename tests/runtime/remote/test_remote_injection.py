@@ -10,18 +10,19 @@ import remote_kit
 from remote_kit import LONG, Here, evaluate, wait_until
 
 from ferrule.actor import SupervisionError
-from ferrule.alloc import AllocationError, RemoteAllocator, _arrival, _landing
-from ferrule.alloc._bundle import workspace_bundle, workspace_roots
+from ferrule.alloc import AllocationError, RemoteAllocator
+from ferrule.alloc._remote import _bootstrap, _handshake
+from ferrule.alloc._remote._bundle import workspace_bundle, workspace_roots
 
 BARE = {"PYTHONPATH": ""}
 
 
-def allocate(engine, workspace=remote_kit, **options):
-    return RemoteAllocator(engine, workspace, interface="lo", **options).allocate()
+def allocate(launcher, workspace=remote_kit, **options):
+    return RemoteAllocator(launcher, workspace, interface="lo", **options).allocate()
 
 
-def failure_of(engine, **options):
-    with allocate(engine, **options) as hosts, pytest.raises(AllocationError) as raised:
+def failure_of(launcher, **options):
+    with allocate(launcher, **options) as hosts, pytest.raises(AllocationError) as raised:
         hosts.initialized.get(LONG)
     return str(raised.value)
 
@@ -62,8 +63,8 @@ def test_bytecode_is_sent_only_while_it_is_up_to_date(tmp_path):
     for source in project.glob("*.py"):
         py_compile.compile(source, invalidation_mode=py_compile.PycInvalidationMode.TIMESTAMP)
     (project / "edited.py").write_text("place = 'new'")
-    engine = Here((), PYTHONDONTWRITEBYTECODE="1", **BARE)
-    with allocate(engine, [remote_kit, project]) as hosts:
+    launcher = Here((), PYTHONDONTWRITEBYTECODE="1", **BARE)
+    with allocate(launcher, [remote_kit, project]) as hosts:
         cached = "os.path.exists(load('importlib.util').util.cache_from_source(m.__file__))"
         each = f"[(m.place, {cached}) for m in map(load, ['compiled', 'edited'])]"
         assert evaluate(hosts, each) == [[("compiled.py", True), ("new", False)]]
@@ -78,8 +79,8 @@ def test_a_write_that_fails_leaves_nothing(tmp_path, settings):
 
 def test_damage_on_the_way_is_noticed(tmp_path, settings, monkeypatch):
     settings(host_cache=tmp_path / "cache")
-    upload = _arrival.Cargo.upload
-    monkeypatch.setattr(_arrival.Cargo, "upload", lambda *args: upload(*args)[:-1] + b"\xff")
+    upload = _handshake.Payload.upload
+    monkeypatch.setattr(_handshake.Payload, "upload", lambda *args: upload(*args)[:-1] + b"\xff")
     assert "was damaged on the way" in failure_of(Here(()))
     assert list((tmp_path / "cache").glob("workspace*")) == []
 
@@ -122,11 +123,11 @@ def test_the_cache_is_never_where_another_user_can_write(tmp_path, monkeypatch):
     open_to_all.chmod(0o777)
     (tmp_path / "link").symlink_to(tmp_path)
     for folder in (open_to_all, tmp_path / "link"):
-        with pytest.raises(_landing.Refusal, match="another user could change it"):
-            _landing.find_cache(str(folder))
+        with pytest.raises(_bootstrap.Refusal, match="another user could change it"):
+            _bootstrap.find_cache(str(folder))
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "home"))
     monkeypatch.setenv("TMPDIR", str(tmp_path))
-    assert _landing.find_cache("") == f"{tmp_path}/ferrule-{os.geteuid()}"
+    assert _bootstrap.find_cache("") == f"{tmp_path}/ferrule-{os.geteuid()}"
 
 
 def test_only_old_folders_that_no_job_uses_are_pruned(tmp_path):
@@ -134,8 +135,8 @@ def test_only_old_folders_that_no_job_uses_are_pruned(tmp_path):
     make(tmp_path, *(f"{name}/file" for name in (old, used, fresh, "foreign")))
     for name in (old, used, "foreign"):
         os.utime(tmp_path / name, (0, time.time() - 40 * 86400))
-    lock = _landing._lock(str(tmp_path / used), exclusive=False)
-    _landing._prune(str(tmp_path))
+    lock = _bootstrap._lock(str(tmp_path / used), exclusive=False)
+    _bootstrap._prune(str(tmp_path))
     os.close(lock)
     assert {path.name for path in tmp_path.iterdir()} == {used, fresh, "foreign"}
 

@@ -5,8 +5,8 @@ import sys
 import pytest
 
 from ferrule import FerruleError
+from ferrule._messaging import parse_address
 from ferrule.alloc import SSH, AllocationError, Ray, RemoteAllocator, Slurm, Static, join_ranks
-from ferrule.alloc._network import parse_address
 
 KEY = "ab" * 32
 MISTAKES = {
@@ -36,7 +36,7 @@ MISTAKES = {
     'Static([":5"], KEY)': "a host and a port",
     'Static(["a:1"], 5)': "path or text",
     'Static(["a:1"], KEY, wait=-1)': "seconds",
-    'RemoteAllocator(["a"])': "an initializer",
+    'RemoteAllocator(["a"])': "a launcher",
     'RemoteAllocator(SSH(["a"]), workspace="/absent")': "no file or folder",
     'RemoteAllocator(SSH(["a"]), workspace=[5])': "paths and modules",
     'RemoteAllocator(SSH(["a"]), workspace=sys)': "has no file",

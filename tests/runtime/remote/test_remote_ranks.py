@@ -14,7 +14,7 @@ PROGRAM = """
 import sys
 import torch.distributed as dist
 from ferrule.actor import current_rank
-from ferrule.actor._job import job
+from ferrule._messaging import job, route_to
 from ferrule.alloc import join_ranks
 from remote_kit import Runner
 
@@ -27,7 +27,8 @@ if not early:
     dist.init_process_group("gloo")
 if dist.get_rank() == 0:
     print(*ranks.spawn("runner", Runner).evaluate.call("os.environ['RANK']").get().values())
-print(ranks.sizes, current_rank().rank, "listens" if job().routes else "is closed")
+listens = route_to(job().address.host_id)
+print(ranks.sizes, current_rank().rank, "listens" if listens else "is closed")
 dist.barrier()
 """
 

@@ -13,10 +13,9 @@ import remote_kit
 from remote_kit import LONG, Runner, evaluate, ferrule_command, start_worker, wait_until
 
 import ferrule
+from ferrule._messaging import host_table, parse_address, peer_host, routes_to
 from ferrule.actor import SupervisionError, attach_to_workers
-from ferrule.actor._job import job
 from ferrule.alloc import AllocationError, RemoteAllocator, Static
-from ferrule.alloc._network import parse_address
 
 
 @pytest.fixture(scope="module")
@@ -64,23 +63,23 @@ def test_a_worker_serves_jobs_side_by_side_and_keeps_nothing(worker, key_file, r
         assert len(set(evaluate(hosts, "os.getppid()"))) == 2
         assert len(children_of(worker)) == 3
     assert len(children_of(worker)) == 1 and is_alive(runner)
-    wait_until(lambda: not any(job().sites[host.address.site]._probes for host in hosts._members))
+    wait_until(lambda: not any(peer_host(host.address.host_id)._probes for host in hosts._members))
 
 
 def test_only_the_last_ended_hosts_keep_a_route(worker, key_file, monkeypatch):
-    monkeypatch.setattr("ferrule.actor._job._MAX_ENDED_HOSTS", 1)
+    monkeypatch.setattr("ferrule._messaging._peers._MAX_ENDED_HOSTS", 1)
     with attach_to_workers([worker.address] * 2, key=key_file) as hosts:
         hosts.initialized.get(LONG)
-    names = {host.address.site for host in hosts._members}
-    assert len(names & job().routes.keys()) <= 1 and len(names & job().sites.keys()) <= 1
+    names = {host.address.host_id for host in hosts._members}
+    assert len(routes_to(*names)) <= 1 and len(names & host_table()._peers.keys()) <= 1
     assert isinstance(hosts.initialized.exception(LONG), SupervisionError)
 
 
 def test_the_jobs_key_is_not_the_key_file(runner, key_file):
-    from ferrule.alloc._keys import load_key
-    from ferrule.alloc._static import worker_secret
+    from ferrule.alloc._launchers._keys import load_key
+    from ferrule.alloc._launchers._static import worker_secret
 
-    secret = runner.evaluate.call_one("sys.modules['ferrule.actor._job'].job().secret").get(LONG)
+    secret = runner.evaluate.call_one("sys.modules['ferrule._messaging'].job().secret").get(LONG)
     key = load_key("it", key_file)
     assert len(secret) == 64 and key not in secret and secret != worker_secret(key)
 

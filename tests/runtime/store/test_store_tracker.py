@@ -51,7 +51,8 @@ def test_a_reader_fetches_only_its_own_shard(any_store):
 
 @pytest.mark.parametrize("value", [filled(1), bytes(2 * MIB), {"text": "x" * 2 * MIB}], ids=type)
 def test_values_never_travel_in_messages(any_store, monkeypatch, value):
-    from ferrule.actor import _endpoint, _replies
+    from ferrule._messaging import _replies
+    from ferrule._runtime import _endpoint
 
     on_the_wire = []
 

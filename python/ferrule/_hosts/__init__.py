@@ -1,0 +1,49 @@
+"""Hosts and the procs on them: an allocation in the client, and an agent on each host.
+
+| Module | Runs in | Holds |
+|---|---|---|
+| `_allocation` | the client | the life of one allocation, and printing its output |
+| `_requests` | any spawner | asking agents to start, stop and describe procs |
+| `_environment` | any spawner | what a new proc inherits |
+| `_this_host`, `_python` | the client | an agent that is a child process, and its interpreter |
+| `_agent` | the agent | what every agent does |
+| `_process_agent`, `_thread_agent` | the agent | procs as processes, and as threads |
+| `_launch` | both | starting a child process |
+| `logs/` | the state actor | collecting output and exit statuses |
+| `main/` | new processes | their entry points |
+"""
+
+from ferrule._hosts._allocation import Allocation, Placement, state_actor_beside, state_actor_here
+from ferrule._hosts._environment import child_environ
+from ferrule._hosts._launch import AGENT_INBOX, CLIENT_INBOX, NETWORK_INBOX
+from ferrule._hosts._python import find_python
+from ferrule._hosts._requests import (
+    Host,
+    ask_state,
+    by_agent,
+    proc_statuses,
+    start_procs,
+    stop_procs,
+)
+from ferrule._hosts._this_host import ThisHost
+from ferrule._hosts._thread_agent import ThreadHost
+
+__all__ = [
+    "AGENT_INBOX",
+    "CLIENT_INBOX",
+    "NETWORK_INBOX",
+    "Allocation",
+    "Host",
+    "Placement",
+    "ThisHost",
+    "ThreadHost",
+    "ask_state",
+    "by_agent",
+    "child_environ",
+    "find_python",
+    "proc_statuses",
+    "start_procs",
+    "state_actor_beside",
+    "state_actor_here",
+    "stop_procs",
+]

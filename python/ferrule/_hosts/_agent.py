@@ -1,0 +1,288 @@
+"""A host's agent starts procs, knows how each ended, and passes their output to the state actor.
+
+Supervision needs only the agent: it keeps each proc's last lines itself.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from threading import RLock
+from typing import Any
+
+from ferrule._future import Future, error_of
+from ferrule._hosts._environment import SpawnEnvironment
+from ferrule._hosts.logs import (
+    Lines,
+    LogEvent,
+    LogOptions,
+    ProcExited,
+    ProcOutput,
+    ProcStarted,
+    Retention,
+    StateActor,
+)
+from ferrule._messaging import Address, ExitInfo, Link, job, link_to
+from ferrule._runtime import Actor, Port, control_of, endpoint, main_proc
+from ferrule._shape import Point
+
+_TAIL_BYTES = 8 << 10
+_TAIL_LINES = 20
+#: Output that may wait for the state actor before the procs are made to wait.
+_MAX_BACKLOG = 4 << 20
+#: Seconds to wait for a proc's exit status after its connection breaks. If it is still alive
+#: then, the caller is told of a broken connection.
+_EXIT_WAIT = 5.0
+
+
+class ProcRecord:
+    """What the agent knows of one proc. `owner` is the id of the proc that spawned it."""
+
+    def __init__(self, address: Address, name: str, point: Point, owner: str) -> None:
+        self.id, self.address, self.name = address.id, address, name
+        self.point, self.owner = point, owner
+        self.pid = os.getpid()
+        self.log_tail = 0
+        self.tail = b""
+        self.options = LogOptions(self.id)
+        self.stopping = False
+        self.exit_info: ExitInfo | None = None
+        #: The proc and everything that it started have ended.
+        self.gone = False
+        self.exit_waiters: list[Port[ExitInfo]] = []
+
+    def last_lines(self) -> list[str]:
+        return Lines().feed(self.tail, final=True)[-_TAIL_LINES:]
+
+    def events(self) -> list[LogEvent]:
+        host = os.uname().nodename
+        started = ProcStarted(self.id, self.name, self.point.rank, self.pid, host, self.log_tail)
+        return [started, self.options]
+
+
+class Agent(Actor):
+    """Subclasses say what a proc is. Any thread may call in, holding `lock`."""
+
+    def __init__(self, inbox: str, client: str) -> None:
+        self.inbox, self.client = inbox, client
+        self.lock = RLock()
+        self.records: dict[str, ProcRecord] = {}
+        self._retention = Retention(self.records)
+        self._owners: set[str] = set()
+        self._stops: list[tuple[Port[None], list[ProcRecord]]] = []
+        self._state: Link | None = None
+        self._events: list[LogEvent] = []
+        self._syncs: list[Port[tuple[Address, str]]] = []
+        self._backlog = 0
+        self._in_flight = False
+
+    def launch(self, record: ProcRecord, environment: SpawnEnvironment) -> None:
+        raise NotImplementedError
+
+    def end(self, record: ProcRecord, grace: float) -> None:
+        """The proc has been asked to quit. Makes sure that it does, by force after `grace`."""
+        raise NotImplementedError
+
+    def later(self, seconds: float, action: Callable[[], object]) -> None:
+        """Runs `action` after `seconds`, holding `lock`."""
+        raise NotImplementedError
+
+    def collect_output(self) -> None:
+        """Notes all that the procs have written so far."""
+
+    def node_of(self, id: str) -> str:
+        """The node of the process that a proc runs in."""
+        return id
+
+    @endpoint
+    def start_state_actor(self, inbox: str) -> None:
+        main_proc().start_service(inbox, "state", StateActor)
+
+    @endpoint
+    def use_state_actor(self, address: Address, inbox: str) -> None:
+        with self.lock:
+            if self._state is not None:
+                # A batch in flight comes back to the queue, ahead of what was written since.
+                self._state.conn.abort("another has taken its place")
+            self._state = link_to(address, inbox, "The state actor")
+            self._resend_starts()
+            self._events += [
+                ProcExited(r.id, r.exit_info) for r in self.records.values() if r.exit_info
+            ]
+            self._forward()
+
+    @endpoint(explicit_response_port=True)
+    def state_actor_lost(self, port: Port[None], address: Address, inbox: str) -> None:
+        """Answers once that state actor cannot be reached from here."""
+        link_to(address, inbox, "The state actor").ended.add_done_callback(
+            lambda _: port.send(None)
+        )
+
+    def _resend_starts(self) -> None:
+        self._events[:0] = [event for record in self.records.values() for event in record.events()]
+
+    @endpoint
+    def spawn(
+        self,
+        points: dict[str, Point],
+        name: str,
+        owner: Address,
+        environment: SpawnEnvironment,
+    ) -> None:
+        """Starts a proc for each id in `points`. If one cannot start, none is left."""
+        here = job().address
+        started: list[ProcRecord] = []
+        try:
+            for id, point in points.items():
+                address = Address(id, self.node_of(id), here.host_id, (here.node, self.inbox))
+                record = ProcRecord(address, name, point, owner.id)
+                record.log_tail = environment.log_tail
+                with self.lock:
+                    self.launch(record, environment)
+                    self.records[id] = record
+                    self._events += record.events()
+                started.append(record)
+        except BaseException:
+            self._stop(started, 0.0)
+            raise
+        with self.lock:
+            self._forward()
+        # The client needs no watching: this agent ends with it, and may not be able to reach it.
+        if owner.id not in self._owners and owner.id != self.client:
+            self._owners.add(owner.id)
+            ended = control_of(owner, "The owner").ended
+            ended.add_done_callback(lambda _: self._on_owner_exit(owner.id))
+
+    def _on_owner_exit(self, owner: str) -> None:
+        self._owners.discard(owner)
+        self._stop(self._owned_by(owner), 0.0)
+
+    def _owned_by(self, owner: str | None) -> list[ProcRecord]:
+        with self.lock:
+            return [r for r in self.records.values() if not r.gone and owner in (None, r.owner)]
+
+    def _stop(
+        self, records: list[ProcRecord], grace: float, port: Port[None] | None = None
+    ) -> None:
+        with self.lock:
+            for record in records:
+                if record.exit_info is None:
+                    record.stopping = True
+                    control_of(record.address, record.name).tell("quit")
+                    self.end(record, grace)
+            if port is not None:
+                self._stops.append((port, records))
+                self.note_gone([])
+
+    @endpoint(explicit_response_port=True)
+    def stop_procs(self, port: Port[None], ids: list[str], grace: float) -> None:
+        self._stop([self.records[id] for id in ids if id in self.records], grace, port)
+
+    @endpoint(explicit_response_port=True)
+    def stop_all(self, port: Port[None], owner: str | None, grace: float) -> None:
+        self._stop(self._owned_by(owner), grace, port)
+
+    @endpoint(explicit_response_port=True)
+    def exit_info(self, port: Port[ExitInfo], id: str) -> None:
+        """Answers with how a proc ended, for a caller whose connection to it has broken."""
+        with self.lock:
+            record = self.records.get(id)
+            if record is None:
+                port.send(ExitInfo("its proc ended long ago"))
+            elif record.exit_info is not None:
+                port.send(record.exit_info)
+            else:
+                record.exit_waiters.append(port)
+                self.later(_EXIT_WAIT, lambda: _report_broken_connection(record, port))
+
+    @endpoint
+    def last_output(self, id: str) -> list[str]:
+        with self.lock:
+            self.collect_output()
+            return self.records[id].last_lines()
+
+    @endpoint(explicit_response_port=True)
+    def set_options(
+        self, port: Port[Any], ids: list[str], shown: bool, window: float | None
+    ) -> None:
+        with self.lock:
+            self.collect_output()
+            for id in self.records.keys() & ids:
+                options = self.records[id].options = LogOptions(id, shown, window)
+                self._events.append(options)
+            self._syncs.append(port)
+            self._forward()
+
+    @endpoint(explicit_response_port=True)
+    def sync(self, port: Port[tuple[Address, str]]) -> None:
+        """Answers, with the state actor, once that has all that the procs have written."""
+        with self.lock:
+            self.collect_output()
+            self._syncs.append(port)
+            self._forward()
+
+    def is_backed_up(self) -> bool:
+        return self._backlog > _MAX_BACKLOG
+
+    def note_output(self, record: ProcRecord, stream: int, data: bytes) -> None:
+        record.tail = (record.tail + data[-_TAIL_BYTES:])[-_TAIL_BYTES:]
+        self._events.append(ProcOutput(record.id, stream, data))
+        self._backlog += len(data) + 100
+        self._forward()
+
+    def note_exit(
+        self, record: ProcRecord, reason: str, signal: int | None, code: int | None
+    ) -> None:
+        if record.exit_info is not None:
+            return
+        reason = "its proc was stopped" if record.stopping else reason
+        record.exit_info = ExitInfo(reason, record.stopping, signal, code, record.last_lines())
+        record.tail = b""
+        while record.exit_waiters:
+            record.exit_waiters.pop().send(record.exit_info)
+        self._events.append(ProcExited(record.id, record.exit_info))
+        self._forward()
+
+    def note_gone(self, records: list[ProcRecord]) -> None:
+        for record in records:
+            record.gone = True
+            self._retention.add(record.id)
+        stops, self._stops = self._stops, []
+        for port, awaited in stops:
+            if all(record.gone for record in awaited):
+                port.send(None)
+            else:
+                self._stops.append((port, awaited))
+
+    def _forward(self) -> None:
+        """One batch is in flight at a time, so batches grow just when there is much to report."""
+        state = self._state
+        if state is None or self._in_flight or not (self._events or self._syncs):
+            return
+        events, syncs, size = self._events, self._syncs, self._backlog
+        self._events, self._syncs, self._in_flight = [], [], True
+
+        def acknowledged(reply: Future[None]) -> None:
+            with self.lock:
+                if error_of(reply) is None:
+                    self._backlog -= size
+                    for port in syncs:
+                        port.send((state.address, state.inbox))
+                else:
+                    # They wait for the client to name another state actor.
+                    self._events[:0] = events
+                    self._syncs += syncs
+                    if self._state is not state:
+                        self._resend_starts()
+                    else:
+                        self._state = None
+                self._in_flight = False
+                self._forward()
+
+        state.ask("record", events).add_done_callback(acknowledged)
+
+
+def _report_broken_connection(record: ProcRecord, port: Port[ExitInfo]) -> None:
+    if port in record.exit_waiters:
+        record.exit_waiters.remove(port)
+        port.send(ExitInfo(f"the connection to its proc (pid {record.pid}) broke, though it runs"))

@@ -1,0 +1,63 @@
+"""What a new proc inherits from the process that spawns it."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ferrule._hosts._settings import LOG_TAIL
+from ferrule._messaging import job
+
+#: Variables that describe this host, and so are not passed to another.
+_LOCAL_ONLY = (
+    "FERRULE_PYTHON",
+    "FERRULE_KEY_FILE",
+    "FERRULE_ADDRESS",
+    "FERRULE_PROC",
+    "FERRULE_BUFFER_ADDRESS",
+)
+
+
+class SpawnEnvironment(NamedTuple):
+    variables: dict[str, str]
+    log_tail: int
+    #: The spawner's working folder and `sys.path`, for a proc on its host.
+    cwd: str = "."
+    path: Sequence[str] = ()
+    #: The spawner's `sys.prefix` and `sys.base_prefix`. `None` for a proc on another host, whose
+    #: `variables` are added to its agent's.
+    prefixes: tuple[str, str] | None = None
+
+
+def child_environ() -> dict[str, str]:
+    """The variables for a child process."""
+    environ = dict(os.environ)
+    if hasattr(sys, "_MEIPASS"):
+        # PyInstaller points the loader at its own libraries, and saves the user's setting.
+        environ.pop("LD_LIBRARY_PATH", None)
+        if "LD_LIBRARY_PATH_ORIG" in environ:
+            environ["LD_LIBRARY_PATH"] = environ.pop("LD_LIBRARY_PATH_ORIG")
+    return environ
+
+
+def spawn_environment(host_id: str) -> SpawnEnvironment:
+    """A proc on another host gets only Ferrule's settings."""
+    if host_id != job().address.host_id:
+        settings = {
+            name: value
+            for name, value in os.environ.items()
+            if name.startswith("FERRULE_") and name not in _LOCAL_ONLY
+        }
+        return SpawnEnvironment(settings, LOG_TAIL.get())
+    try:
+        cwd = os.getcwd()
+    except OSError:
+        cwd = "/"
+    path = [os.path.join(cwd, entry) for entry in sys.path if isinstance(entry, str)]
+    if bundle := getattr(sys, "_MEIPASS", None):
+        # PyInstaller's folder holds parts of its own Python, which would break a real one.
+        path = [entry for entry in path if not entry.startswith(bundle)]
+    prefixes = sys.prefix, sys.base_prefix
+    return SpawnEnvironment(child_environ(), LOG_TAIL.get(), cwd, path, prefixes)

@@ -1,0 +1,251 @@
+"""The agent whose procs are child processes.
+
+It adopts every orphan below it, so nothing that a proc starts can outlive that proc, not even a
+daemon in a session of its own. Where it cannot adopt, as under qemu-user, it finds them by a mark
+in their environment, and misses a daemon that has dropped that.
+"""
+
+from __future__ import annotations
+
+import os
+import select
+import signal
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from heapq import heappop, heappush
+from time import monotonic, sleep
+
+from ferrule._hosts._agent import Agent, ProcRecord
+from ferrule._hosts._environment import SpawnEnvironment
+from ferrule._hosts._launch import AGENT_INBOX, command, describe_status, job_config, launch
+from ferrule._messaging import advertised_ip, job, route_to
+from ferrule._native.channel import adopt_orphans
+
+#: Set in each proc, and so inherited by what it starts: it says whose an orphan is.
+_MARK = "FERRULE_PROC"
+_PIPE_SIZE = 64 << 10
+
+
+def _kill(pid: int, number: int) -> None:
+    with suppress(ProcessLookupError, PermissionError):
+        os.kill(pid, number)
+
+
+def _read(path: str) -> bytes:
+    try:
+        with open(path, "rb", buffering=0) as file:
+            return file.read()
+    except OSError:
+        return b""
+
+
+def _children() -> list[int]:
+    me = os.getpid()
+    if os.path.exists(f"/proc/self/task/{me}/children"):
+        tasks = os.listdir("/proc/self/task")
+        return [int(p) for t in tasks for p in _read(f"/proc/self/task/{t}/children").split()]
+    stats = ((p, _read(f"/proc/{p}/stat")) for p in os.listdir("/proc") if p.isdigit())
+    return [int(p) for p, stat in stats if stat and int(stat.rpartition(b")")[2].split()[1]) == me]
+
+
+def _has_mark(pid: int, records: Iterable[ProcRecord]) -> bool:
+    environ = set(_read(f"/proc/{pid}/environ").split(b"\0"))
+    return any(f"{_MARK}={record.id}".encode() in environ for record in records)
+
+
+class ProcessAgent(Agent):
+    """Its endpoints run on the actor's thread, and `watch` on the main one."""
+
+    def __init__(self, client: str, python: str, workspace: Sequence[str], wake: int) -> None:
+        """`workspace` is put on the path of procs that other hosts ask for."""
+        super().__init__(AGENT_INBOX, client)
+        self._python, self._workspace, self._wake = python, workspace, wake
+        #: By pid: each running proc, and this end of its lifeline.
+        self._alive: dict[int, tuple[ProcRecord, int]] = {}
+        #: Procs that have exited, until all that they started is gone too.
+        self._dying: list[ProcRecord] = []
+        self._finished = False
+        #: By descriptor: the proc that writes to it, and which of its streams it is.
+        self._pipes: dict[int, tuple[ProcRecord, int]] = {}
+        self._output = select.epoll()
+        self._timers: list[tuple[float, int, Callable[[], object]]] = []
+        try:
+            adopt_orphans()
+            self._adopts = True
+        except OSError:
+            self._adopts = False
+
+    def launch(self, record: ProcRecord, environment: SpawnEnvironment) -> None:
+        if environment.prefixes is None:
+            variables = {**os.environ, **environment.variables}
+            environment = environment._replace(variables=variables, path=self._workspace)
+        environ = {**environment.variables, _MARK: record.id}
+        if route_to(job().address.host_id):
+            environ.setdefault("FERRULE_BUFFER_ADDRESS", advertised_ip())
+        config = {
+            **job_config(record.address),
+            "rank": record.point.rank,
+            "shape": (record.point.extent.labels, record.point.extent.sizes),
+            "cwd": environment.cwd,
+            "path": list(environment.path),
+            "prefixes": environment.prefixes,
+        }
+        pipes = os.pipe(), os.pipe()
+        try:
+            # With -u, C's stdio is unbuffered too, so output shows while a call runs.
+            argv = command(self._python, "proc", "-u")
+            record.pid, lifeline = launch(
+                argv, environ, record.id, config, (pipes[0][1], pipes[1][1])
+            )
+        except BaseException:
+            for reader, _ in pipes:
+                os.close(reader)
+            raise
+        finally:
+            for _, writer in pipes:
+                os.close(writer)
+        self._alive[record.pid] = record, lifeline
+        for stream, (reader, _) in enumerate(pipes, 1):
+            os.set_blocking(reader, False)
+            self._pipes[reader] = record, stream
+            self._output.register(reader, select.EPOLLIN)
+
+    def end(self, record: ProcRecord, grace: float) -> None:
+        def send_signal(number: int) -> None:
+            if record.exit_info is None:
+                _kill(-record.pid, number)
+                _kill(record.pid, number)
+
+        def terminate() -> None:
+            if record.exit_info is None and grace >= 1:
+                self.collect_output()
+                self.note_output(record, 2, b"ferrule: killed, still busy after stop_timeout\n")
+            send_signal(signal.SIGTERM)
+
+        self.later(grace, terminate)
+        self.later(grace + min(grace, 0.5), lambda: send_signal(signal.SIGKILL))
+
+    def later(self, seconds: float, action: Callable[[], object]) -> None:
+        heappush(self._timers, (monotonic() + seconds, id(action), action))
+        self._wake_up()
+
+    def finish(self) -> None:
+        """Ends `watch`, from any thread or a signal handler."""
+        self._finished = True
+        self._wake_up()
+
+    def _wake_up(self) -> None:
+        # A full pipe wakes the main thread just as well.
+        with suppress(BlockingIOError):
+            os.write(self._wake, b"\0")
+
+    def collect_output(self) -> None:
+        for fd, _ in self._output.poll(0, len(self._pipes) + 1):
+            self._read_pipe(fd)
+
+    def _read_pipe(self, fd: int) -> bool:
+        """Returns whether more may be there."""
+        try:
+            data = os.read(fd, _PIPE_SIZE)
+        except BlockingIOError:
+            return False
+        if data:
+            self.note_output(self._pipes[fd][0], self._pipes[fd][1], data)
+        else:
+            self._close_pipe(fd)
+        return len(data) == _PIPE_SIZE
+
+    def _close_pipe(self, fd: int) -> None:
+        if self._pipes.pop(fd, None):
+            self._output.unregister(fd)
+            os.close(fd)
+
+    def watch(self, woken: int, lifeline: int) -> None:
+        """Runs until `lifeline` is readable. `woken` is readable after SIGCHLD or a new timer."""
+        poller = select.poll()
+        for fd in (woken, lifeline):
+            poller.register(fd, select.POLLIN)
+        while True:
+            with self.lock:
+                while self._timers and self._timers[0][0] <= monotonic():
+                    heappop(self._timers)[2]()
+                waits = [self._timers[0][0] - monotonic()] if self._timers else []
+                paused = self.is_backed_up()
+                if paused or self._dying:
+                    waits.append(0.01)
+            poller.register(self._output, 0 if paused else select.POLLIN)
+            ready = dict(poller.poll(max(0.0, min(waits)) * 1000 if waits else None))
+            if lifeline in ready or self._finished:
+                return
+            with self.lock:
+                if self._output.fileno() in ready:
+                    self.collect_output()
+                if woken in ready:
+                    os.read(woken, 4096)
+                if woken in ready or self._dying:
+                    self._reap()
+
+    def _reap(self) -> None:
+        while True:
+            try:
+                pid, status = os.waitpid(-1, os.WNOHANG)
+            except ChildProcessError:
+                break
+            if not pid:
+                break
+            if pid in self._alive:
+                self._on_exit(*self._alive.pop(pid), status)
+        if self._dying and not self._kill_orphans():
+            dying, self._dying = self._dying, []
+            self.note_gone(dying)
+
+    def _on_exit(self, record: ProcRecord, lifeline: int, status: int) -> None:
+        # First, since a forked child would hold the proc's sockets open and hide its death.
+        _kill(-record.pid, signal.SIGKILL)
+        os.close(lifeline)
+        for fd in [fd for fd, (writer, _) in self._pipes.items() if writer is record]:
+            # Bounded: a survivor may still be writing, and a pipe can be enlarged to 1 MiB.
+            for _ in range(16):
+                if not self._read_pipe(fd):
+                    break
+            self._close_pipe(fd)
+        how, number, code = describe_status(status)
+        where = f"pid {record.pid} on {os.uname().nodename}"
+        self.note_exit(record, f"its proc ({where}) {how}", number, code)
+        self._dying.append(record)
+
+    def _orphans(self) -> list[int]:
+        """The processes below this one that no living proc accounts for."""
+        if not self._adopts:
+            everyone = (int(name) for name in os.listdir("/proc") if name.isdigit())
+            return [pid for pid in everyone if _has_mark(pid, self._dying)]
+        living = [record for record, _ in self._alive.values()]
+        return [
+            pid
+            for pid in _children()
+            if pid not in self._alive
+            and not (os.getpgid(pid) in self._alive or _has_mark(pid, living))
+        ]
+
+    def _kill_orphans(self) -> bool:
+        """Says if there were any."""
+        found = False
+        for pid in self._orphans():
+            try:
+                os.kill(pid, signal.SIGKILL)
+                found = True
+            except (PermissionError, ProcessLookupError):
+                pass
+        return found
+
+    def kill_everything(self) -> None:
+        """The client is gone. The lock is never released, so that no new proc can start."""
+        self.lock.acquire()
+        for pid in self._alive:
+            _kill(-pid, signal.SIGKILL)
+        self._dying += [record for record, _ in self._alive.values()]
+        self._alive.clear()
+        deadline = monotonic() + 10
+        while self._kill_orphans() and monotonic() < deadline:
+            sleep(0.001)
+            self._reap()

@@ -1,0 +1,123 @@
+"""What a spawner asks of agents and of the state actor. `HostMesh` and `ProcMesh` call these."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from typing import Any
+
+from ferrule._errors import FerruleValueError, SupervisionError
+from ferrule._future import Future, copy_outcome, is_settled, succeeded, wait_all, wait_for
+from ferrule._hosts._environment import spawn_environment
+from ferrule._messaging import Address, Gate, Link, agent_of, current_proc, link_to, new_id
+from ferrule._runtime import (
+    ACTIVITY_TIMEOUT,
+    MeshStatus,
+    ProcStatus,
+    flush_messages,
+    interpret_activity,
+)
+from ferrule._shape import Extent, Point
+from ferrule._threads import in_thread
+
+
+class Host:
+    """Where a host's agent is. With `threads`, its procs are threads of the agent's process."""
+
+    def __init__(self, address: Address, inbox: str, threads: bool = False) -> None:
+        self.address, self.inbox, self.threads = address, inbox, threads
+
+    def link(self) -> Link:
+        return link_to(self.address, self.inbox, "The agent")
+
+
+def start_procs(host: Host, name: str, extent: Extent, ranks: range) -> list[Address]:
+    """Asks a host for the procs of these ranks. Their addresses' gate is done when it has them."""
+    agent, host_gate = host.address, host.address.gate
+
+    def why() -> str:
+        waits_for_host = host_gate is not None and not is_settled(host_gate)
+        return host_gate.why() if host_gate and waits_for_host else "its agent is starting it"
+
+    gate, points = Gate(why), {new_id(): Point(rank, extent) for rank in ranks}
+    owner, environment = current_proc().address, spawn_environment(agent.host_id)
+    started = host.link().ask("spawn", points, name, owner, environment)
+    started.add_done_callback(lambda reply: copy_outcome(reply, gate))
+    parent = agent.node, host.inbox
+    return [
+        Address(id, agent.node if host.threads else id, agent.host_id, parent, gate)
+        for id in points
+    ]
+
+
+def by_agent(procs: Iterable[Address], action: str) -> dict[Link, list[str]]:
+    """The procs' ids, grouped by the agent that started them."""
+    groups: dict[Link, list[str]] = {}
+    agents: dict[object, Link] = {}
+    for proc in procs:
+        if proc.agent is None:
+            raise FerruleValueError(
+                f"{action} is for procs from spawn_procs(). This one was started otherwise."
+            )
+        if proc.agent not in agents:
+            agents[proc.agent] = agent_of(proc)
+        groups.setdefault(agents[proc.agent], []).append(proc.id)
+    return groups
+
+
+def stop_procs(procs: Sequence[Address], grace: float) -> Future[None]:
+    """Done when the procs are gone, and their output has been shown."""
+    agents, ids = by_agent(procs, "stop()"), {proc.id for proc in procs}
+    flushed = flush_messages(lambda address: address.id in ids, grace)
+
+    def stop() -> None:
+        left = flushed()
+        # If an agent is gone, so are its procs.
+        wait_all([agent.ask("stop_procs", ids, left) for agent, ids in agents.items()])
+        flush_output(list(agents))
+
+    return in_thread("stop", stop)
+
+
+def ask_state(agents: Sequence[Link], endpoint: str, *args: object) -> Any:
+    """Asks the state actor, once the agents have passed on all that they have.
+
+    If its host is lost, the client starts another and the agents learn of that, so try again.
+    """
+    for attempts_left in (2, 1, 0):
+        synced = [agent.ask("sync") for agent in agents]
+        wait_all(synced)
+        address, inbox = next(filter(succeeded, synced), synced[0]).get()
+        try:
+            return link_to(address, inbox, "The state actor").ask(endpoint, *args).get()
+        except SupervisionError:
+            if not attempts_left:
+                raise
+
+
+def flush_output(agents: Sequence[Link]) -> None:
+    """Waits until the client has shown what these agents' procs wrote, if it still can."""
+    with suppress(SupervisionError):
+        ask_state(agents, "flush")
+
+
+def proc_statuses(procs: Sequence[Address], controls: Sequence[Link]) -> MeshStatus:
+    """Joins each proc's own account with the state actor's record of it. It blocks."""
+    gates = {proc.gate for proc in procs if proc.gate is not None}
+    wait_all(gates, ACTIVITY_TIMEOUT)
+    if waiting := [gate for gate in gates if not is_settled(gate)]:
+        pending = {"state": "pending", "reason": waiting[0].why()}
+        return MeshStatus(ProcStatus(rank, pending) for rank in range(len(procs)))
+    activities = [control.ask("activity") for control in controls]
+    wait_all(activities, ACTIVITY_TIMEOUT)
+    records: list[dict[str, Any]] = [{} for _ in procs]
+    if procs[0].agent is not None:
+        agents, ids = list(by_agent(procs, "status()")), [proc.id for proc in procs]
+        # The state actor stalls while the client's own output does, so it gets a deadline.
+        recorded = in_thread("status", lambda: ask_state(agents, "status", ids))
+        if wait_for(recorded, 2 * ACTIVITY_TIMEOUT) and succeeded(recorded):
+            records = recorded.get()
+    for record, activity in zip(records, activities, strict=True):
+        if "state" not in record:
+            record.update(interpret_activity(activity))
+    return MeshStatus(ProcStatus(rank, record) for rank, record in enumerate(records))

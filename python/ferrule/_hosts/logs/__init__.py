@@ -1,0 +1,17 @@
+"""Procs' output and exit statuses, from an agent's events to the text that the client shows."""
+
+from ferrule._hosts.logs._events import LogEvent, LogOptions, ProcExited, ProcOutput, ProcStarted
+from ferrule._hosts.logs._lines import Lines
+from ferrule._hosts.logs._retention import Retention
+from ferrule._hosts.logs._state import StateActor
+
+__all__ = [
+    "Lines",
+    "LogEvent",
+    "LogOptions",
+    "ProcExited",
+    "ProcOutput",
+    "ProcStarted",
+    "Retention",
+    "StateActor",
+]

@@ -1,0 +1,143 @@
+"""The state actor: one for each allocation, holding its procs' status and logs.
+
+It has no timer. The client keeps a `pull` open, and is told when to pull again if something is
+due later. Backpressure reaches the procs: while the client is behind, agents get no
+acknowledgement, stop reading their procs' pipes, and the procs wait in `write`.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from time import monotonic
+from typing import Any
+
+from ferrule._hosts.logs._events import LogEvent, LogOptions, ProcOutput, ProcStarted
+from ferrule._hosts.logs._lines import Lines
+from ferrule._hosts.logs._retention import Retention
+from ferrule._hosts.logs._screen import Screen, prefix
+from ferrule._messaging import ExitInfo
+from ferrule._runtime import Actor, Port, endpoint
+
+#: An unfinished line is shown after this long. Most are finished by the very next write.
+_PARTIAL_DELAY = 0.1
+_MAX_PAUSE = 0.05
+_MAX_BACKLOG = 4 << 20
+
+
+class _Log:
+    def __init__(self, started: ProcStarted) -> None:
+        self.name, self.rank = started.name, started.rank
+        self.status: dict[str, Any] = {"host": started.host, "pid": started.pid}
+        self.streams = {1: Lines(), 2: Lines()}
+        self.tail: deque[str] = deque(maxlen=started.log_tail)
+        self.options = LogOptions(started.proc_id)
+
+    def lines(self, count: int | None) -> list[str]:
+        lines = [*self.tail, *filter(None, (s.unfinished for s in self.streams.values()))]
+        return lines if count is None else lines[max(0, len(lines) - count) :]
+
+
+class StateActor(Actor):
+    def __init__(self) -> None:
+        self._logs: dict[str, _Log] = {}
+        self._retention = Retention(self._logs)
+        self._screen = Screen()
+        self._unfinished: dict[tuple[str, int], float] = {}
+        self._puller: Port[Any] | None = None
+        self._held_acks: list[Port[None]] = []
+        self._flushing: list[Port[None]] = []
+        self._flushed: list[Port[None]] = []
+
+    @endpoint(explicit_response_port=True)
+    def record(self, ack: Port[None], events: list[LogEvent]) -> None:
+        for event in events:
+            if isinstance(event, ProcStarted):
+                self._logs.setdefault(event.proc_id, _Log(event))
+            elif event.proc_id not in self._logs:
+                continue
+            elif isinstance(event, ProcOutput):
+                self._take_output(event.proc_id, event.stream, event.data)
+            elif isinstance(event, LogOptions):
+                self._logs[event.proc_id].options = event
+            else:
+                self._take_exit(event.proc_id, event.exit_info)
+        self._offer()
+        if self._screen.backlog > _MAX_BACKLOG:
+            self._held_acks.append(ack)
+        else:
+            ack.send(None)
+
+    def _take_output(self, id: str, stream: int, data: bytes, final: bool = False) -> None:
+        log = self._logs[id]
+        lines = log.streams[stream].feed(data, final)
+        log.tail.extend(lines)
+        if log.options.shown:
+            self._screen.add_lines((id, stream), log.name, log.rank, lines, log.options.window)
+        if lines:
+            self._unfinished.pop((id, stream), None)
+        if log.options.shown and log.streams[stream].unfinished:
+            self._unfinished.setdefault((id, stream), monotonic() + _PARTIAL_DELAY)
+
+    def _take_exit(self, id: str, exit_info: ExitInfo) -> None:
+        for stream in (1, 2):
+            self._take_output(id, stream, b"", final=True)
+            self._unfinished.pop((id, stream), None)
+            self._screen.forget((id, stream))
+        state = "stopped" if exit_info.stopped else "failed"
+        self._logs[id].status.update(exit_info._asdict(), state=state)
+        self._retention.add(id)
+
+    def _offer(self) -> None:
+        """Answers the client's open pull, if there is anything to show."""
+        if self._puller is None:
+            return
+        now = float("inf") if self._flushing else monotonic()
+        self._screen.release_folded(now)
+        for source, due in list(self._unfinished.items()):
+            if due <= now:
+                del self._unfinished[source]
+                log = self._logs[source[0]]
+                text = log.streams[source[1]].unfinished
+                self._screen.add_unfinished(source, prefix(log.name, [log.rank]), text)
+        chunks = self._screen.take()
+        waiting = bool(self._unfinished) or self._screen.is_folding()
+        if chunks:
+            self._flushed += self._flushing
+        else:
+            _answer(self._flushing)
+        self._flushing = []
+        if chunks or waiting:
+            puller, self._puller = self._puller, None
+            puller.send((chunks, 0 if chunks else _MAX_PAUSE))
+        _answer(self._held_acks)
+
+    @endpoint(explicit_response_port=True)
+    def pull(self, port: Port[Any]) -> None:
+        """Gives text to show, and seconds to pause. Pulling says that the last text was shown."""
+        _answer(self._flushed)
+        self._puller = port
+        self._offer()
+
+    @endpoint(explicit_response_port=True)
+    def flush(self, port: Port[None]) -> None:
+        """Answers once the client has shown all that has been recorded."""
+        self._flushing.append(port)
+        self._offer()
+
+    @endpoint
+    def logs(self, ids: list[str], tail: int | None, prefixed: bool) -> str:
+        logs = [self._logs[id] for id in ids if id in self._logs]
+        return "".join(
+            f"{prefix(log.name, [log.rank]) if prefixed else ''}{line}\n"
+            for log in logs
+            for line in log.lines(tail)
+        )
+
+    @endpoint
+    def status(self, ids: list[str]) -> list[dict[str, Any]]:
+        return [self._logs[id].status if id in self._logs else {} for id in ids]
+
+
+def _answer(ports: list[Port[None]]) -> None:
+    while ports:
+        ports.pop().send(None)

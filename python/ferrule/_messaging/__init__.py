@@ -1,0 +1,105 @@
+"""Messages between the processes of a job.
+
+| Module | Holds |
+|---|---|
+| `_address` | where a proc is, and the routes to other hosts |
+| `_job` | this process's identity, key and native node; exit and fork |
+| `_callbacks` | the thread that runs the callbacks of replies |
+| `_context` | which actor and message the running code belongs to |
+| `_link`, `_replies`, `_awaiting` | a connection to one inbox, and the futures of its calls |
+| `_exits` | why a connection ended |
+| `_peers`, `_network` | other hosts and their heartbeats; this host's own addresses |
+| `_backpressure` | what a sender does when a queue is full |
+"""
+
+from ferrule._messaging._address import Address, Gate, Route, new_id, route_to, routes_to, set_route
+from ferrule._messaging._backpressure import apply_backpressure, queue_limit
+from ferrule._messaging._context import (
+    current_actor,
+    current_proc,
+    current_rank,
+    current_sender,
+    handling,
+)
+from ferrule._messaging._exits import STOPPED, ExitInfo
+from ferrule._messaging._job import Job, JobLocal, job, join_job, on_job_start, start_job
+from ferrule._messaging._link import Link, agent_of, link_to, make_head, open_links
+from ferrule._messaging._network import (
+    address_of_interface,
+    advertise,
+    advertised_ip,
+    format_address,
+    interface_of,
+    is_loopback,
+    listen,
+    listen_for_job,
+    open_toward,
+    own_addresses,
+    parse_address,
+    resolve,
+    set_advertised_ip,
+)
+from ferrule._messaging._peers import (
+    UNLIMITED,
+    PeerHost,
+    host_table,
+    is_remote,
+    peer_host,
+    working_addresses,
+)
+from ferrule._messaging._replies import MeshReply, Reply, gather
+from ferrule._messaging._settings import HOST_TIMEOUT, PORT
+
+__all__ = [
+    "HOST_TIMEOUT",
+    "PORT",
+    "STOPPED",
+    "UNLIMITED",
+    "Address",
+    "ExitInfo",
+    "Gate",
+    "Job",
+    "JobLocal",
+    "Link",
+    "MeshReply",
+    "PeerHost",
+    "Reply",
+    "Route",
+    "address_of_interface",
+    "advertise",
+    "advertised_ip",
+    "agent_of",
+    "apply_backpressure",
+    "current_actor",
+    "current_proc",
+    "current_rank",
+    "current_sender",
+    "format_address",
+    "gather",
+    "handling",
+    "host_table",
+    "interface_of",
+    "is_loopback",
+    "is_remote",
+    "job",
+    "join_job",
+    "link_to",
+    "listen",
+    "listen_for_job",
+    "make_head",
+    "new_id",
+    "on_job_start",
+    "open_links",
+    "open_toward",
+    "own_addresses",
+    "parse_address",
+    "peer_host",
+    "queue_limit",
+    "resolve",
+    "route_to",
+    "routes_to",
+    "set_advertised_ip",
+    "set_route",
+    "start_job",
+    "working_addresses",
+]

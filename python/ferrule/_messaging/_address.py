@@ -1,0 +1,93 @@
+"""Where a proc is, and how another host is reached."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+from ferrule._future import Future, wait_for
+
+#: The (IP address, port) pairs at which a host's one TCP port may be reached.
+Route: TypeAlias = tuple[tuple[str, int], ...]
+
+# By host id. A forked child keeps these, since they do not depend on the process.
+_routes: dict[str, Route] = {}
+
+
+def route_to(host_id: str) -> Route:
+    """Empty if that host does not listen on the network, as far as this process knows."""
+    return _routes.get(host_id, ())
+
+
+def set_route(host_id: str, route: Route) -> None:
+    _routes[host_id] = route
+
+
+def forget_route(host_id: str) -> None:
+    _routes.pop(host_id, None)
+
+
+def routes_to(*host_ids: str) -> dict[str, Route]:
+    """The known routes to these hosts, to pass on to another process."""
+    return {host_id: route for host_id in host_ids if (route := route_to(host_id))}
+
+
+def new_id() -> str:
+    return os.urandom(10).hex()
+
+
+class Gate(Future[None]):
+    """Done when a host or a proc has started. `why()` says what it is still waiting for."""
+
+    __slots__ = ("why",)
+
+    def __init__(self, why: Callable[[], str]) -> None:
+        super().__init__()
+        self.why = why
+
+
+class Address:
+    """Where a proc is.
+
+    Attributes:
+        id: Names the proc and its control inbox.
+        node: Names its process. It equals `id`, except for a proc that is a thread.
+        host_id: Names the group of processes behind one TCP port, after the first of them.
+        agent: The node and inbox of the agent that started the proc, if one did.
+        gate: If the proc may not have started yet: nothing connects before this is done.
+    """
+
+    __slots__ = ("agent", "gate", "host_id", "id", "node")
+
+    def __init__(
+        self,
+        id: str,
+        node: str,
+        host_id: str,
+        agent: tuple[str, str] | None,
+        gate: Gate | None = None,
+    ) -> None:
+        self.id, self.node, self.host_id, self.agent, self.gate = id, node, host_id, agent, gate
+
+    @classmethod
+    def of_process(cls, name: str, host_id: str | None = None, gate: Gate | None = None) -> Address:
+        """A process that no agent started. By default it is the first on its host."""
+        return cls(name, name, name if host_id is None else host_id, None, gate)
+
+    def fields(self) -> tuple[str, str, str, tuple[str, str] | None]:
+        """Plain data, from which `Address(*fields)` makes this address without its gate."""
+        return self.id, self.node, self.host_id, self.agent
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # The receiver has no gate to wait at, so the sender waits.
+        if self.gate is not None:
+            wait_for(self.gate)
+        return _unpickle, (self.fields(), route_to(self.host_id))
+
+
+def _unpickle(fields: tuple[Any, ...], route: Route) -> Address:
+    address = Address(*fields)
+    if route:
+        _routes.setdefault(address.host_id, route)
+    return address

@@ -1,0 +1,186 @@
+"""This process's one connection to an inbox, which is what keeps its messages in order."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from pickle import dumps
+from threading import RLock
+from typing import Any
+
+from ferrule._errors import SupervisionError
+from ferrule._future import Future, error_of, resolved, set_result, wait_for
+from ferrule._messaging._address import Address
+from ferrule._messaging._exits import SHUT_DOWN, ExitInfo, label
+from ferrule._messaging._job import Job, JobLocal, job
+from ferrule._messaging._peers import UNLIMITED, PeerHost, host_table, is_remote, peer_host
+from ferrule._messaging._replies import Reply
+from ferrule._native.channel import BYE
+from ferrule._serialize import pack_internal
+from ferrule._shape import Extent
+
+
+def make_head(endpoint: str, extent: Extent | None = None, sender: Address | None = None) -> bytes:
+    """The part of a message that is the same for all calls of one endpoint of one mesh.
+
+    The receiver unpickles it once, and keeps the result in its dispatch table.
+    """
+    return dumps((endpoint, extent, sender), 5)
+
+
+class Link:
+    """Get one from `link_to`. `name` and `rank` are what errors call the receiver."""
+
+    def __init__(
+        self, address: Address, inbox: str, name: str, rank: int = -1, is_port: bool = False
+    ) -> None:
+        self.job = job()
+        self.address, self.inbox, self.is_port = address, inbox, is_port
+        self.name, self.rank = name, rank
+        #: It queues messages until `dial` has connected it.
+        self.conn = self.job.node.connection()
+        #: Settled when the connection ends, for any reason.
+        self.ended: Future[None] = Future()
+        #: Whether the sender has been told that a broadcast to this inbox was lost.
+        self.lost_broadcast = False
+        #: On a mesh's first link, which outlives its handles: each endpoint's turn in `choose`.
+        self.turns: dict[str, Iterator[int]] = {}
+        #: On a link to a proc's control inbox: the actors there that this process supervises.
+        self.supervised: set[str] = set()
+        self._ending = self.conn.ending()
+        self._exit_info: Future[ExitInfo] | None = None
+        self._exit_lock = RLock()
+        self._never_started = False
+
+    def __str__(self) -> str:
+        return label(self.name, self.rank)
+
+    def dial(self) -> None:
+        """Connects now, or once the address's gate is done. It does not block."""
+        self.job.callbacks.watch(self._ending, self._on_end)
+        gate = self.address.gate
+        if gate is None:
+            self._connect()
+        else:
+            gate.add_done_callback(lambda _: self._connect())
+
+    def dial_through(self, host: PeerHost) -> None:
+        host.dial(self.conn, self.address.node, self.inbox, not self.is_port, self.ended)
+
+    def _connect(self) -> None:
+        address, here = self.address, self.job
+        if address.gate is not None and (error := error_of(address.gate)):
+            self._never_started = True
+            self.conn.abort(f"it never started. {error}")
+        elif is_remote(address.host_id):
+            self.dial_through(peer_host(address.host_id))
+        else:
+            here.node.dial(self.conn, address.node, self.inbox, here.secret, wait=not self.is_port)
+
+    def _on_end(self) -> None:
+        _table.get().remove(self)
+        set_result(self.ended, None)
+
+    def ask(self, endpoint: str, *args: object) -> Reply[Any]:
+        """One of the runtime's own calls, which is free of backpressure and the size limit."""
+        payload, buffers = pack_internal((args, {}), f"the arguments of {endpoint}")
+        ticket = self.conn.call(make_head(endpoint), 0, payload, buffers, UNLIMITED)
+        assert ticket is not None
+        return Reply(ticket, self, endpoint)
+
+    def tell(self, endpoint: str, *args: object) -> None:
+        """Like `ask`, with no reply."""
+        payload, buffers = pack_internal((args, {}), f"the arguments of {endpoint}")
+        self.conn.post(make_head(endpoint), 0, payload, buffers, UNLIMITED)
+
+    def exit_info(self) -> Future[ExitInfo]:
+        """Why the connection ended. Call it only after that. The future never fails."""
+        with self._exit_lock:
+            if self._exit_info is None:
+                self._exit_info = self._find_exit_info()
+            return self._exit_info
+
+    def _find_exit_info(self) -> Future[ExitInfo]:
+        outcome = self._ending.wait(0)
+        assert outcome is not None
+        kind, payload, _ = outcome
+        seen, address, hosts = ExitInfo.from_goodbye(payload), self.address, host_table()
+        if kind == BYE or self._never_started:
+            return resolved(seen)
+        if hosts.was_shut_down(address):
+            return resolved(SHUT_DOWN)
+        if lost := hosts.why_lost(address.host_id):
+            return resolved(ExitInfo(lost))
+        if address.agent is not None:
+            return _FromAgent(agent_of(address).ask("exit_info", address.id))
+        return resolved(ExitInfo(hosts.exit_reason(address.node) or seen.reason))
+
+
+class _FromAgent(Future[ExitInfo]):
+    """How a proc ended according to its agent, or else how the agent ended."""
+
+    __slots__ = ("_reply",)
+
+    def __init__(self, reply: Future[ExitInfo]) -> None:
+        super().__init__()
+        self._reply = reply
+
+    def _wait(self, timeout: float | None) -> bool:
+        if wait_for(self._reply, timeout):
+            self._take(self._reply)
+        return self._done
+
+    def _watch(self) -> None:
+        self._reply.add_done_callback(self._take)
+
+    def _take(self, reply: Future[ExitInfo]) -> None:
+        error = error_of(reply)
+        if error is None:
+            set_result(self, reply.get())
+        elif isinstance(error, SupervisionError) and error.stopped:
+            # The agent was shut down while the question was on its way, which is no failure.
+            set_result(self, SHUT_DOWN)
+        else:
+            set_result(self, ExitInfo(f"its proc ended with its agent. {error}"))
+
+
+class _LinkTable:
+    """The links that have not ended, by node and inbox. Reading `links` needs no lock."""
+
+    def __init__(self, _: Job) -> None:
+        self.links: dict[tuple[str, str], Link] = {}
+        self.lock = RLock()
+
+    def remove(self, link: Link) -> None:
+        key = link.address.node, link.inbox
+        with self.lock:
+            if self.links.get(key) is link:
+                del self.links[key]
+
+
+_table = JobLocal(_LinkTable)
+
+
+def link_to(address: Address, inbox: str, name: str, rank: int = -1, is_port: bool = False) -> Link:
+    """The link to an inbox, dialed now if there is none or the last one has ended."""
+    table, key = _table.get(), (address.node, inbox)
+    link = table.links.get(key)
+    if link is None:
+        fresh = None
+        with table.lock:
+            link = table.links.get(key)
+            if link is None:
+                link = fresh = table.links[key] = Link(address, inbox, name, rank, is_port)
+        if fresh is not None:
+            fresh.dial()
+    return link
+
+
+def open_links() -> list[Link]:
+    return list(_table.get().links.values())
+
+
+def agent_of(proc: Address) -> Link:
+    """The link to the agent that started a proc."""
+    assert proc.agent is not None
+    node, inbox = proc.agent
+    return link_to(Address.of_process(node, proc.host_id, proc.gate), inbox, "The agent")

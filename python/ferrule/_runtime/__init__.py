@@ -1,0 +1,76 @@
+"""Running actors in this process, and calling them.
+
+| Module | Holds |
+|---|---|
+| `_actor` | `Actor` and `@endpoint`, which users write against |
+| `_actor_mesh`, `_endpoint` | the caller's side: handles, and the five ways to call |
+| `_runner`, `_async_loop` | the callee's side: one actor's thread, and its event loop |
+| `_responses` | sending a result or an error back |
+| `_ports`, `_receiver` | channels |
+| `_proc`, `_control` | the actors of one proc, and the service that spawns and watches them |
+| `_supervision` | passing failures to owners |
+| `_stopping`, `_status` | stopping in order; what `status()` shows |
+"""
+
+from ferrule._runtime._actor import Actor, concurrent_endpoint, endpoint
+from ferrule._runtime._actor_mesh import ActorMesh
+from ferrule._runtime._control import (
+    control_of,
+    main_proc,
+    pack_recipe,
+    spawn_actors,
+    start_control,
+)
+from ferrule._runtime._endpoint import Accumulator, Endpoint, Stream, send
+from ferrule._runtime._ports import Channel, Port
+from ferrule._runtime._proc import Proc
+from ferrule._runtime._receiver import PortReceiver
+from ferrule._runtime._runner import ActorRunner, current_runner
+from ferrule._runtime._status import (
+    ACTIVITY_TIMEOUT,
+    ActorStatus,
+    MeshStatus,
+    ProcStatus,
+    interpret_activity,
+)
+from ferrule._runtime._stopping import PING, STOP, flush_messages
+from ferrule._runtime._supervision import (
+    MeshFailure,
+    route_unhandled_faults,
+    supervise_proc,
+    unhandled_fault_hook,
+)
+
+__all__ = [
+    "ACTIVITY_TIMEOUT",
+    "PING",
+    "STOP",
+    "Accumulator",
+    "Actor",
+    "ActorMesh",
+    "ActorRunner",
+    "ActorStatus",
+    "Channel",
+    "Endpoint",
+    "MeshFailure",
+    "MeshStatus",
+    "Port",
+    "PortReceiver",
+    "Proc",
+    "ProcStatus",
+    "Stream",
+    "concurrent_endpoint",
+    "control_of",
+    "current_runner",
+    "endpoint",
+    "flush_messages",
+    "interpret_activity",
+    "main_proc",
+    "pack_recipe",
+    "route_unhandled_faults",
+    "send",
+    "spawn_actors",
+    "start_control",
+    "supervise_proc",
+    "unhandled_fault_hook",
+]

@@ -1,0 +1,190 @@
+"""An actor with any `async def` runs in an event loop, which sleeps on the actor's sockets."""
+
+from __future__ import annotations
+
+import asyncio
+import sys
+from contextvars import Context, copy_context
+from inspect import isawaitable
+from time import monotonic
+from typing import Any
+
+from ferrule._future import call_in_loop
+from ferrule._native.channel import Conn
+from ferrule._runtime._responses import ResponsePort
+from ferrule._runtime._runner import ActorRunner, DispatchEntry, Recipe
+from ferrule._runtime._settings import MAX_CONCURRENT_CALLS
+from ferrule._runtime._supervision import EndpointFault, MeshFailure
+from ferrule._serialize import capture
+
+#: Messages handled in a row before other tasks get a turn.
+_BATCH = 64
+#: From Python 3.12 a task can run its first step at once, which is all that many endpoints need.
+_TASK_OPTIONS: dict[str, Any] = {"eager_start": True} if sys.version_info >= (3, 12) else {}
+
+
+class _Scheduler:
+    """Takes messages from the inbox whenever the running endpoints let more in."""
+
+    def __init__(self, runner: ActorRunner) -> None:
+        self.runner = runner
+        self.loop = asyncio.get_running_loop()
+        self.stopped = asyncio.Event()
+        #: Every message starts in this context, so what a plain `def` sets in it lasts.
+        self.context = Context()
+        #: The call that holds back the next message: one of a plain `@endpoint` until it ends,
+        #: or a concurrent one until it has begun.
+        self._blocking: DispatchEntry | None = None
+        self._listening = self._resuming = False
+
+    def _may_receive(self) -> bool:
+        return (
+            self._blocking is None
+            and not self.runner.stop_requests
+            and len(self.runner.tasks) < MAX_CONCURRENT_CALLS.get()
+        )
+
+    def listen(self, wanted: bool) -> None:
+        if wanted and not self._listening:
+            self.loop.add_reader(self.runner.inbox.fileno(), self.context.run, self.receive)
+        elif self._listening and not wanted:
+            self.loop.remove_reader(self.runner.inbox.fileno())
+        self._listening = wanted
+
+    def receive(self) -> None:
+        if self._may_receive():
+            if not self._listening:
+                self.listen(True)
+            self._handle_batch()
+        else:
+            # Not when the call began: most end before the next message, which saves system calls.
+            self.listen(False)
+        if self.runner.stop_requests and self._blocking is None:
+            self.stopped.set()
+
+    def _handle_batch(self) -> None:
+        runner = self.runner
+        try:
+            for _ in range(_BATCH):
+                runner.handle(runner.inbox.receive(0))
+                # What is still in a socket wakes the loop by itself.
+                if not (runner.inbox.has_backlog and self._may_receive()):
+                    return
+        except EOFError:
+            self.listen(False)
+            self.stopped.set()
+        else:
+            self.loop.call_soon(self.receive, context=self.context)
+
+    def _resume(self) -> None:
+        """Goes on with the messages that would not wake the loop by themselves."""
+        if not self._resuming and (not self._listening or self.runner.inbox.has_backlog):
+            self._resuming = True
+            self.loop.call_soon(self._receive_unless_stopped, context=self.context)
+
+    def _receive_unless_stopped(self) -> None:
+        self._resuming = False
+        if not self.stopped.is_set():
+            self.receive()
+
+    def start_call(
+        self,
+        coroutine: Any,
+        entry: DispatchEntry,
+        conn: Conn,
+        call_id: int,
+        port: ResponsePort[Any] | None,
+    ) -> None:
+        self._blocking = entry
+        call = self._run_call(coroutine, entry, conn, call_id, port)
+        asyncio.Task(call, loop=self.loop, name=entry.name, **_TASK_OPTIONS)
+
+    async def _run_call(
+        self,
+        coroutine: Any,
+        entry: DispatchEntry,
+        conn: Conn,
+        call_id: int,
+        port: ResponsePort[Any] | None,
+    ) -> None:
+        runner, task = self.runner, asyncio.current_task()
+        runner.tasks[task] = entry.name, runner.since
+        if entry.concurrent:
+            self._blocking = None
+            self._resume()
+        try:
+            result = await coroutine
+            if call_id and port is None:
+                payload, buffers = runner.responder.pack(result, entry.what)
+                conn.reply(call_id, False, payload, buffers)
+        except BaseException as error:
+            port = port or ResponsePort(runner.responder, conn, call_id, entry.name)
+            if isinstance(error, asyncio.CancelledError) and self.stopped.is_set():
+                # Closing the inbox tells the caller that the actor was stopped.
+                port.answered = True
+            else:
+                runner.on_error(port, error)
+        finally:
+            del runner.tasks[task]
+            if not entry.concurrent:
+                self._blocking = None
+            self._resume()
+
+    def wake(self) -> None:
+        call_in_loop(self.loop, self._start_supervising)
+
+    def _start_supervising(self) -> None:
+        while self.runner.failures:
+            task = self.loop.create_task(self._supervise(self.runner.failures.pop(0)))
+            self.runner.tasks[task] = "__supervise__", monotonic()
+            task.add_done_callback(self._supervised)
+
+    def _supervised(self, task: asyncio.Task[None]) -> None:
+        del self.runner.tasks[task]
+        self._resume()
+
+    async def _supervise(self, failure: MeshFailure) -> None:
+        handled = False
+        try:
+            handled = self.runner.begin_supervising(failure)
+            if isawaitable(handled):
+                handled = await handled
+        except Exception as error:
+            handled = False
+            self.runner.faults.add(EndpointFault("__supervise__", capture(error)))
+        if not handled:
+            self.runner.faults.add(failure)
+
+
+async def _main(runner: ActorRunner, recipes: list[Recipe]) -> BaseException | None:
+    scheduler = runner.scheduler = _Scheduler(runner)
+    # Inside the loop, so that __init__ can create tasks.
+    runner.construct(recipes.pop())
+    runner.running = None
+    scheduler.context = copy_context()
+    scheduler.loop.call_soon(scheduler.receive, context=scheduler.context)
+    await scheduler.stopped.wait()
+    scheduler.listen(False)
+    for task in runner.tasks:
+        task.cancel()
+    await asyncio.gather(*runner.tasks, return_exceptions=True)
+    try:
+        cleaning = runner.begin_cleanup()
+        if isawaitable(cleaning):
+            await cleaning
+    except BaseException as error:
+        return error
+    return None
+
+
+def serve(runner: ActorRunner, recipes: list[Recipe]) -> None:
+    """The life of the actor. Its recipe is taken out of the list, which frees the arguments."""
+    cleanup_error = None
+    try:
+        cleanup_error = asyncio.run(_main(runner, recipes))
+    except SystemExit as error:
+        runner.proc.exit(error.code)
+    except BaseException as error:
+        # The actor's own code stopped the loop, or cancelled every task.
+        runner.abort(f"its event loop ended with {error!r}")
+    runner.finish(cleanup_error)

@@ -1,0 +1,194 @@
+"""Failures go to whoever spawned the mesh, and from there upward until someone deals with them.
+
+The actor's side queues its faults in a `FaultQueue`. The owner's side keeps one call open to the
+proc's control service, which returns those faults, and fails if the proc dies.
+"""
+
+from __future__ import annotations
+
+import os
+import signal
+import sys
+from collections.abc import Callable
+from threading import Lock
+from typing import Any, NamedTuple, Protocol, TypeAlias, cast
+
+from ferrule._errors import ActorError, SupervisionError
+from ferrule._future import Future, error_of
+from ferrule._messaging import ExitInfo, Link, current_actor
+from ferrule._runtime._ports import Port
+from ferrule._serialize import RaisedException, UserValue, to_error
+from ferrule._text import printable
+
+#: Faults that one actor keeps for an owner that is not collecting them. Later ones are dropped.
+_MAX_FAULTS = 100
+
+
+class MeshFailure:
+    """A proc died, an actor failed to start, or a call that nobody waits for raised.
+
+    Args:
+        mesh_name: The name that the actors or procs were spawned with.
+        rank: The failed member's rank at spawn.
+        error: What a call to it raises or raised.
+    """
+
+    def __init__(self, mesh_name: str, rank: int, error: ActorError | SupervisionError) -> None:
+        self.mesh_name, self.rank, self.error = mesh_name, rank, error
+
+    def report(self) -> str:
+        """The failure in words.
+
+        Returns:
+            The error's message, with the traceback or the proc's last output.
+        """
+        return str(self.error)
+
+    __str__ = report
+
+    def __repr__(self) -> str:
+        return f"MeshFailure({self.mesh_name!r}, rank={self.rank}, {type(self.error).__name__})"
+
+
+class EndpointFault(NamedTuple):
+    """An actor's own method raised, with no caller to tell."""
+
+    endpoint: str
+    raised: RaisedException
+
+
+#: A `MeshFailure` here is an abort, or a failure below the actor that it did not handle.
+Fault: TypeAlias = EndpointFault | MeshFailure
+
+
+class Supervisor(Protocol):
+    """The actor that owns a mesh. In its place, `None` stands for code outside any actor."""
+
+    def supervise(self, failure: MeshFailure) -> None: ...
+
+
+def unhandled_fault_hook(failure: MeshFailure) -> None:
+    """Gets the failures that reach the client. This one prints them, and the job goes on.
+
+    Assign `ferrule.actor.unhandled_fault_hook` to replace it; it runs on the callback thread. One
+    that raises interrupts the main thread, as Ctrl-C does.
+
+    Args:
+        failure: What failed, and why.
+    """
+    lines = failure.report().split("\n")
+    print("ferrule:", "\n".join(map(printable, lines)), file=sys.stderr, flush=True)
+
+
+_on_unhandled: Callable[[MeshFailure], object] = unhandled_fault_hook
+
+
+def route_unhandled_faults(handler: Callable[[MeshFailure], object]) -> None:
+    """Lets `ferrule.actor` pass them to the hook that the user has assigned there."""
+    global _on_unhandled
+    _on_unhandled = handler
+
+
+def report(owner: Supervisor | None, failure: MeshFailure) -> None:
+    if owner is not None:
+        owner.supervise(failure)
+        return
+    try:
+        _on_unhandled(failure)
+    except BaseException as error:
+        unhandled_fault_hook(failure)
+        print(f"ferrule: interrupting, as unhandled_fault_hook raised {error!r}", file=sys.stderr)
+        os.kill(os.getpid(), signal.SIGINT)
+
+
+class FaultQueue:
+    """An actor's faults, until its owner collects them.
+
+    `on_drained` runs when the queue is closed and the owner has collected everything.
+    """
+
+    def __init__(self, on_drained: Callable[[], object]) -> None:
+        self._on_drained, self._closed = on_drained, False
+        self._faults: list[Fault] = []
+        self._port: Port[Any] | None = None
+        self._lock = Lock()
+
+    def add(self, fault: Fault) -> None:
+        with self._lock:
+            if len(self._faults) < _MAX_FAULTS:
+                self._faults.append(fault)
+        self._flush()
+
+    def close(self) -> None:
+        self._closed = True
+        self._flush()
+
+    def collect(self, port: Port[Any]) -> None:
+        """Sends `port` the next faults, or `None` once there will be no more."""
+        self._port = port
+        self._flush()
+
+    def _flush(self) -> None:
+        with self._lock:
+            port = self._port
+            if port is None or not (self._faults or self._closed):
+                return
+            faults, self._faults, self._port = self._faults, [], None
+        if not faults:
+            self._on_drained()
+        port.send(UserValue(faults) if faults else None)
+
+
+def supervise_actor(
+    owner: Supervisor | None, control: Link, inbox: str, name: str, rank: int
+) -> None:
+    """Reports each fault of one actor, and the death of its proc, to `owner`."""
+
+    def answered(reply: Future[list[Fault] | None]) -> None:
+        error = error_of(reply)
+        if isinstance(error, SupervisionError):
+            if not error.stopped:
+                death = control.exit_info().get().to_error(name, rank)
+                report(owner, MeshFailure(name, rank, death))
+        elif error is not None:
+            supervise_actor(owner, control, inbox, name, rank)
+            text = f"{name} (rank {rank}) reported a failure that cannot be read here: {error}"
+            report(owner, MeshFailure(name, rank, ActorError(error, text)))
+        elif (faults := reply.get()) is None:
+            control.supervised.discard(inbox)
+        else:
+            supervise_actor(owner, control, inbox, name, rank)
+            for fault in faults:
+                if isinstance(fault, EndpointFault):
+                    raised = to_error(fault.raised, name, rank, fault.endpoint)
+                    fault = MeshFailure(name, rank, raised)
+                report(owner, fault)
+
+    control.supervised.add(inbox)
+    control.ask("faults", inbox).add_done_callback(answered)
+
+
+def supervise_proc(owner: Supervisor | None, control: Link) -> None:
+    """Reports a proc's death to `owner`, unless it is reported for an actor in the proc."""
+
+    def explained(exit_info: Future[ExitInfo]) -> None:
+        if not exit_info.get().stopped and not control.supervised:
+            error = exit_info.get().to_error(control.name, control.rank)
+            report(owner, MeshFailure(control.name, control.rank, error))
+
+    control.ended.add_done_callback(lambda _: control.exit_info().add_done_callback(explained))
+
+
+def report_lost_broadcast(link: Link, endpoint: str) -> None:
+    """Tells the sender, once for each actor, that a broadcast went to an actor that is gone."""
+    if link.lost_broadcast:
+        return
+    link.lost_broadcast = True
+    sender = cast("Supervisor | None", current_actor())
+
+    def explained(exit_info: Future[ExitInfo]) -> None:
+        error = exit_info.get().to_error(link.name, link.rank)
+        error.args = (f"A broadcast of {endpoint} was not delivered. {error}",)
+        report(sender, MeshFailure(link.name, link.rank, error))
+
+    link.exit_info().add_done_callback(explained)
