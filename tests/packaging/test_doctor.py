@@ -13,7 +13,15 @@ from pathlib import Path
 import pytest
 from fixture_targets import CLEAN, Venv, run_inject
 from fixture_wheels import CPU, EXTENSION, MODULE, compile_c, extension, library, native_wheel
-from test_audit_rules import CALLS_HELPER, OTHER_CPU, edit_stack, linked_to, torch_module
+from old_glibc import old_python
+from test_audit_rules import (
+    CALLS_HELPER,
+    CALLS_MEMFD,
+    OTHER_CPU,
+    edit_stack,
+    linked_to,
+    torch_module,
+)
 from test_audit_torch import (
     CXX_2_10,
     CXX_UNTIL_2_12,
@@ -204,6 +212,28 @@ def test_an_executable_stack(env, install, glibc, loads):
     install(edit_stack(compile_c(EXTENSION)))
     (diagnosis,) = examine(Python(env.python, "cp311", [env.site], {}, glibc))
     assert diagnosis.ok == loads
+
+
+@pytest.mark.parametrize(
+    ("source", "glibc", "said"),
+    [
+        (EXTENSION, "2.17", None),
+        (
+            CALLS_MEMFD,
+            "2.28",
+            "GLIBC_2.27 of libc.so.6: it was built for glibc 2.27, and this is 2.17",
+        ),
+        (CALLS_MEMFD, "2.17", "memfd_create: it was built for glibc 2.27, and this is 2.17"),
+    ],
+    ids=["sound", "versioned", "unversioned"],
+)
+def test_on_a_real_old_glibc(tmp_path, tools, source, glibc, said):
+    subprocess.run([old_python(), "-m", "venv", "--without-pip", tmp_path], env=CLEAN, check=True)
+    with zipfile.ZipFile(native_wheel(tmp_path, compile_c(source, glibc=glibc))) as wheel:
+        wheel.extractall(*tmp_path.glob("lib/*/site-packages"))
+    python = tmp_path / "bin/python"
+    assert (said or "ok") in tools("doctor", "--python", python, status=int(bool(said))).stdout
+    assert bool(subprocess.run([python, "-c", "import demo"], env=CLEAN).returncode) == bool(said)
 
 
 def test_a_module_for_another_python(env, install, doctor):

@@ -39,17 +39,18 @@ class GpuCode:
     def feed(self, chunk: bytes, offset: int) -> None:
         """`offset` is the chunk's place in the file. Chunks of machine code may be left out."""
         data, start = self._tail + chunk, offset - len(self._tail)
-        at = max(0, self._next - start)
+        at, in_kernels = max(0, self._next - start), start < self._end
         while at + _ENTRY.size <= len(data):
             if start + at < self._end:
                 at += self._read_entry(data, at)
+                in_kernels = True
             elif (found := data.find(_MAGIC, at, len(data) - _HEADER.size + len(_MAGIC))) >= 0:
                 at = found + _HEADER.size
                 self._end = start + at + _HEADER.unpack_from(data, found)[0]
             else:
                 at = len(data) - _HEADER.size
         self._tail, self._next = data[at:], start + at
-        if self.architectures and self.cuda is None and (note := _NOTE.search(data)):
+        if in_kernels and self.cuda is None and (note := _NOTE.search(data)):
             self.cuda = int(note[1])
 
     def _read_entry(self, data: bytes, at: int) -> int:

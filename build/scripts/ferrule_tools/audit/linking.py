@@ -13,6 +13,8 @@ from ferrule_tools.audit.report import Finding, Severity, some
 from ferrule_tools.audit.subject import Subject
 
 _ALLOW = "allow the finding in [tool.ferrule], with the reason"
+_DOES_NOT_LOAD = "it fails to load unless something else has loaded that first"
+_DOES_NOT_START = "it does not start unless LD_LIBRARY_PATH names that folder"
 _ADVICE = (
     (r"libpython", "Do not link libpython: the interpreter has its symbols, and may be static."),
     (r"lib(cuda|nvidia-ml)\.", "Load the driver with dlopen on first use."),
@@ -86,7 +88,7 @@ def needed(subject: Subject) -> Iterator[Finding]:
             "error" if any(fatality.values()) else "warning",
             binary.name,
             f"needs {some(tuple(fatality))}, in the wheel but not on this file's search path: "
-            "it fails to load unless something else has loaded that first",
+            + (_DOES_NOT_START if binary.is_program else _DOES_NOT_LOAD),
             "Add the library's folder to the file's RUNPATH, starting at $ORIGIN.",
             tuple(fatality),
         )
