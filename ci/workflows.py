@@ -1,12 +1,16 @@
-"""`python -m ci.workflows`: checks the GitHub workflows with actionlint and zizmor, offline."""
+"""`python -m ci.workflows`: runs actionlint and zizmor on the workflows and the Action."""
 
 import sys
+import tempfile
 from pathlib import Path
 
 from ci.bootstrap import ROOT
+from ci.manual import block
 from ferrule_tools.conda import conda_environment
 from ferrule_tools.errors import without_traceback
 from ferrule_tools.progress import step
+
+ACTION = ROOT / "action.yml"
 
 
 def check_workflows() -> None:
@@ -15,7 +19,15 @@ def check_workflows() -> None:
     files = sorted((ROOT / ".github/workflows").glob("*.yml"))
     with step(f"check {len(files)} workflows") as current:
         current.run([actionlint, *files], cwd=ROOT)
-        current.run([zizmor, "--offline", "--no-progress", *files], cwd=ROOT)
+        current.run([zizmor, "--offline", "--no-progress", *files, ACTION], cwd=ROOT)
+        # actionlint reads an action only through a workflow that uses it: here, the manual's.
+        with tempfile.TemporaryDirectory() as name:
+            for folder in (".git", ".github/workflows"):
+                Path(name, folder).mkdir(parents=True)
+            example = block("release.md", "runs-on").text.replace("OWNER/ferrule@TAG", "./")
+            Path(name, ".github/workflows/example.yml").write_text(example)
+            Path(name, ACTION.name).write_bytes(ACTION.read_bytes())
+            current.run([actionlint], cwd=Path(name))
 
 
 if __name__ == "__main__":

@@ -1,18 +1,15 @@
 """Other people's sdists, one for each backend, built unedited and run on glibc 2.17."""
 
-import hashlib
 import json
 import os
 import subprocess
 import sys
-import urllib.request
 import zipfile
 
 import pytest
 from old_glibc import SERIES, install_for_old_glibc, run_on_old_glibc
 
-from ferrule_tools.cache import cached
-from ferrule_tools.config import read_toml
+from ci.published import published_sdist
 from ferrule_tools.progress import step
 from ferrule_tools.sources.archive import unpack
 from ferrule_tools.venvs import uv
@@ -36,22 +33,6 @@ PROJECTS = {
         ],
     ),
 }
-
-
-def published_sdist(requirement):
-    def make(folder):
-        (folder / "in.txt").write_text(requirement)
-        with step(f"download {requirement}") as current:
-            options = ["--no-deps", f"--python={sys.executable}", "-o", folder / "pylock.toml"]
-            options.append("--python-version=3.13")
-            uv(current, ["pip", "compile", *options, folder / "in.txt"])
-        sdist = read_toml(folder / "pylock.toml")["packages"][0]["sdist"]
-        with urllib.request.urlopen(sdist["url"], timeout=120) as response:
-            data = response.read()
-        assert hashlib.sha256(data).hexdigest() == sdist["hashes"]["sha256"]
-        (folder / sdist["url"].rpartition("/")[2]).write_bytes(data)
-
-    return next(cached("published-sdists", requirement, make).glob("*.tar.gz"))
 
 
 @pytest.fixture

@@ -5,8 +5,8 @@ import json
 import pytest
 from fixture_targets import Venv
 from fixture_wheels import published_wheel
-from test_real_projects import published_sdist
 
+from ci.published import published_sdist
 from ferrule_tools.sources.archive import unpack
 
 pytestmark = pytest.mark.timeout(1200)

@@ -70,10 +70,11 @@ _CHOICE = re.compile(
 _CONDA_PYTHONS = {
     "2.0": range(9, 12),
     **dict.fromkeys(("2.1", "2.3"), range(9, 13)),
-    **dict.fromkeys(("2.4", "2.5", "2.6", "2.7", "2.8", "2.9"), range(10, 14)),
+    **dict.fromkeys(("2.4", "2.5", "2.6", "2.7"), range(9, 14)),
+    **dict.fromkeys(("2.8", "2.9"), range(10, 14)),
     "2.10": range(10, 15),
     "2.12": range(11, 12),
-    "2.13": range(11, 13),
+    "2.13": range(10, 13),
     "2.14": range(13, 14),
 }
 # The first release that PyPI has for each Python. Older Pythons have had torch since before 2.0.

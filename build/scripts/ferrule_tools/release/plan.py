@@ -15,6 +15,7 @@ from ferrule_tools.audit.headers import read_headers
 from ferrule_tools.config import read_toml, typed
 from ferrule_tools.errors import UsageError
 from ferrule_tools.options import Options
+from ferrule_tools.pytorch.releases import find_releases, parse_releases
 from ferrule_tools.release.cibuildwheel import Table, matches, read_table
 from ferrule_tools.release.testing import Tests, find_tests
 from ferrule_tools.release.unsupported import NATIVE, Note, glibc_of_image, unsupported
@@ -106,15 +107,19 @@ def plan_release(request: Request, requires_python: str | None = None) -> Plan:
                 f"{project.name} requires Python {supported}, which excludes {python}.",
                 "Take it out of --python.",
             )
-    selected = _select(table, supported, pythons, arches)
-    pairs = [pair for pair in selected if pair not in _UNAVAILABLE]
+    pairs: list[tuple[str, str]] = []
+    lacking: dict[Note, list[str]] = {}
+    for pair in _select(table, supported, pythons, arches):
+        if obstacle := _obstacle(config.torch, config.cuda, *pair):
+            lacking.setdefault(obstacle, []).append(_identifier(*pair))
+        else:
+            pairs.append(pair)
     notes = unsupported(table, [_identifier(*pair) for pair in pairs])
-    if lacking := [_identifier(*pair) for pair in selected if pair in _UNAVAILABLE]:
-        why = "not built: conda-forge has no such Python."
-        notes.append(Note(", ".join(lacking), why, "An abi3 wheel serves those with a GIL."))
-    if not pairs:
+    notes += [replace(note, key=", ".join(names)) for note, names in lacking.items()]
+    unmet = [named for named in (*pythons, *arches) if not any(named in pair for pair in pairs)]
+    if unmet or not pairs:
         raise UsageError(
-            f"No wheel of {project.name} is selected that can be built.",
+            f"No wheel of {project.name}{f' for {unmet[0]}' if unmet else ''} can be built.",
             "Check `build`, `skip` and `archs` in [tool.cibuildwheel], and --python and --arch.",
             detail="\n".join(f"  {note}" for note in notes),
         )
@@ -126,6 +131,23 @@ def read_requires_python(metadata: Path) -> str:
     """The `Requires-Python` of a PKG-INFO file, or an empty string."""
     with metadata.open(encoding="utf-8", errors="replace") as stream:
         return ",".join(read_headers(stream)["requires-python"])
+
+
+@cache
+def _obstacle(torch: str | None, cuda: str | None, python: str, arch: str) -> Note | None:
+    """Why no wheel can be built for this Python and CPU. The caller fills in the note's key."""
+    if (python, arch) in _UNAVAILABLE:
+        why = "not built: conda-forge has no such Python."
+        return Note("", why, "An abi3 wheel serves a Python that has a GIL.")
+    if cuda is not None and Target(arch).is_cross:
+        return Note("", "not built: CUDA is not cross-compiled.", f"Release on {arch} too.")
+    if torch is not None:
+        parse_releases(torch)  # A malformed list is the user's mistake, and no cell's.
+        try:
+            find_releases(torch, arch, python)
+        except UsageError as error:
+            return Note("", f"not built: {error.message}", error.fix)
+    return None
 
 
 def _requires_python(folder: Path) -> str:
