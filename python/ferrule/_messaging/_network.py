@@ -7,15 +7,22 @@ which of them works.
 from __future__ import annotations
 
 import os
-import socket
 from fcntl import ioctl
 from threading import RLock
+from typing import TYPE_CHECKING
 
 from ferrule._errors import AllocationError, FerruleValueError
 from ferrule._messaging._address import Route, route_to, set_route
 from ferrule._messaging._job import Job, JobLocal, job
 from ferrule._messaging._settings import ADDRESS, PORT
+from ferrule._public import LazyModule
 from ferrule._settings import set_unchecked
+
+if TYPE_CHECKING:
+    import socket
+else:
+    # A job on one host never needs it.
+    socket = LazyModule("socket")
 
 _GET_FLAGS, _GET_ADDRESS, _UP = 0x8913, 0x8915, 0x1
 

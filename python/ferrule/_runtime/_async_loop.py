@@ -20,7 +20,8 @@ from ferrule._serialize import capture
 #: Messages handled in a row before other tasks get a turn.
 _BATCH = 64
 #: From Python 3.12 a task can run its first step at once, which is all that many endpoints need.
-_TASK_OPTIONS: dict[str, Any] = {"eager_start": True} if sys.version_info >= (3, 12) else {}
+_EAGER = sys.version_info >= (3, 12)
+_TASK_OPTIONS: dict[str, Any] = {"eager_start": True} if _EAGER else {}
 
 
 class _Scheduler:
@@ -35,6 +36,8 @@ class _Scheduler:
         #: The call that holds back the next message: one of a plain `@endpoint` until it ends,
         #: or a concurrent one until it has begun.
         self._blocking: DispatchEntry | None = None
+        #: Whether that call's task has yet to take its first step.
+        self._starting = False
         self._listening = self._resuming = False
 
     def _may_receive(self) -> bool:
@@ -52,6 +55,8 @@ class _Scheduler:
         self._listening = wanted
 
     def receive(self) -> None:
+        if self._starting:
+            return
         if self._may_receive():
             if not self._listening:
                 self.listen(True)
@@ -95,7 +100,7 @@ class _Scheduler:
         call_id: int,
         port: ResponsePort[Any] | None,
     ) -> None:
-        self._blocking = entry
+        self._blocking, self._starting = entry, True
         call = self._run_call(coroutine, entry, conn, call_id, port)
         asyncio.Task(call, loop=self.loop, name=entry.name, **_TASK_OPTIONS)
 
@@ -108,7 +113,7 @@ class _Scheduler:
         port: ResponsePort[Any] | None,
     ) -> None:
         runner, task = self.runner, asyncio.current_task()
-        runner.tasks[task] = entry.name, runner.since
+        runner.tasks[task], self._starting = (entry.name, runner.since), False
         if entry.concurrent:
             self._blocking = None
             self._resume()
@@ -128,7 +133,11 @@ class _Scheduler:
             del runner.tasks[task]
             if not entry.concurrent:
                 self._blocking = None
-            self._resume()
+            if not _EAGER and runner.inbox.has_backlog and not self.stopped.is_set():
+                # The next call's task then starts in the next turn of the loop, not the one after.
+                self.context.run(self.receive)
+            else:
+                self._resume()
 
     def wake(self) -> None:
         call_in_loop(self.loop, self._start_supervising)

@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
-import traceback
 from pickle import dumps, loads
 from types import FrameType
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from ferrule._errors import ActorError, ActorStartError, rebuild_exception
+from ferrule._public import LazyModule
 from ferrule._serialize._settings import MAX_MESSAGE_SIZE
 from ferrule._serialize._values import dumps_whole
 from ferrule._text import with_output
+
+if TYPE_CHECKING:
+    import traceback
+else:
+    traceback = LazyModule("traceback")
 
 
 class RaisedException(NamedTuple):
