@@ -13,7 +13,7 @@ from contextlib import contextmanager
 
 import ferrule
 from ferrule import buffer
-from ferrule._native import segment, tensor, transfer
+from ferrule._native import _testing, segment, tensor
 from ferrule.buffer import RDMAAction, RDMABuffer
 
 #: More than two chunks, and no multiple of anything.
@@ -118,7 +118,7 @@ def main() -> None:
         move(handle)
     between_processes()
     with raises(buffer.TransferError):
-        transfer.provoke_cpp_exception()
+        _testing.provoke_cpp_exception()
     segments()
 
 

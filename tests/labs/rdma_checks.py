@@ -15,7 +15,7 @@ from pathlib import Path
 import pytest
 from buffer_peers import Peer, address_of, pattern
 
-from ferrule._native import devices
+from ferrule._native import _testing, devices
 from ferrule.buffer import FallbackWarning, RawMemory, RDMABuffer, TCPBuffer, UnavailableError
 
 MIB = 1 << 20
@@ -104,9 +104,9 @@ def test_requests_are_split_at_the_largest_message_and_pipelined():
     memory = bytearray(size)
     with RDMABuffer(pattern(size), "rdma") as handle:
         handle.read_into(bytearray(1)).get()
-        before = devices.rdma_stats()
+        before = _testing.rdma_stats()
         handle.read_into(memory).get()
-    after = devices.rdma_stats()
+    after = _testing.rdma_stats()
     assert zlib.crc32(memory) == zlib.crc32(pattern(size))
     assert (after["requests"] - before["requests"], after["largest_request"]) == (3, largest)
     assert after["most_in_flight"] >= 2

@@ -11,7 +11,7 @@ pytestmark = pytest.mark.slow
 
 STEPS = {
     "ferrule": """
-from ferrule._native import devices, transfer
+from ferrule._native import _testing, devices, transfer
 from ferrule.buffer import TCPBuffer, TransferError
 """,
     "others": """
@@ -43,7 +43,7 @@ with TCPBuffer(torch.arange(4)) as handle:
 assert copy.tolist() == [0, 1, 2, 3]
 for error, call in (
     (RuntimeError, lambda: torch.ones(2) @ torch.ones(3)),
-    (TransferError, transfer.provoke_cpp_exception),
+    (TransferError, _testing.provoke_cpp_exception),
 ):
     try:
         call()

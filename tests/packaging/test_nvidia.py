@@ -10,11 +10,11 @@ import fixture_wheels
 import pytest
 from nvidia_files import NCCL_VERSION, nccl_site, toolkit
 
-from ferrule._native import devices
+from ferrule._native import _testing
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 
-DECLARED = devices.nvidia_declarations()
+DECLARED = _testing.nvidia_declarations()
 C_NAMES = {
     "c_char": "char",
     "c_int": "int",

@@ -6,11 +6,13 @@ mod channel;
 mod devices;
 mod segment;
 mod tensor;
+mod testing;
 mod transfer;
 
 type Register = fn(&Bound<'_, PyModule>) -> PyResult<()>;
 
-const SUBMODULES: [(&str, Register); 5] = [
+const SUBMODULES: [(&str, Register); 6] = [
+    ("_testing", testing::register),
     ("channel", channel::register),
     ("devices", devices::register),
     ("segment", segment::register),

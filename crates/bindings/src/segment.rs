@@ -7,7 +7,7 @@ use ferrule_torch_bridge::errors::value_error;
 use ferrule_torch_bridge::{Device, View};
 use pyo3::prelude::*;
 
-/// A smaller copy ends sooner than the GIL could be handed over and won back.
+/// Copies below this size keep the GIL: releasing and retaking it would take longer.
 const RELEASE_GIL_FROM: usize = 256 << 10;
 const PREFAULT_TASK: usize = 2 << 20;
 
@@ -65,10 +65,10 @@ fn prefer_huge_pages(memory: &View) {
     ferrule_segment::prefer_huge_pages(memory.address, memory.nbytes);
 }
 
-/// Part of a tensor: its first index, its shape, and the strides that it has in the segment.
-type Part = (Vec<usize>, Vec<usize>, Vec<usize>);
+/// Window of a tensor: its first index, its shape, and the strides that it has in the segment.
+type Window = (Vec<usize>, Vec<usize>, Vec<usize>);
 /// A tensor, a mapped segment, an offset in that, and the part to copy if not the whole.
-type Block<'py> = (Bound<'py, View>, Bound<'py, View>, usize, Option<Part>);
+type Block<'py> = (Bound<'py, View>, Bound<'py, View>, usize, Option<Window>);
 
 /// Checks one block against the bounds of both sides, and adds it to the batch.
 fn add(batch: &mut Batch, block: &Block<'_>, to_segment: bool) -> Option<()> {

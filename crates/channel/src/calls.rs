@@ -18,7 +18,7 @@ use crate::node::Node;
 /// Reads of one connection in a row, before its reader looks at the clock or at others.
 pub(crate) const READS_PER_TURN: usize = 16;
 /// While waiting for one of several calls, how often the others are checked for a failure.
-const GLANCE: Duration = Duration::from_millis(15);
+const FAILURE_CHECK: Duration = Duration::from_millis(15);
 
 #[derive(Default)]
 pub(crate) struct Slot {
@@ -83,7 +83,7 @@ impl Conn {
         ticket
     }
 
-    /// A ticket that no reply settles, only the connection's end.
+    /// A ticket that completes when the connection ends.
     pub fn ending(self: &Arc<Self>) -> Ticket {
         self.reserve(false).0
     }
@@ -123,7 +123,7 @@ impl Conn {
         self.read_turn(state, None).0
     }
 
-    /// The node's regular look at a hot connection. Returns whether it is still hot.
+    /// The reactor's periodic poll of a hot connection. Returns whether it is still hot.
     pub(crate) fn cool(&self) -> bool {
         let mut state = lock(&self.state);
         state.hot = std::mem::take(&mut state.used) && state.end.is_none();
@@ -136,21 +136,21 @@ impl Conn {
         hot
     }
 
-    /// Takes the reader's role for one turn, after waiting up to `patience` for bytes.
+    /// Takes the reader's role for one turn, after waiting up to `wait` for bytes.
     fn read_turn<'a>(
         &'a self,
         mut state: MutexGuard<'a, State>,
-        patience: Option<Duration>,
+        wait: Option<Duration>,
     ) -> (MutexGuard<'a, State>, bool) {
         let Some(stream) = state.stream.clone() else {
             return (state, false);
         };
         state.reading = true;
-        if patience.is_some() {
+        if wait.is_some() {
             self.update_interest(&mut state);
         }
         drop(state);
-        let ready = patience.is_none_or(|timeout| stream.ready(PollFlags::IN, timeout));
+        let ready = wait.is_none_or(|timeout| stream.ready(PollFlags::IN, timeout));
         if ready {
             let mut reader = lock(&self.reader);
             for _ in 0..READS_PER_TURN {
@@ -175,8 +175,8 @@ impl Conn {
             return self.finish(frame);
         }
         let mut state = lock(&self.state);
-        if let Some(pulse) = &mut state.pulse {
-            pulse.heard = Instant::now();
+        if let Some(heartbeat) = &mut state.heartbeat {
+            heartbeat.last_received = Instant::now();
             if kind == Kind::Request {
                 // The node answers these itself, which shows that the route and the key work.
                 drop(state);
@@ -203,7 +203,7 @@ impl Ticket {
         &self.conn.node
     }
 
-    pub fn is_settled(&self) -> bool {
+    pub fn is_complete(&self) -> bool {
         self.slot.kind.load(Ordering::Acquire) != 0
     }
 
@@ -211,7 +211,7 @@ impl Ticket {
         ![0, Kind::Reply as u8].contains(&self.slot.kind.load(Ordering::Acquire))
     }
 
-    /// The reply, for the first to ask.
+    /// Takes the reply. Only the first call gets it.
     pub fn take(&self) -> Option<Frame> {
         lock(&self.slot.content).frame.take()
     }
@@ -222,7 +222,7 @@ impl Ticket {
         let deadline = Instant::now() + timeout;
         let (mut left, mut go_on) = (timeout, true);
         let mut state = lock(&conn.state);
-        while go_on && !self.is_settled() {
+        while go_on && !self.is_complete() {
             if state.reading || state.stream.is_none() {
                 state = conn.wait_for_change(state, left);
             } else {
@@ -231,22 +231,22 @@ impl Ticket {
             left = deadline.saturating_duration_since(Instant::now());
             go_on &= !left.is_zero();
         }
-        self.is_settled()
+        self.is_complete()
     }
 
     /// Waits until all have results or one has failed, whichever comes first.
     pub fn wait_all(tickets: &[&Self], timeout: Duration) -> Waited {
         let deadline = Instant::now() + timeout;
         for (index, ticket) in tickets.iter().enumerate() {
-            while !ticket.is_settled() {
+            while !ticket.is_complete() {
                 let left = deadline.saturating_duration_since(Instant::now());
-                if ticket.wait(left.min(GLANCE)) {
+                if ticket.wait(left.min(FAILURE_CHECK)) {
                     break;
                 }
                 if let Some(failed) = tickets.iter().position(|other| other.has_failed()) {
                     return Waited::Failed(failed);
                 }
-                if left <= GLANCE {
+                if left <= FAILURE_CHECK {
                     return Waited::NotYet;
                 }
             }
@@ -260,7 +260,7 @@ impl Ticket {
     /// Has the node announce `token` once the reply is there.
     pub fn watch(&self, token: u64) {
         let mut state = lock(&self.conn.state);
-        if self.is_settled() {
+        if self.is_complete() {
             self.conn.node.announce(token);
         } else if lock(&self.slot.content).token.replace(token).is_none() && self.expects_reply {
             state.watched += 1;
@@ -269,8 +269,8 @@ impl Ticket {
     }
 
     /// Tells `expectation` of the reply, now or when it comes. Returns whether it is yet to come.
-    pub(crate) fn tell(&self, expectation: &Arc<Expectation>, state: &mut State) -> bool {
-        if self.is_settled() {
+    pub(crate) fn subscribe(&self, expectation: &Arc<Expectation>, state: &mut State) -> bool {
+        if self.is_complete() {
             expectation.note(self.has_failed());
             return false;
         }

@@ -17,7 +17,7 @@ use crate::calls::Ticket;
 use crate::conn::{Conn, State};
 use crate::lock;
 use crate::node::Node;
-use crate::poller::{BELL, Poller};
+use crate::poller::{Poller, WAKER};
 
 thread_local! {
     /// The collector that this thread is reading for, which therefore needs no waking.
@@ -38,7 +38,7 @@ pub struct Expectation {
 }
 
 impl Expectation {
-    /// One of the tickets is settled.
+    /// One of the tickets is complete.
     pub(crate) fn note(&self, failed: bool) {
         let left = |missing: usize| missing.checked_sub(if failed { missing.max(1) } else { 1 });
         let before = self.missing.fetch_update(SeqCst, SeqCst, left);
@@ -46,7 +46,7 @@ impl Expectation {
             let collector = &self.collector;
             lock(&collector.due).push(self.token);
             if COLLECTING.get() != Arc::as_ptr(collector) {
-                collector.poller.ring();
+                collector.poller.wake();
             }
         }
     }
@@ -75,7 +75,7 @@ impl Collector {
         });
         for ticket in tickets {
             let mut state = lock(&ticket.conn.state);
-            if ticket.tell(&expectation, &mut state) {
+            if ticket.subscribe(&expectation, &mut state) {
                 self.listen(&ticket.conn, &mut state);
             }
         }
@@ -102,8 +102,8 @@ impl Collector {
         let mut events = [MaybeUninit::uninit(); 64];
         for event in self.poller.wait(&mut events, Some(Duration::ZERO)) {
             let token = event.data.u64();
-            if token == BELL {
-                self.poller.hush();
+            if token == WAKER {
+                self.poller.reset_waker();
             } else if let Some(conn) = self.node.find_conn(token) {
                 let mut state = conn.poll_replies();
                 if state.awaited > 0 {

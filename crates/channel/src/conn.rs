@@ -29,10 +29,10 @@ pub struct Conn {
     queued: AtomicUsize,
 }
 
-pub(crate) struct Pulse {
+pub(crate) struct Heartbeat {
     pub timeout: Duration,
-    pub heard: Instant,
-    pub sent: Instant,
+    pub last_received: Instant,
+    pub last_sent: Instant,
     /// On the accepting side, the inbox that is told when the peer is lost.
     pub inbox: Option<Arc<Inbox>>,
 }
@@ -52,10 +52,10 @@ pub(crate) struct State {
     /// A thread is reading the socket, or an inbox owns its reading for good.
     pub reading: bool,
     /// Calls were made lately. The caller will probably read the replies itself, so the node's
-    /// thread, which each of them would wake, only looks in now and then.
+    /// thread, which each of them would wake, only polls it on a timer.
     pub hot: bool,
     pub used: bool,
-    pub pulse: Option<Pulse>,
+    pub heartbeat: Option<Heartbeat>,
     wants_write: bool,
     interest: Option<EventFlags>,
     waiters: usize,
@@ -68,7 +68,7 @@ impl Conn {
             node: node.clone(),
             state: Mutex::default(),
             changed: Condvar::new(),
-            reader: Mutex::new(Reader::new(Decoder::reusing(node.spare.clone()))),
+            reader: Mutex::new(Reader::new(Decoder::reusing(node.pool.clone()))),
             out: Mutex::default(),
             queued: AtomicUsize::new(0),
         });
@@ -119,7 +119,7 @@ impl Conn {
         }
         let (stream, backed_up) = (state.stream.clone(), state.wants_write);
         if large {
-            // Or the node's thread would be woken, again and again, for a lock it cannot have.
+            // Stop write events, or they would keep waking the reactor while this thread holds `out`.
             state.wants_write = false;
             self.update_interest(&mut state);
         }
@@ -202,7 +202,7 @@ impl Conn {
         }
         self.queued.store(0, Relaxed);
         self.notify(&state);
-        let inbox = state.pulse.take().and_then(|pulse| pulse.inbox);
+        let inbox = state.heartbeat.take().and_then(|heartbeat| heartbeat.inbox);
         drop(state);
         if let Ok(mut out) = self.out.try_lock() {
             out.discard();
@@ -230,7 +230,7 @@ impl Conn {
         };
         match result {
             Ok(()) => state.interest = wanted,
-            // Nobody would serve this socket. Shut, it fails its calls instead of hanging them.
+            // The reactor cannot watch this socket. Shut it down, so that its calls fail and do not hang.
             Err(_) => drop(shutdown(&stream.fd, Shutdown::Both)),
         }
     }

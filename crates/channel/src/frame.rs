@@ -3,11 +3,11 @@
 use std::io;
 use std::sync::Arc;
 
-use crate::spare::{Spare, allocate};
+use crate::pool::{BufferPool, allocate};
 
 const HEADER_LEN: usize = 17;
 const LENGTH_LEN: usize = 8;
-/// Senders enforce the user's limit. These only stop a corrupt stream from asking for the world.
+/// Senders enforce the user's limit. These only bound what a corrupt stream can allocate.
 const MAX_PARTS: u32 = 1 << 26;
 const MAX_PART_LEN: u64 = 1 << 40;
 
@@ -83,7 +83,7 @@ pub struct Decoder {
     parts_left: u32,
     /// Bytes that the last part of `frame` still lacks.
     missing: usize,
-    spare: Option<Arc<Spare>>,
+    pool: Option<Arc<BufferPool>>,
 }
 
 fn corrupt(what: &str) -> io::Error {
@@ -98,9 +98,9 @@ fn number(bytes: &[u8]) -> u64 {
 }
 
 impl Decoder {
-    pub(crate) fn reusing(spare: Arc<Spare>) -> Self {
+    pub(crate) fn reusing(pool: Arc<BufferPool>) -> Self {
         Self {
-            spare: Some(spare),
+            pool: Some(pool),
             ..Self::default()
         }
     }
@@ -158,8 +158,8 @@ impl Decoder {
             if len > MAX_PART_LEN {
                 return Err(corrupt("a part of impossible length"));
             }
-            let part = match &self.spare {
-                Some(spare) => spare.take(len as usize),
+            let part = match &self.pool {
+                Some(pool) => pool.take(len as usize),
                 None => allocate(len as usize),
             };
             let part = part.ok_or_else(|| {

@@ -13,7 +13,7 @@ use crate::calls::READS_PER_TURN;
 use crate::conn::Conn;
 use crate::frame::{Frame, Header, Kind};
 use crate::lock;
-use crate::poller::{BELL, Poller};
+use crate::poller::{Poller, WAKER};
 use crate::stream::Stream;
 
 pub struct Inbox {
@@ -35,9 +35,9 @@ pub enum Received {
     Closed,
 }
 
-/// Says goodbye. The node's thread then discards what the peer sends until the peer hangs up:
+/// Sends `Bye`. The node's thread then discards what the peer sends until the peer hangs up:
 /// closing a TCP socket with unread bytes would reset it, and could lose the last replies.
-pub(crate) fn dismiss(conn: &Conn, reason: &str) {
+pub(crate) fn send_bye(conn: &Conn, reason: &str) {
     conn.send(Header::of(Kind::Bye), &[b"", reason.as_bytes()]);
     let mut state = lock(&conn.state);
     state.reading = false;
@@ -65,7 +65,7 @@ impl Inbox {
         };
         let mut senders = lock(&self.senders);
         if let Some(reason) = &senders.closed {
-            return dismiss(&conn, reason);
+            return send_bye(&conn, reason);
         }
         match self.poller.add(&stream.fd, conn.id, EventFlags::IN) {
             Ok(()) => drop(senders.conns.insert(conn.id, (conn, stream))),
@@ -75,7 +75,7 @@ impl Inbox {
 
     pub(crate) fn post(&self, conn: Arc<Conn>, frame: Frame) {
         lock(&self.ready).push_back((conn, frame));
-        self.poller.ring();
+        self.poller.wake();
     }
 
     /// Whether [`Inbox::receive`] would return at once, without looking at the sockets.
@@ -116,14 +116,14 @@ impl Inbox {
     }
 
     fn read(&self, token: u64) {
-        if token == BELL {
-            return self.poller.hush();
+        if token == WAKER {
+            return self.poller.reset_waker();
         }
         let Some((conn, stream)) = lock(&self.senders).conns.get(&token).cloned() else {
             return;
         };
         let mut reader = lock(&conn.reader);
-        // Stop at the first whole frame: what stays in the socket is what slows the sender.
+        // Stop at the first whole frame: unread bytes in the socket are the sender's backpressure.
         for _ in 0..READS_PER_TURN {
             let mut found = false;
             let read = reader.read(&stream, &mut |frame| {
@@ -151,9 +151,9 @@ impl Inbox {
         drop(senders);
         for (conn, stream) in conns.into_values() {
             let _ = self.poller.remove(&stream.fd);
-            dismiss(&conn, reason);
+            send_bye(&conn, reason);
         }
         lock(&self.ready).clear();
-        self.poller.ring();
+        self.poller.wake();
     }
 }

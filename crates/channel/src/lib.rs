@@ -3,7 +3,7 @@
 //! Each process has one [`Node`]. A [`Conn`] joins a caller to one named [`Inbox`] of a node, and
 //! carries requests one way and replies the other. A thread that waits for a frame reads the
 //! socket itself, as an event loop does through a [`Collector`], so a round trip has no thread
-//! hop. The node's own thread does the rest: it admits peers, writes what a full socket refused,
+//! hop. The node's own thread, the reactor, does the rest: it admits peers, writes what a full socket refused,
 //! reads the replies that nobody is waiting for, and keeps the heartbeats.
 
 #![forbid(unsafe_code)]
@@ -13,14 +13,14 @@ mod cipher;
 mod collector;
 mod conn;
 mod frame;
-mod greeting;
+mod handshake;
 mod inbox;
 mod node;
 mod opening;
 mod outbox;
 mod poller;
+mod pool;
 mod reactor;
-mod spare;
 mod stream;
 
 pub use calls::{Ticket, Waited};
@@ -32,7 +32,7 @@ pub use inbox::{Inbox, Received};
 pub use node::Node;
 pub use opening::{Hello, Secret, Target};
 pub use outbox::SMALL;
-pub use spare::Advice;
+pub use pool::Advice;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 

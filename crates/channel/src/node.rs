@@ -10,15 +10,15 @@ use std::time::{Duration, Instant};
 
 use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 
-use crate::conn::{Conn, Pulse};
+use crate::conn::{Conn, Heartbeat};
 use crate::frame::{Frame, Kind};
-use crate::greeting::{self, Greeting};
-use crate::inbox::{Inbox, dismiss};
+use crate::handshake::{self, Handshake};
+use crate::inbox::{Inbox, send_bye};
 use crate::lock;
 use crate::opening::{Hello, Secret, Target};
-use crate::poller::{BELL, Poller};
-use crate::reactor::{Order, Reactor, Source};
-use crate::spare::{Advice, Spare};
+use crate::poller::{Poller, WAKER};
+use crate::pool::{Advice, BufferPool};
+use crate::reactor::{Command, Reactor, Source};
 use crate::stream::Stream;
 
 enum Entry {
@@ -31,10 +31,10 @@ pub struct Node {
     pub(crate) name: String,
     pub(crate) secret: Secret,
     pub(crate) poller: Poller,
-    pub(crate) spare: Arc<Spare>,
+    pub(crate) pool: Arc<BufferPool>,
     pid: u32,
     pub(crate) conns: Mutex<HashMap<u64, Arc<Conn>>>,
-    pub(crate) orders: Mutex<Vec<Order>>,
+    pub(crate) commands: Mutex<Vec<Command>>,
     pub(crate) hot: Mutex<Vec<Arc<Conn>>>,
     inboxes: Mutex<HashMap<String, Entry>>,
     announced: Mutex<Vec<u64>>,
@@ -69,18 +69,18 @@ impl Node {
             name: name.to_owned(),
             secret,
             poller: Poller::new()?,
-            spare: Arc::new(Spare::new(advise)),
+            pool: Arc::new(BufferPool::new(advise)),
             pid: std::process::id(),
             conns: Mutex::default(),
-            orders: Mutex::default(),
+            commands: Mutex::default(),
             hot: Mutex::default(),
             inboxes: Mutex::default(),
             announced: Mutex::default(),
             announcement: Condvar::new(),
-            tokens: AtomicU64::new(BELL + 1),
+            tokens: AtomicU64::new(WAKER + 1),
         });
         rustix::io::ioctl_fionbio(&listener, true)?;
-        node.order(Order::Watch(listener, Source::Local));
+        node.command(Command::Watch(listener, Source::Local));
         let reactor = Reactor::new(node.clone());
         std::thread::Builder::new()
             .name("ferrule-channel".into())
@@ -91,13 +91,13 @@ impl Node {
     /// Also serves a listening TCP socket, for every proc of this user on this host.
     pub fn listen(&self, listener: OwnedFd) -> io::Result<()> {
         rustix::io::ioctl_fionbio(&listener, true)?;
-        self.order(Order::Watch(listener, Source::Remote));
+        self.command(Command::Watch(listener, Source::Remote));
         Ok(())
     }
 
     /// Kills this process's group as soon as `lifeline`, the reading end of a pipe, closes.
     pub fn die_with(&self, lifeline: OwnedFd) {
-        self.order(Order::Watch(lifeline, Source::Lifeline));
+        self.command(Command::Watch(lifeline, Source::Lifeline));
     }
 
     /// A connection that queues what it is given until it is dialed.
@@ -107,13 +107,13 @@ impl Node {
 
     /// Connects `conn` on this host, or else to `address`. A failure ends the connection.
     pub fn dial(&self, conn: &Arc<Conn>, address: Option<SocketAddr>, target: Target) {
-        if let Some(timeout) = target.hello.pulse {
-            self.start_pulse(conn, timeout, None);
+        if let Some(timeout) = target.hello.heartbeat {
+            self.start_heartbeat(conn, timeout, None);
         }
         let dialed = match address {
-            None => greeting::dial_local(&target).map(|stream| conn.attach(stream, (0, 0))),
-            Some(address) => Greeting::dial(conn.clone(), address, target)
-                .map(|greeting| self.order(Order::Greet(Box::new(greeting)))),
+            None => handshake::dial_local(&target).map(|stream| conn.attach(stream, (0, 0))),
+            Some(address) => Handshake::dial(conn.clone(), address, target)
+                .map(|handshake| self.command(Command::Handshake(Box::new(handshake)))),
         };
         if let Err(error) = dialed {
             conn.abort(&error.to_string());
@@ -172,11 +172,11 @@ impl Node {
     /// Takes back the memory of a part that was received.
     pub fn recycle(&self, part: Vec<u8>) {
         // In a forked child this node has no thread to free it later.
-        if Spare::would_keep(part.capacity())
+        if BufferPool::would_keep(part.capacity())
             && self.pid == std::process::id()
-            && self.spare.keep(part, Instant::now())
+            && self.pool.keep(part, Instant::now())
         {
-            self.poller.ring();
+            self.poller.wake();
         }
     }
 
@@ -187,32 +187,32 @@ impl Node {
     pub(crate) fn admit(self: &Arc<Self>, stream: Stream, hello: &Hello, refusal: Option<String>) {
         let conn = Conn::new(self);
         let nonces = (0, stream.cipher.is_some().into());
-        lock(&conn.state).reading = refusal.is_some() || hello.pulse.is_none();
+        lock(&conn.state).reading = refusal.is_some() || hello.heartbeat.is_none();
         conn.attach(stream, nonces);
         if let Some(reason) = refusal {
-            return dismiss(&conn, &reason);
+            return send_bye(&conn, &reason);
         }
-        match (self.find_inbox(&hello.inbox, hello.wait), hello.pulse) {
+        match (self.find_inbox(&hello.inbox, hello.wait), hello.heartbeat) {
             (inbox, Some(timeout)) => {
                 if let Ok(inbox) = &inbox {
                     inbox.post(conn.clone(), Frame::notice(Kind::Joined, ""));
                 }
-                self.start_pulse(&conn, timeout, inbox.ok());
+                self.start_heartbeat(&conn, timeout, inbox.ok());
             }
             (Ok(inbox), None) => inbox.adopt(conn),
-            (Err(reason), None) => dismiss(&conn, &reason),
+            (Err(reason), None) => send_bye(&conn, &reason),
         }
     }
 
-    fn start_pulse(&self, conn: &Arc<Conn>, timeout: Duration, inbox: Option<Arc<Inbox>>) {
+    fn start_heartbeat(&self, conn: &Arc<Conn>, timeout: Duration, inbox: Option<Arc<Inbox>>) {
         let now = Instant::now();
-        lock(&conn.state).pulse = Some(Pulse {
+        lock(&conn.state).heartbeat = Some(Heartbeat {
             timeout,
-            heard: now,
-            sent: now,
+            last_received: now,
+            last_sent: now,
             inbox,
         });
-        self.order(Order::Pulse(conn.clone()));
+        self.command(Command::Heartbeat(conn.clone()));
     }
 
     pub(crate) fn announce(&self, token: u64) {
@@ -224,7 +224,7 @@ impl Node {
         let mut hot = lock(&self.hot);
         hot.push(conn);
         if hot.len() == 1 {
-            self.poller.ring();
+            self.poller.wake();
         }
     }
 
@@ -232,8 +232,8 @@ impl Node {
         self.tokens.fetch_add(1, Relaxed)
     }
 
-    fn order(&self, order: Order) {
-        lock(&self.orders).push(order);
-        self.poller.ring();
+    fn command(&self, command: Command) {
+        lock(&self.commands).push(command);
+        self.poller.wake();
     }
 }

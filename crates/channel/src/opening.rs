@@ -38,7 +38,7 @@ impl Secret {
         }
     }
 
-    pub(crate) fn is_proved_by(&self, opening: &[u8]) -> bool {
+    pub(crate) fn matches_proof(&self, opening: &[u8]) -> bool {
         opening[PROLOGUE_LEN..][..32].ct_eq(&self.proof).into()
     }
 }
@@ -50,7 +50,7 @@ pub struct Hello {
     /// Hold the connection if the inbox is not open yet, as for an actor still being spawned.
     pub wait: bool,
     /// Exchange heartbeats in place of messages, and end after this much silence.
-    pub pulse: Option<Duration>,
+    pub heartbeat: Option<Duration>,
 }
 
 /// Whom to dial. An empty `proc` is whichever node listens on the TCP port itself.
@@ -63,8 +63,8 @@ pub struct Target {
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 #[repr(u8)]
-pub enum Verdict {
-    Welcome = 0,
+pub enum Status {
+    Accepted = 0,
     OtherVersion = 1,
     WrongKey = 2,
     NoSuchProc = 3,
@@ -131,8 +131,8 @@ pub fn proc_of(opening: &[u8]) -> Option<&str> {
     get_name(&opening[BANNER_LEN..PROLOGUE_LEN])
 }
 
-pub fn answer(verdict: Verdict, handshake: &[u8; HANDSHAKE_LEN]) -> Vec<u8> {
-    [&banner()[..], &[verdict as u8], handshake].concat()
+pub fn answer(status: Status, handshake: &[u8; HANDSHAKE_LEN]) -> Vec<u8> {
+    [&banner()[..], &[status as u8], handshake].concat()
 }
 
 /// The second Noise message, or why the peer refused.
@@ -151,9 +151,9 @@ impl Hello {
         let mut bytes = Vec::with_capacity(HELLO_LEN);
         put_name(&mut bytes, &self.inbox, NAME_LEN)?;
         bytes.push(self.wait.into());
-        let millis = self
-            .pulse
-            .map_or(0, |pulse| pulse.as_millis().clamp(1, u32::MAX.into()));
+        let millis = self.heartbeat.map_or(0, |heartbeat| {
+            heartbeat.as_millis().clamp(1, u32::MAX.into())
+        });
         bytes.extend_from_slice(&(millis as u32).to_le_bytes());
         Ok(bytes)
     }
@@ -165,7 +165,7 @@ impl Hello {
         Some(Self {
             inbox: get_name(name)?.to_owned(),
             wait: wait != 0,
-            pulse: (millis > 0).then(|| Duration::from_millis(millis.into())),
+            heartbeat: (millis > 0).then(|| Duration::from_millis(millis.into())),
         })
     }
 }

@@ -14,7 +14,7 @@ use crate::stream::Stream;
 pub const SMALL: usize = 64 << 10;
 /// A larger one is written from the sender's memory for as long as the peer keeps reading.
 /// After a stall of this length the rest is copied, so that a busy peer does not hold the sender.
-const PATIENCE: Duration = Duration::from_millis(25);
+const STALL_LIMIT: Duration = Duration::from_millis(25);
 
 #[derive(Default)]
 pub struct Outbox {
@@ -94,7 +94,7 @@ impl Outbox {
                 && !bytes.is_empty()
                 && !self.broken
             {
-                if !self.advance(open, &mut bytes) && !open.ready(PollFlags::OUT, PATIENCE) {
+                if !self.advance(open, &mut bytes) && !open.ready(PollFlags::OUT, STALL_LIMIT) {
                     stream = None;
                 }
             }

@@ -1,4 +1,4 @@
-//! An epoll set with a bell, by which another thread wakes the one that sleeps on it.
+//! An epoll set with a waker, by which another thread wakes the one that sleeps on it.
 
 use std::io;
 use std::mem::MaybeUninit;
@@ -10,21 +10,21 @@ use rustix::event::{EventfdFlags, eventfd};
 
 use crate::stream::timespec;
 
-/// The token of the bell's events. No socket has it.
-pub const BELL: u64 = 0;
+/// The token of the waker's events. No socket has it.
+pub const WAKER: u64 = 0;
 
 pub struct Poller {
     epoll: OwnedFd,
-    bell: OwnedFd,
+    waker: OwnedFd,
 }
 
 impl Poller {
     pub fn new() -> io::Result<Self> {
         let poller = Self {
             epoll: epoll::create(epoll::CreateFlags::CLOEXEC)?,
-            bell: eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?,
+            waker: eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?,
         };
-        poller.add(&poller.bell, BELL, EventFlags::IN)?;
+        poller.add(&poller.waker, WAKER, EventFlags::IN)?;
         Ok(poller)
     }
 
@@ -51,12 +51,12 @@ impl Poller {
             .map_or(&[], |(events, _)| events)
     }
 
-    pub fn ring(&self) {
-        let _ = rustix::io::write(&self.bell, &1u64.to_ne_bytes());
+    pub fn wake(&self) {
+        let _ = rustix::io::write(&self.waker, &1u64.to_ne_bytes());
     }
 
-    pub fn hush(&self) {
-        let _ = rustix::io::read(&self.bell, &mut [0; 8]);
+    pub fn reset_waker(&self) {
+        let _ = rustix::io::read(&self.waker, &mut [0; 8]);
     }
 }
 

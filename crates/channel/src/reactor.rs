@@ -13,16 +13,16 @@ use rustix::process::{Signal, kill_current_process_group};
 
 use crate::conn::Conn;
 use crate::frame::{Header, Kind};
-use crate::greeting::{Greeting, is_same_user, tune_tcp};
+use crate::handshake::{AuthState, Handshake, is_same_user, tune_tcp};
 use crate::lock;
 use crate::node::Node;
-use crate::poller::BELL;
+use crate::poller::WAKER;
 
 /// How often hot connections are looked at: the longest that a reply lies unread.
 const TICK: Duration = Duration::from_millis(5);
-/// What peers that have not proved themselves may hold: sockets in all, and time for each.
-const MAX_STRANGERS: usize = 256;
-const GREETING_TIME: Duration = Duration::from_secs(10);
+/// Limits on unauthenticated peers: how many sockets they hold in all, and for how long each.
+const MAX_UNAUTHENTICATED: usize = 256;
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 const BEATS_PER_TIMEOUT: u32 = 8;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -32,30 +32,30 @@ pub(crate) enum Source {
     Lifeline,
 }
 
-pub(crate) enum Order {
+pub(crate) enum Command {
     Watch(OwnedFd, Source),
-    Greet(Box<Greeting>),
-    Pulse(Arc<Conn>),
+    Handshake(Box<Handshake>),
+    Heartbeat(Arc<Conn>),
 }
 
 pub(crate) struct Reactor {
     node: Arc<Node>,
     sources: HashMap<u64, (OwnedFd, Source)>,
-    /// By token, which is by age.
-    greetings: BTreeMap<u64, Greeting>,
-    pulses: Vec<Arc<Conn>>,
+    /// By token. Tokens increase, so the oldest comes first.
+    handshakes: BTreeMap<u64, Handshake>,
+    heartbeats: Vec<Arc<Conn>>,
     next_tick: Option<Instant>,
     next_sweep: Option<Instant>,
 }
 
 impl Reactor {
     pub fn new(node: Arc<Node>) -> Self {
-        let (sources, greetings, pulses) = Default::default();
+        let (sources, handshakes, heartbeats) = Default::default();
         Self {
             node,
             sources,
-            greetings,
-            pulses,
+            handshakes,
+            heartbeats,
             next_tick: None,
             next_sweep: None,
         }
@@ -90,32 +90,32 @@ impl Reactor {
             if flags != EventFlags::OUT {
                 drop(conn.poll_replies());
             }
-        } else if token == BELL {
-            self.take_orders();
-        } else if let Some(greeting) = self.forget(token) {
-            self.advance(token, greeting);
+        } else if token == WAKER {
+            self.run_commands();
+        } else if let Some(handshake) = self.forget(token) {
+            self.advance(token, handshake);
         } else {
             self.accept(token);
         }
     }
 
-    fn take_orders(&mut self) {
-        self.node.poller.hush();
-        self.free_spare(Instant::now());
-        let orders = std::mem::take(&mut *lock(&self.node.orders));
-        for order in orders {
+    fn run_commands(&mut self) {
+        self.node.poller.reset_waker();
+        self.expire_pool(Instant::now());
+        let commands = std::mem::take(&mut *lock(&self.node.commands));
+        for command in commands {
             let token = self.node.next_token();
-            match order {
-                Order::Watch(fd, source) => {
+            match command {
+                Command::Watch(fd, source) => {
                     self.node
                         .poller
                         .add(&fd, token, EventFlags::IN)
                         .expect("a node that cannot watch its own sockets is of no use");
                     self.sources.insert(token, (fd, source));
                 }
-                Order::Greet(greeting) => self.park(token, *greeting),
-                Order::Pulse(conn) => {
-                    self.pulses.push(conn);
+                Command::Handshake(handshake) => self.park(token, *handshake),
+                Command::Heartbeat(conn) => {
+                    self.heartbeats.push(conn);
                     self.sweep_by(Instant::now() + TICK);
                 }
             }
@@ -142,13 +142,13 @@ impl Reactor {
                     tune_tcp(&fd).is_ok()
                 };
                 if usable {
-                    self.advance(self.node.next_token(), Greeting::accepted(fd, local));
-                    self.limit_strangers(MAX_STRANGERS);
+                    self.advance(self.node.next_token(), Handshake::accepted(fd, local));
+                    self.limit_unauthenticated(MAX_UNAUTHENTICATED);
                 }
             }
             Err(Errno::MFILE | Errno::NFILE) => {
-                // The listener stays readable, so make room, and do not spin if there is none.
-                if !self.limit_strangers(0) {
+                // The listener stays readable, so free a descriptor, or else sleep so as not to spin.
+                if !self.limit_unauthenticated(0) {
                     std::thread::sleep(TICK);
                 }
             }
@@ -156,42 +156,43 @@ impl Reactor {
         }
     }
 
-    /// Drops the oldest of the least known strangers if there are too many, and says if it did.
-    fn limit_strangers(&mut self, most: usize) -> bool {
-        let strangers = || {
-            self.greetings
+    /// If more than `most` peers are unauthenticated, drops the oldest of the least authenticated.
+    /// Returns whether it dropped one.
+    fn limit_unauthenticated(&mut self, most: usize) -> bool {
+        let unauthenticated = || {
+            self.handshakes
                 .iter()
-                .filter(|(_, peer)| peer.strangeness() > 0)
+                .filter(|(_, peer)| peer.auth_state() < AuthState::Trusted)
         };
-        if self.greetings.len() <= most || strangers().count() <= most {
+        if self.handshakes.len() <= most || unauthenticated().count() <= most {
             return false;
         }
-        let worst = strangers().rev().max_by_key(|(_, peer)| peer.strangeness());
+        let worst = unauthenticated().min_by_key(|(_, peer)| peer.auth_state());
         worst
             .map(|(&token, _)| token)
             .and_then(|token| self.forget(token))
             .is_some()
     }
 
-    fn advance(&mut self, token: u64, greeting: Greeting) {
-        let dialer = greeting.dialer.clone();
-        match (greeting.advance(&self.node), dialer) {
-            (Ok(Some(greeting)), _) => self.park(token, greeting),
+    fn advance(&mut self, token: u64, handshake: Handshake) {
+        let dialer = handshake.dialer.clone();
+        match (handshake.advance(&self.node), dialer) {
+            (Ok(Some(handshake)), _) => self.park(token, handshake),
             (Err(error), Some(conn)) => conn.abort(&error.to_string()),
             _ => {}
         }
     }
 
-    fn park(&mut self, token: u64, greeting: Greeting) {
-        let flags = if greeting.is_connecting() {
+    fn park(&mut self, token: u64, handshake: Handshake) {
+        let flags = if handshake.is_connecting() {
             EventFlags::OUT
         } else {
             EventFlags::IN
         };
-        let added = self.node.poller.add(&greeting.fd, token, flags);
-        match (added, &greeting.dialer) {
+        let added = self.node.poller.add(&handshake.fd, token, flags);
+        match (added, &handshake.dialer) {
             (Ok(()), _) => {
-                self.greetings.insert(token, greeting);
+                self.handshakes.insert(token, handshake);
                 self.sweep_by(Instant::now() + Duration::from_secs(1));
             }
             (Err(error), Some(conn)) => conn.abort(&error.to_string()),
@@ -199,10 +200,10 @@ impl Reactor {
         }
     }
 
-    fn forget(&mut self, token: u64) -> Option<Greeting> {
-        let greeting = self.greetings.remove(&token)?;
-        let _ = self.node.poller.remove(&greeting.fd);
-        Some(greeting)
+    fn forget(&mut self, token: u64) -> Option<Handshake> {
+        let handshake = self.handshakes.remove(&token)?;
+        let _ = self.node.poller.remove(&handshake.fd);
+        Some(handshake)
     }
 
     fn tick(&mut self, now: Instant) {
@@ -217,21 +218,24 @@ impl Reactor {
         self.next_sweep = Some(self.next_sweep.map_or(at, |planned| planned.min(at)));
     }
 
-    fn free_spare(&mut self, now: Instant) {
-        if let Some(due) = self.node.spare.expire(now) {
+    fn expire_pool(&mut self, now: Instant) {
+        if let Some(due) = self.node.pool.expire(now) {
             self.sweep_by(due);
         }
     }
 
     fn sweep(&mut self, now: Instant) {
         self.next_sweep = None;
-        self.free_spare(now);
-        let is_over = |greeting: &Greeting| match &greeting.dialer {
+        self.expire_pool(now);
+        let is_over = |handshake: &Handshake| match &handshake.dialer {
             Some(conn) => lock(&conn.state).end.is_some(),
-            None => greeting.strangeness() > 0 && now > greeting.since + GREETING_TIME,
+            None => {
+                handshake.auth_state() < AuthState::Trusted
+                    && now > handshake.since + HANDSHAKE_TIMEOUT
+            }
         };
         let over: Vec<_> = self
-            .greetings
+            .handshakes
             .iter()
             .filter(|(_, g)| is_over(g))
             .map(|(&token, _)| token)
@@ -239,30 +243,31 @@ impl Reactor {
         for token in over {
             self.forget(token);
         }
-        if !self.greetings.is_empty() {
+        if !self.handshakes.is_empty() {
             self.sweep_by(now + Duration::from_secs(1));
         }
-        for conn in std::mem::take(&mut self.pulses) {
+        for conn in std::mem::take(&mut self.heartbeats) {
             if let Some(due) = beat(&conn, now) {
                 self.sweep_by(due);
-                self.pulses.push(conn);
+                self.heartbeats.push(conn);
             }
         }
     }
 }
 
-/// Sends a heartbeat if one is due, and judges the peer. Returns when to look again.
+/// Sends a heartbeat if one is due, and ends the connection if the peer has been silent too long.
+/// Returns when to look again.
 fn beat(conn: &Conn, now: Instant) -> Option<Instant> {
-    // If this process was the one that stood still, the peer's beats are in the socket.
+    // Read first: if this process was suspended, the peer's heartbeats are waiting in the socket.
     let mut state = conn.poll_replies();
-    let pulse = state.pulse.as_mut()?;
-    let (timeout, interval) = (pulse.timeout, pulse.timeout / BEATS_PER_TIMEOUT);
-    let deadline = pulse.heard + timeout;
-    let due = now + interval / 2 >= pulse.sent + interval;
+    let heartbeat = state.heartbeat.as_mut()?;
+    let (timeout, interval) = (heartbeat.timeout, heartbeat.timeout / BEATS_PER_TIMEOUT);
+    let deadline = heartbeat.last_received + timeout;
+    let due = now + interval / 2 >= heartbeat.last_sent + interval;
     if due {
-        pulse.sent = now;
+        heartbeat.last_sent = now;
     }
-    let next = deadline.min(pulse.sent + interval);
+    let next = deadline.min(heartbeat.last_sent + interval);
     drop(state);
     if now >= deadline {
         conn.abort(&format!(

@@ -1,4 +1,4 @@
-//! One strided copy: put in its simplest form, cut up, and carried out.
+//! One strided copy: simplified, split into tasks, and run.
 
 use std::cmp::Reverse;
 use std::ptr::copy_nonoverlapping;

@@ -60,13 +60,13 @@ fn load() -> Result<Driver> {
     let code = unsafe { (driver.api.cuInit)(0) };
     driver.check("cuInit", code).map_err(|cause| {
         Error::Unavailable(match code {
-            // The stub cannot even name its own error.
+            // The toolkit's stub library has no text for its own error, so `cause` is useless.
             CUDA_ERROR_STUB_LIBRARY => format!(
                 "{} is the CUDA toolkit's stub, not the driver. Take its folder off \
                  LD_LIBRARY_PATH, and install NVIDIA's driver.",
                 driver.path()
             ),
-            // As when torch started CUDA in the parent.
+            // This is the error in a forked child whose parent had started CUDA, as torch does.
             CUDA_ERROR_NOT_INITIALIZED => format!("{cause} If {FORKED}"),
             _ => format!(
                 "NVIDIA's driver finds no GPU to use: {cause} Check nvidia-smi and \

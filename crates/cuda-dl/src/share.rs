@@ -1,4 +1,4 @@
-//! Showing GPU memory to another process (CUDA IPC) or to a NIC (dma-buf).
+//! Exporting GPU memory to another process (CUDA IPC) or to a NIC (dma-buf).
 
 use std::ffi::c_int;
 use std::os::fd::{FromRawFd, OwnedFd};

@@ -131,7 +131,7 @@ impl Gpu {
     }
 }
 
-/// Deals out runs by the byte, cutting one where a portion ends.
+/// Splits a list of runs into portions of a given size, cutting a run where a portion ends.
 struct Runs<I> {
     rest: I,
     current: (usize, usize),

@@ -10,7 +10,7 @@ use std::sync::Arc;
 use ferrule_cuda_dl::{Gpu, Import, driver};
 use ferrule_transfer::local::{self, Lease};
 use ferrule_transfer::{
-    Context, Error, Item, Key, Kind, PerProcess, Region, Result, Service, Transport,
+    Context, Error, Item, Key, Kind, PerProcess, Region, Result, Service, Transport, control,
     register_service,
 };
 
@@ -68,22 +68,21 @@ struct Exporter;
 
 impl Service for Exporter {
     fn call(&self, region: &Region, request: &[u8]) -> Result<Vec<u8>> {
-        let memory = &region.memory;
+        let memory = region.memory();
         let device = memory
-            .device
-            .as_ref()
+            .device()
             .ok_or_else(|| refused("The buffer is not on a GPU."))?;
         let (driver, ordinal) = (driver().map_err(refused)?, device.ordinal().cast_unsigned());
         let pci_address = driver.pci_address(ordinal).map_err(refused)?;
         let mut location = Location {
-            offset: memory.address,
+            offset: memory.address(),
             handle: [0; 64],
             pci_address,
         };
-        if request != [1] && memory.len > 0 {
+        if request != [1] && !memory.is_empty() {
             let export = driver
                 .gpu(ordinal)
-                .and_then(|gpu| gpu.export(memory.address));
+                .and_then(|gpu| gpu.export(memory.address()));
             let export = export.map_err(refused)?;
             (location.offset, location.handle) = (export.offset, export.handle);
         }
@@ -113,13 +112,13 @@ struct Mappings {
 impl Mappings {
     /// The GPU that is to copy `item`, and the address of its buffer there.
     fn map(&mut self, item: &Item, context: &Context) -> Result<(&'static Gpu, usize)> {
-        let (remote, driver) = (&item.remote, driver().map_err(no_driver)?);
+        let (remote, driver) = (item.remote(), driver().map_err(no_driver)?);
         let own = remote.owner.is_this_process();
         let location = match self.locations.entry(remote.key) {
             Entry::Occupied(known) => known.into_mut(),
             Entry::Vacant(entry) => {
                 self.leases.push(local::lease(remote)?);
-                let reply = context.call(remote, SERVICE, &[own.into()])?;
+                let reply = control::call(remote, SERVICE, &[own.into()], context)?;
                 entry.insert(
                     Location::decode(&reply).ok_or_else(|| refused("Its reply is malformed."))?,
                 )
@@ -132,9 +131,9 @@ impl Mappings {
                 .is_ok_and(|at| at == location.pci_address)
         };
         let callers = item
-            .local
-            .device
-            .iter()
+            .local()
+            .device()
+            .into_iter()
             .map(|device| device.ordinal().cast_unsigned());
         let mut why = refused(format!(
             "This process does not see the GPU at {}.",
@@ -166,7 +165,7 @@ impl Transport for Ipc {
         let places = places.collect::<Result<Vec<_>>>()?;
         let mut packed = Vec::new();
         for (item, (gpu, base)) in items.iter().zip(places) {
-            let on_device = item.local.device.is_some();
+            let on_device = item.local().device().is_some();
             let step = if on_device { DEVICE_STEP } else { HOST_STEP };
             for start in (0..item.len()).step_by(step) {
                 context.check()?;
@@ -174,20 +173,21 @@ impl Transport for Ipc {
                 if on_device {
                     let spans =
                         item.spans(start, len)
-                            .map(|(here, offset, len)| match item.write {
+                            .map(|(here, offset, len)| match item.is_write() {
                                 true => (base + offset, here, len),
                                 false => (here, base + offset, len),
                             });
-                    // SAFETY: the item is checked against both memories, and its buffer is leased.
+                    // SAFETY: `Item::new` checked the item against the local memory and the
+                    // handle, and `local::lease` the handle against the owner's entry.
                     unsafe { gpu.copy(spans) }.map_err(convert)?;
                     continue;
                 }
                 packed.resize(len, 0);
                 let runs = item
-                    .there
+                    .remote_layout()
                     .runs(start, len)
                     .map(|(offset, len)| (base + offset, len));
-                if item.write {
+                if item.is_write() {
                     item.gather(start, &mut packed)?;
                     // SAFETY: as above.
                     unsafe { gpu.upload(runs, &packed) }.map_err(convert)?;
@@ -199,7 +199,7 @@ impl Transport for Ipc {
             }
         }
         // If the owner died meanwhile, what was copied cannot be trusted (invariant 2).
-        match items.first().map(|item| local::lease(&item.remote)) {
+        match items.first().map(|item| local::lease(item.remote())) {
             Some(Err(error)) if error.kind == Kind::OwnerLost => Err(error),
             _ => Ok(()),
         }

@@ -14,13 +14,13 @@ impl Device for Staging {
         self.0.ordinal().cast_signed()
     }
 
-    fn read(&self, address: usize, into: &mut [u8]) -> Result<()> {
-        // SAFETY: the caller is a `Memory` on this GPU, which asks only for its own bytes.
+    unsafe fn read(&self, address: usize, into: &mut [u8]) -> Result<()> {
+        // SAFETY: the caller guarantees that the range is live memory of this GPU.
         unsafe { self.0.download(once((address, into.len())), into) }.map_err(convert)
     }
 
-    fn write(&self, address: usize, from: &[u8]) -> Result<()> {
-        // SAFETY: as for `read`, and that memory is writable.
+    unsafe fn write(&self, address: usize, from: &[u8]) -> Result<()> {
+        // SAFETY: the caller guarantees that the range is live, writable memory of this GPU.
         unsafe { self.0.upload(once((address, from.len())), from) }.map_err(convert)
     }
 }

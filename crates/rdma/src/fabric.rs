@@ -90,14 +90,14 @@ impl Fabric {
         };
         let candidates: Vec<_> = indices.iter().map(candidate).collect();
         let host;
-        let (place, turn) = match &memory.device {
+        let (place, turn) = match memory.device() {
             Some(gpu) => (
                 place_of_gpu(gpu.ordinal().cast_unsigned()),
                 gpu.ordinal() as usize,
             ),
             None => {
                 host = Place {
-                    node: numa_node(memory.address),
+                    node: numa_node(memory.address()),
                     ..Place::default()
                 };
                 (&host, std::process::id() as usize)

@@ -26,12 +26,12 @@ impl Pinned {
     pub fn for_peers(nic: &Nic, memory: &Memory) -> io::Result<Self> {
         // The offset within a 2 MiB page is kept, so that the NIC can map huge pages whole.
         const LOW: u64 = (1 << 21) - 1;
-        let base = (u64::from_le_bytes(random()) >> 3 & !LOW) | (memory.address as u64 & LOW);
+        let base = (u64::from_le_bytes(random()) >> 3 & !LOW) | (memory.address() as u64 & LOW);
         let access = Access {
-            writable: memory.writable,
+            writable: memory.is_writable(),
             remote: true,
         };
-        Self::new(nic, memory, (0, memory.len), base, access)
+        Self::new(nic, memory, (0, memory.len()), base, access)
     }
 
     /// Opens `len` bytes from `offset` to this process's own requests.
@@ -41,7 +41,7 @@ impl Pinned {
         range: (usize, usize),
         writable: bool,
     ) -> io::Result<Self> {
-        let base = (memory.address + range.0) as u64;
+        let base = (memory.address() + range.0) as u64;
         Self::new(
             nic,
             memory,
@@ -61,10 +61,10 @@ impl Pinned {
         base: u64,
         access: Access,
     ) -> io::Result<Self> {
-        assert!(offset <= memory.len && len <= memory.len - offset);
-        assert!(memory.writable || !access.writable);
-        let address = memory.address + offset;
-        let dmabuf = memory.device.as_ref().map(|device| {
+        assert!(offset <= memory.len() && len <= memory.len() - offset);
+        assert!(memory.is_writable() || !access.writable);
+        let address = memory.address() + offset;
+        let dmabuf = memory.device().map(|device| {
             let gpu = ferrule_cuda_dl::driver()?.gpu(device.ordinal().cast_unsigned())?;
             gpu.dmabuf(address, len)
         });

@@ -11,7 +11,7 @@ use ferrule_verbs_sys::Request;
 
 use crate::memory::Pinned;
 use crate::nic::Queue;
-use crate::wire::{Ask, Endpoint, Grant, malformed};
+use crate::wire::{Endpoint, Grant, SetupRequest, malformed};
 use crate::{Fabric, SERVICE};
 
 /// Long enough for the reader of a new connection to have set up its end.
@@ -19,7 +19,7 @@ const PING_AFTER: Duration = Duration::from_secs(2);
 
 struct Accepted {
     queue: Queue,
-    heard: Instant,
+    last_ping: Instant,
     pinging: bool,
 }
 
@@ -43,7 +43,7 @@ pub fn serve(fabric: &'static Fabric) {
 }
 
 impl Accepted {
-    /// A reader that ends sends no word. An empty write finds out: the reader's NIC answers it,
+    /// A reader that exits does not say so. An empty write finds out: the reader's NIC answers it,
     /// or it fails in a few seconds, which a later call sees.
     fn is_alive(&mut self) -> bool {
         match self.queue.pair.poll() {
@@ -51,10 +51,10 @@ impl Accepted {
             Ok(0) => {}
             Ok(_) => self.pinging = false,
         }
-        if self.pinging || self.heard.elapsed() < PING_AFTER {
+        if self.pinging || self.last_ping.elapsed() < PING_AFTER {
             return true;
         }
-        (self.pinging, self.heard) = (true, Instant::now());
+        (self.pinging, self.last_ping) = (true, Instant::now());
         self.queue
             .pair
             .post(&[Request {
@@ -67,10 +67,10 @@ impl Accepted {
 
 impl Owner {
     fn register(&self, region: &Region) -> Result<Grant> {
-        if let Some((grant, _)) = lock(&self.pinned).get(&region.key) {
+        if let Some((grant, _)) = lock(&self.pinned).get(&region.key()) {
             return Ok(*grant);
         }
-        let memory = &region.memory;
+        let memory = region.memory();
         let index = self
             .fabric
             .nearest(memory, None)
@@ -82,17 +82,17 @@ impl Owner {
             base: 0,
             rkey: 0,
         };
-        if memory.len == 0 {
+        if memory.is_empty() {
             return Ok(grant);
         }
         // Pinning takes a while, during which other buffers may be dropped: hence no lock.
         let pinned = Pinned::for_peers(nic, memory).map_err(|error| {
-            let what = format!("to register the owner's {} bytes", memory.len);
+            let what = format!("to register the owner's {} bytes", memory.len());
             Error::new(Kind::Refused, nic.refusal(&what, &error).message)
         })?;
         (grant.base, grant.rkey) = (pinned.registration.base, pinned.registration.rkey);
         Ok(lock(&self.pinned)
-            .entry(region.key)
+            .entry(region.key())
             .or_insert((grant, pinned))
             .0)
     }
@@ -100,7 +100,7 @@ impl Owner {
     fn accept(&self, nic: usize, id: u64, peer: &Endpoint, retired: &[u64]) -> Result<Endpoint> {
         let nic = self.fabric.nics.get(nic).ok_or_else(malformed)?;
         let mut accepted = lock(&self.accepted);
-        // Connections pile up only here, so this is where the dead ones go.
+        // New connections are made only here, so this is where dead ones are closed.
         accepted.retain(|id, connection| !retired.contains(id) && connection.is_alive());
         let mut queue = nic.new_queue(1, false)?;
         nic.connect(&mut queue, peer)?;
@@ -109,7 +109,7 @@ impl Owner {
             id,
             Accepted {
                 queue,
-                heard: Instant::now(),
+                last_ping: Instant::now(),
                 pinging: false,
             },
         );
@@ -119,9 +119,9 @@ impl Owner {
 
 impl Service for Owner {
     fn call(&self, region: &Region, request: &[u8]) -> Result<Vec<u8>> {
-        match Ask::decode(request)? {
-            Ask::Register => Ok(self.register(region)?.encode()),
-            Ask::Connect {
+        match SetupRequest::decode(request)? {
+            SetupRequest::Register => Ok(self.register(region)?.encode()),
+            SetupRequest::Connect {
                 nic,
                 id,
                 endpoint,
@@ -132,7 +132,7 @@ impl Service for Owner {
 
     /// The NIC refuses a deregistered region's key, even in mid-request (invariant 4).
     fn revoke(&self, region: &Region) -> Result<bool> {
-        let Some(mut entry) = lock(&self.pinned).remove(&region.key) else {
+        let Some(mut entry) = lock(&self.pinned).remove(&region.key()) else {
             return Ok(true);
         };
         entry
@@ -141,7 +141,7 @@ impl Service for Owner {
             .release()
             .map(|()| true)
             .map_err(|error| {
-                lock(&self.pinned).insert(region.key, entry);
+                lock(&self.pinned).insert(region.key(), entry);
                 let message = format!(
                     "The NIC will not release the buffer ({error}), so its memory is still held. \
                  Call drop() again."

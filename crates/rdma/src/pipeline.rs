@@ -153,13 +153,14 @@ impl<'c, 'a> Pipeline<'c, 'a> {
     }
 
     fn add_direct(&mut self, item: &Item, grant: &Grant, start: usize, len: usize) -> Result<bool> {
-        if !self.may_pin || len < DIRECT_FROM || !item.here.is_contiguous() {
+        if !self.may_pin || len < DIRECT_FROM || !item.local_layout().is_contiguous() {
             return Ok(false);
         }
         self.advance_while(|this| this.pinned_bytes + len > MOST_PINNED)?;
         self.post()?;
-        let range = (item.here.offset() + start, len);
-        let Ok(pinned) = Pinned::for_requests(self.nic, &item.local, range, !item.write) else {
+        let range = (item.local_layout().offset() + start, len);
+        let Ok(pinned) = Pinned::for_requests(self.nic, item.local(), range, !item.is_write())
+        else {
             self.may_pin = false;
             return Ok(false);
         };
@@ -167,7 +168,12 @@ impl<'c, 'a> Pipeline<'c, 'a> {
             address: pinned.registration.base,
             key: pinned.registration.lkey,
         };
-        self.queue_runs(item.write, local, grant, item.there.runs(start, len))?;
+        self.queue_runs(
+            item.is_write(),
+            local,
+            grant,
+            item.remote_layout().runs(start, len),
+        )?;
         self.holds.push_back((
             self.queued,
             Hold::Window {
@@ -195,14 +201,14 @@ impl<'c, 'a> Pipeline<'c, 'a> {
         self.advance_while(|this| position + len - this.tail > Staging::RING)?;
         self.head = position + len;
         let at = position % Staging::RING;
-        if item.write {
+        if item.is_write() {
             item.gather(start, self.staging.part(at, len))?;
         }
         self.queue_runs(
-            item.write,
+            item.is_write(),
             self.staged_at(at),
             grant,
-            item.there.runs(start, len),
+            item.remote_layout().runs(start, len),
         )?;
         self.holds.push_back((
             self.queued,
@@ -292,7 +298,7 @@ impl<'c, 'a> Pipeline<'c, 'a> {
                 len,
                 position,
             } => {
-                if !item.write {
+                if !item.is_write() {
                     item.scatter(start, self.staging.part(position % Staging::RING, len))?;
                 }
                 self.tail = position + len;

@@ -6,26 +6,30 @@ use std::sync::{Arc, Mutex, Weak};
 use std::time::{Duration, Instant};
 
 use ferrule_transfer::{
-    Context, Error, Item, Key, Kind, Owner, Remote, Result, Transport, lock, random,
+    Context, Error, Item, Key, Kind, Owner, Remote, Result, Transport, control, lock, random,
 };
 
 use crate::nic::{Nic, Queue};
 use crate::pipeline::{Limits, Pipeline, Stop};
-use crate::wire::{Ask, Endpoint, Grant};
+use crate::wire::{Endpoint, Grant, SetupRequest};
 use crate::{Fabric, SERVICE, unavailable};
 
 /// Requests in flight on one connection. The rows of a strided block are one each.
 const DEPTH: u32 = 128;
-/// Nothing tells of an owner's end, so its connections may go after this long without use.
+/// Verbs do not report an owner's exit, so connections that are unused this long may be closed.
 const KEPT_FOR: Duration = Duration::from_secs(60);
 
 /// The indices of this process's port and of the owner's.
-type Route = (usize, usize);
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+struct PortPair {
+    own: usize,
+    owner: usize,
+}
 
 struct Connection {
     id: u64,
     /// The route that was asked for, and the port of this process that serves it.
-    route: Route,
+    route: PortPair,
     nic: usize,
     queue: Queue,
     limits: Limits,
@@ -38,7 +42,7 @@ struct Peer {
     /// Connections that this end gave up, and whose other end the owner still has.
     retired: Vec<u64>,
     /// For a route whose own port does not reach the owner's, the port that does.
-    detours: HashMap<Route, usize>,
+    fallback_ports: HashMap<PortPair, usize>,
 }
 
 #[derive(Default)]
@@ -54,7 +58,7 @@ pub struct Reader {
 }
 
 /// A port did not reach the owner's, whose GID this is if the owner has told it.
-struct Miss {
+struct Unreachable {
     gid: [u8; 16],
     error: Error,
 }
@@ -62,19 +66,19 @@ struct Miss {
 struct Step<'a> {
     item: &'a Item,
     grant: Grant,
-    route: Route,
+    route: PortPair,
 }
 
 impl Transport for Reader {
     fn run(&self, items: &[Item], context: &Context) -> Result<()> {
         let mut steps = Vec::with_capacity(items.len());
-        // Buffers whose grant was had before this transfer, and may since have been dropped.
-        let mut doubtful = Vec::new();
+        // Steps whose grant comes from the cache: their buffer may since have been dropped.
+        let mut cached = Vec::new();
         let mut seen = HashSet::new();
         for item in items {
-            let (grant, fresh) = self.grant(&item.remote, context)?;
-            if seen.insert(item.remote.key) && !fresh {
-                doubtful.push(steps.len());
+            let (grant, fresh) = self.grant(item.remote(), context)?;
+            if seen.insert(item.remote().key) && !fresh {
+                cached.push(steps.len());
             }
             steps.push(Step {
                 item,
@@ -84,7 +88,7 @@ impl Transport for Reader {
         }
         // A dropped buffer must be found before the others change anything.
         if seen.len() > 1 || items[0].is_empty() {
-            self.confirm(doubtful.into_iter().map(|index| &steps[index]), context)?;
+            self.confirm(cached.into_iter().map(|index| &steps[index]), context)?;
         }
         for leg in steps.chunk_by(|a, b| a.route == b.route) {
             let leg: Vec<_> = leg.iter().collect();
@@ -98,15 +102,18 @@ fn move_bytes<'a>(
     pipeline: &mut Pipeline<'_, 'a>,
     steps: &[&Step<'a>],
 ) -> std::result::Result<(), Stop> {
-    for way in steps.chunk_by(|a, b| a.item.write == b.item.write) {
+    for way in steps.chunk_by(|a, b| a.item.is_write() == b.item.is_write()) {
         for buffer in way.chunk_by(|a, b| a.grant == b.grant) {
             for step in buffer {
                 pipeline.add(step.item, &step.grant)?;
             }
             // A write completes when the peer's NIC has it, which is before its memory does
             // (invariant 2).
-            if let Some(step) = buffer.iter().rfind(|s| s.item.write && !s.item.is_empty()) {
-                pipeline.touch(&step.grant, step.item.there.offset())?;
+            if let Some(step) = buffer
+                .iter()
+                .rfind(|s| s.item.is_write() && !s.item.is_empty())
+            {
+                pipeline.touch(&step.grant, step.item.remote_layout().offset())?;
             }
         }
         // A later write could overtake these reads.
@@ -130,7 +137,12 @@ impl Reader {
             *handle = Arc::downgrade(remote);
             return Ok((*grant, false));
         }
-        let grant = Grant::decode(&context.call(remote, SERVICE, &Ask::Register.encode())?)?;
+        let grant = Grant::decode(&control::call(
+            remote,
+            SERVICE,
+            &SetupRequest::Register.encode(),
+            context,
+        )?)?;
         let mut grants = lock(&self.grants);
         if grants.by_key.len() >= grants.prune_at {
             grants
@@ -144,15 +156,18 @@ impl Reader {
         Ok((grant, true))
     }
 
-    fn route(&self, item: &Item, grant: &Grant) -> Result<Route> {
-        let own = self.fabric.nearest(&item.local, Some(grant.ethernet)).ok_or_else(|| {
+    fn route(&self, item: &Item, grant: &Grant) -> Result<PortPair> {
+        let own = self.fabric.nearest(item.local(), Some(grant.ethernet)).ok_or_else(|| {
             let layer = if grant.ethernet { "RoCE" } else { "InfiniBand" };
             unavailable(format!(
                 "the owner uses {layer}, and this host has no such port; choose the owner's port \
                  with FERRULE_RDMA_DEVICES"
             ))
         })?;
-        Ok((own, grant.nic))
+        Ok(PortPair {
+            own,
+            owner: grant.nic,
+        })
     }
 
     /// Fails if the buffer of any step is gone.
@@ -161,10 +176,10 @@ impl Reader {
         steps: impl Iterator<Item = &'a Step<'a>>,
         context: &Context,
     ) -> Result<()> {
-        let (empty, steps): (Vec<_>, Vec<_>) = steps.partition(|step| step.item.remote.len == 0);
+        let (empty, steps): (Vec<_>, Vec<_>) = steps.partition(|step| step.item.remote().len == 0);
         empty
             .iter()
-            .try_for_each(|step| context.probe(&step.item.remote))?;
+            .try_for_each(|step| control::probe(step.item.remote(), context))?;
         steps
             .chunk_by(|a, b| a.route == b.route)
             .try_for_each(|leg| {
@@ -182,8 +197,8 @@ impl Reader {
         context: &Context,
         work: impl Fn(&mut Pipeline<'_, 'a>) -> std::result::Result<(), Stop>,
     ) -> Result<()> {
-        let (remote, route) = (&steps[0].item.remote, steps[0].route);
-        // An idle connection can have died unseen, so a failure on one earns a second try.
+        let (remote, route) = (steps[0].item.remote(), steps[0].route);
+        // An idle connection can have died unseen, so a failure on one is retried once.
         let mut idle = self.take_idle(&remote.owner, route);
         loop {
             let last_try = idle.is_none();
@@ -202,7 +217,7 @@ impl Reader {
             // Reads and writes may be repeated, unless one could now see what a later one did.
             let one_way = steps
                 .iter()
-                .all(|step| step.item.write == steps[0].item.write);
+                .all(|step| step.item.is_write() == steps[0].item.is_write());
             if last_try || !one_way {
                 return Err(failed(nic, &error));
             }
@@ -212,17 +227,17 @@ impl Reader {
     /// The NIC says only that a request failed. The owner can tell a drop or its own death.
     fn find_cause(&self, steps: &[&Step<'_>], context: &Context) -> Result<()> {
         let mut seen = HashSet::new();
-        let remotes = steps.iter().map(|step| &step.item.remote);
+        let remotes = steps.iter().map(|step| step.item.remote());
         remotes
             .filter(|remote| seen.insert(remote.key))
             .try_for_each(|remote| {
                 // Without a grant, the next transfer asks the owner first, and spares a connection.
                 lock(&self.grants).by_key.remove(&remote.key);
-                context.probe(remote)
+                control::probe(remote, context)
             })
     }
 
-    fn take_idle(&self, owner: &Owner, route: Route) -> Option<Connection> {
+    fn take_idle(&self, owner: &Owner, route: PortPair) -> Option<Connection> {
         let mut peers = lock(&self.peers);
         // Packets of an abandoned write may still be on their way. Connecting anew closes the
         // owner's end to them, before they could land on top of a later write.
@@ -236,38 +251,38 @@ impl Reader {
         Some(peer.idle.swap_remove(index))
     }
 
-    fn put_back(&self, owner: &Owner, connection: Connection, sound: bool) {
+    fn put_back(&self, owner: &Owner, connection: Connection, usable: bool) {
         let mut peers = lock(&self.peers);
         let peer = peers.entry(owner.id).or_default();
         peer.used = Some(Instant::now());
-        match sound {
+        match usable {
             true => peer.idle.push(connection),
             false => peer.retired.push(connection.id),
         }
     }
 
     /// A host's ports are often on separate networks, so the nearest may not reach the owner's.
-    fn connect(&self, remote: &Remote, route: Route, context: &Context) -> Result<Connection> {
+    fn connect(&self, remote: &Remote, route: PortPair, context: &Context) -> Result<Connection> {
         let id = remote.owner.id;
         let known = lock(&self.peers)
             .get(&id)
-            .and_then(|peer| peer.detours.get(&route).copied());
-        let first = known.unwrap_or(route.0);
-        let miss = match self.connect_from(first, remote, route, context)? {
+            .and_then(|peer| peer.fallback_ports.get(&route).copied());
+        let first = known.unwrap_or(route.own);
+        let unreachable = match self.connect_from(first, remote, route, context)? {
             Ok(connection) => return Ok(connection),
-            Err(miss) => miss,
+            Err(unreachable) => unreachable,
         };
-        for other in self.fabric.alternatives(first, miss.gid) {
+        for other in self.fabric.alternatives(first, unreachable.gid) {
             if let Ok(connection) = self.connect_from(other, remote, route, context)? {
                 lock(&self.peers)
                     .entry(id)
                     .or_default()
-                    .detours
+                    .fallback_ports
                     .insert(route, other);
                 return Ok(connection);
             }
         }
-        Err(miss.error)
+        Err(unreachable.error)
     }
 
     /// The inner error is one that another port might not meet.
@@ -275,14 +290,14 @@ impl Reader {
         &self,
         own: usize,
         remote: &Remote,
-        route: Route,
+        route: PortPair,
         context: &Context,
-    ) -> Result<std::result::Result<Connection, Miss>> {
+    ) -> Result<std::result::Result<Connection, Unreachable>> {
         let (nic, owner) = (&self.fabric.nics[own], &remote.owner);
-        let miss = |gid, error| Ok(Err(Miss { gid, error }));
+        let unreachable = |gid, error| Ok(Err(Unreachable { gid, error }));
         let retired = {
             let mut peers = lock(&self.peers);
-            // Connections pile up only here.
+            // New connections are made only here, so this is where stale ones are closed.
             peers.retain(|id, peer| {
                 *id == owner.id || peer.used.is_none_or(|used| used.elapsed() < KEPT_FOR)
             });
@@ -294,15 +309,17 @@ impl Reader {
         let depth = DEPTH.min(nic.limits.queue_depth);
         let mut queue = nic.new_queue(depth, true)?;
         let id = u64::from_le_bytes(random());
-        let ask = Ask::Connect {
-            nic: route.1,
+        let ask = SetupRequest::Connect {
+            nic: route.owner,
             id,
             endpoint: queue.endpoint,
             retired: retired.clone(),
         };
-        let peer = match context.call(remote, SERVICE, &ask.encode()) {
+        let peer = match control::call(remote, SERVICE, &ask.encode(), context) {
             // On RoCE the owner's kernel looks this port up as it connects.
-            Err(error) if error.kind == Kind::Unavailable => return miss(nic.gid.bytes, error),
+            Err(error) if error.kind == Kind::Unavailable => {
+                return unreachable(nic.gid.bytes, error);
+            }
             reply => Endpoint::decode(&reply?)?,
         };
         if let Some(peer) = lock(&self.peers).get_mut(&owner.id) {
@@ -321,11 +338,10 @@ impl Reader {
         let pinged = connected.map(|()| connection.run(nic, context, |pipeline| pipeline.ping()));
         let outcome = match pinged {
             Ok(Ok(())) => return Ok(Ok(connection)),
-            Err(error) => miss(peer.gid, error),
+            Err(error) => unreachable(peer.gid, error),
             Ok(Err(Stop::Other(error))) => Err(error),
-            Ok(Err(Stop::Broken(error))) => context
-                .probe(remote)
-                .and_then(|()| miss(peer.gid, nic.unreachable(&peer, &error))),
+            Ok(Err(Stop::Broken(error))) => control::probe(remote, context)
+                .and_then(|()| unreachable(peer.gid, nic.unreachable(&peer, &error))),
         };
         self.put_back(owner, connection, false);
         outcome

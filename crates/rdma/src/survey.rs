@@ -45,7 +45,7 @@ pub fn survey(options: &Options) -> Vec<Finding> {
         let link = fs::read_link(folder.join(&name).join("device/driver")).ok();
         let driver = link.and_then(|link| Some(link.file_name()?.to_string_lossy().into_owned()));
         let ports = match &served {
-            // No advice on opening such a device would be of any use.
+            // An unsupported transport is the only problem worth reporting for such a device.
             _ if is_foreign(&folder.join(&name)) => vec![Err(nic::NO_CONNECTIONS.into())],
             Ok(served) if served.contains(&name) => nic::open(&name, options),
             Ok(_) => vec![Err(why_unserved(&name, driver.as_deref()))],

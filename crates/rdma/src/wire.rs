@@ -26,7 +26,7 @@ pub struct Grant {
 }
 
 #[derive(Debug, PartialEq)]
-pub enum Ask {
+pub enum SetupRequest {
     /// Answered with a `Grant`.
     Register,
     /// Answered with an `Endpoint`. `id` is random, so only its reader can retire a connection.
@@ -128,7 +128,7 @@ impl Grant {
     }
 }
 
-impl Ask {
+impl SetupRequest {
     pub fn encode(&self) -> Vec<u8> {
         match self {
             Self::Register => pack([1]),
@@ -166,14 +166,14 @@ mod tests {
     #[test]
     fn a_request_survives_the_wire_and_a_cut_one_is_refused() {
         let endpoint = Endpoint::from_words(&[u64::MAX - 1, 2, 3, 4, 5, 6, 7, 8, 9]);
-        let ask = Ask::Connect {
+        let ask = SetupRequest::Connect {
             nic: 1,
             id: u64::MAX,
             endpoint,
             retired: vec![7],
         };
         let bytes = ask.encode();
-        assert_eq!(Ask::decode(&bytes).unwrap(), ask);
-        assert!((0..bytes.len() - 8).all(|len| Ask::decode(&bytes[..len]).is_err()));
+        assert_eq!(SetupRequest::decode(&bytes).unwrap(), ask);
+        assert!((0..bytes.len() - 8).all(|len| SetupRequest::decode(&bytes[..len]).is_err()));
     }
 }

@@ -50,6 +50,6 @@ pub fn is_small(items: &[Item], bytes: usize) -> bool {
     items.len() <= 64
         && items
             .iter()
-            .all(|item| item.local.device.is_none() && item.len() <= bytes)
+            .all(|item| item.local().device().is_none() && item.len() <= bytes)
         && items.iter().map(Item::len).sum::<usize>() <= bytes
 }

@@ -40,7 +40,7 @@ pub struct Error {
     pub kind: Kind,
     pub message: String,
     /// The other end closed the connection, which does not show that the owner has ended.
-    pub(crate) severed: bool,
+    pub(crate) closed_by_peer: bool,
 }
 
 pub type Result<T> = std::result::Result<T, Error>;
@@ -50,7 +50,7 @@ impl Error {
         Self {
             kind,
             message: message.into(),
-            severed: false,
+            closed_by_peer: false,
         }
     }
 
@@ -97,12 +97,3 @@ impl fmt::Display for Error {
 }
 
 impl std::error::Error for Error {}
-
-impl From<ferrule_zmq_sys::Error> for Error {
-    fn from(error: ferrule_zmq_sys::Error) -> Self {
-        match error.code {
-            libc::EMFILE => no_descriptor("make a ZMQ socket"),
-            _ => Self::new(Kind::Failed, format!("ZMQ failed: {error}.")),
-        }
-    }
-}

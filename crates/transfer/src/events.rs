@@ -1,5 +1,5 @@
 //! A queue of tokens for the one Python thread that runs callbacks. Native threads never take
-//! the GIL (invariant 1); they leave word here.
+//! the GIL (invariant 1); they post a token here instead.
 
 #![forbid(unsafe_code)]
 
@@ -8,7 +8,7 @@ use std::sync::{Condvar, Mutex, PoisonError};
 
 use crate::{PerProcess, lock};
 
-/// Names no callback. It wakes the thread, so that objects released without the GIL are freed.
+/// A token with no callback. It wakes the thread, so that objects released without the GIL are freed.
 pub const WAKE: u64 = 0;
 
 fn queue() -> &'static (Mutex<VecDeque<u64>>, Condvar) {

@@ -51,58 +51,113 @@ pub struct Remote {
     pub on_device: bool,
 }
 
-/// Moves the bytes of `here`, in `local`, to or from those of `there`, in `remote`.
+/// Which way an [`Item`] moves its bytes.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Direction {
+    /// From the buffer into local memory.
+    Read,
+    /// From local memory into the buffer.
+    Write,
+}
+
+/// A block of local memory, paired with an equally long block of a buffer.
+///
+/// Backends copy through raw addresses, so the fields are private: every item has passed the
+/// checks of [`Item::new`].
 #[derive(Clone)]
 pub struct Item {
-    pub write: bool,
-    pub remote: Arc<Remote>,
-    pub there: Layout,
-    pub local: Memory,
-    pub here: Layout,
+    write: bool,
+    remote: Arc<Remote>,
+    remote_layout: Layout,
+    local: Memory,
+    local_layout: Layout,
 }
 
 impl Item {
-    pub fn check(&self) -> Result<()> {
+    /// Fails if the blocks differ in length, if either leaves its memory, or if the destination
+    /// is read-only.
+    pub fn new(
+        direction: Direction,
+        remote: Arc<Remote>,
+        remote_layout: Layout,
+        local: Memory,
+        local_layout: Layout,
+    ) -> Result<Self> {
+        let write = direction == Direction::Write;
+        let item = Self {
+            write,
+            remote,
+            remote_layout,
+            local,
+            local_layout,
+        };
+        item.check().map(|()| item)
+    }
+
+    pub fn is_write(&self) -> bool {
+        self.write
+    }
+
+    pub fn remote(&self) -> &Arc<Remote> {
+        &self.remote
+    }
+
+    pub fn remote_layout(&self) -> &Layout {
+        &self.remote_layout
+    }
+
+    pub fn local(&self) -> &Memory {
+        &self.local
+    }
+
+    pub fn local_layout(&self) -> &Layout {
+        &self.local_layout
+    }
+
+    fn check(&self) -> Result<()> {
         if self.write && !self.remote.writable {
             return Err(Error::read_only());
         }
-        if !self.write && !self.local.writable {
+        if !self.write && !self.local.is_writable() {
             let message = "The dst is read-only memory. Read into a writable copy of it.";
             return Err(Error::new(Kind::ReadOnly, message));
         }
-        if self.there.len() != self.here.len() {
-            let (there, here) = (self.there.len(), self.here.len());
+        if self.remote_layout.len() != self.local_layout.len() {
+            let (there, here) = (self.remote_layout.len(), self.local_layout.len());
             let side = if self.write { "src" } else { "dst" };
             let message = format!(
                 "The remote block has {there} bytes, but the {side} has {here}. They must be equal."
             );
             return Err(Error::new(Kind::Range, message));
         }
-        self.here.check_within(self.local.len)?;
-        self.there.check_within(self.remote.len)
+        self.local_layout.check_within(self.local.len())?;
+        self.remote_layout.check_within(self.remote.len)
     }
 
     pub fn len(&self) -> usize {
-        self.here.len()
+        self.local_layout.len()
     }
 
     pub fn is_empty(&self) -> bool {
-        self.here.is_empty()
+        self.local_layout.is_empty()
     }
 
     /// Packs the local side, from position `start` on.
     pub fn gather(&self, start: usize, into: &mut [u8]) -> Result<()> {
-        self.local.gather(&self.here, start, into)
+        self.local.gather(&self.local_layout, start, into)
     }
 
     /// Unpacks into the local side, from position `start` on.
     pub fn scatter(&self, start: usize, from: &[u8]) -> Result<()> {
-        self.local.scatter(&self.here, start, from)
+        self.local.scatter(&self.local_layout, start, from)
     }
 
     /// The local address, remote offset and size of each run that is contiguous on both sides.
     pub fn spans(&self, start: usize, len: usize) -> impl Iterator<Item = (usize, usize, usize)> {
-        let (mut heres, mut theres) = (self.here.runs(start, len), self.there.runs(start, len));
+        let (mut heres, mut theres) = (
+            self.local_layout.runs(start, len),
+            self.remote_layout.runs(start, len),
+        );
         let (mut here, mut there) = ((0, 0), (0, 0));
         std::iter::from_fn(move || {
             if here.1 == 0 {
@@ -112,7 +167,7 @@ impl Item {
                 there = theres.next()?;
             }
             let len = here.1.min(there.1);
-            let span = (self.local.address + here.0, there.0, len);
+            let span = (self.local.address() + here.0, there.0, len);
             (here, there) = ((here.0 + len, here.1 - len), (there.0 + len, there.1 - len));
             Some(span)
         })

@@ -1,18 +1,25 @@
 //! One-sided reads and writes of another process's memory.
 //!
 //! An owner registers [`Memory`] as a [`Region`]. A reader describes a transfer as [`Item`]s
-//! and hands them to a [`Transport`]. Comments cite the five invariants in `docs/buffers.md`.
+//! and passes them to [`submit`] with a [`Transport`]. Comments cite the five invariants in
+//! `docs/buffers.md`.
+//!
+//! The files beside this one are the core. The backends are `local/`, `tcp/` and the crates
+//! `rdma` and `gpu`. They use the core, and the core reaches them only through [`Transport`],
+//! [`Service`] and [`Device`]; `tests/layers.rs` checks this. [`control`] is the request channel
+//! to an owner, which every backend shares and `tcp/` carries.
 
 mod chunks;
 mod error;
 pub mod events;
 mod item;
-mod janitor;
 mod layout;
+mod lease_table;
 pub mod local;
 mod memory;
 mod operation;
 mod process;
+mod reaper;
 pub mod registry;
 mod scheduler;
 pub mod tcp;
@@ -20,11 +27,12 @@ mod transport;
 
 pub use error::{Error, Kind, Result};
 pub use ferrule_process::{PerProcess, lock};
-pub use item::{Item, Key, Owner, Remote};
+pub use item::{Direction, Item, Key, Owner, Remote};
 pub use layout::Layout;
 pub use memory::{Device, Memory, is_writable};
 pub use operation::Operation;
 pub use process::{host_id, process_id, random};
 pub use registry::{Region, Service, register_service};
 pub use scheduler::Context;
-pub use transport::{Attempt, Transport, drop_buffer, submit};
+pub use tcp::control;
+pub use transport::{Attempt, Transport, submit};

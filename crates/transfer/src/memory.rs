@@ -3,33 +3,34 @@
 use std::any::Any;
 use std::sync::Arc;
 
-use ferrule_zmq_sys::Message;
-
-use crate::{Layout, Result};
+use crate::{Error, Layout, Result};
 
 /// Copies between a device's memory and the host's.
 pub trait Device: Send + Sync {
     fn ordinal(&self) -> i32;
-    fn read(&self, address: usize, into: &mut [u8]) -> Result<()>;
-    fn write(&self, address: usize, from: &[u8]) -> Result<()>;
+
+    /// # Safety
+    /// `into.len()` bytes at `address` must be live memory of this device.
+    unsafe fn read(&self, address: usize, into: &mut [u8]) -> Result<()>;
+
+    /// # Safety
+    /// `from.len()` bytes at `address` must be live, writable memory of this device.
+    unsafe fn write(&self, address: usize, from: &[u8]) -> Result<()>;
 }
 
+/// A range of addresses, and what keeps it alive. Safe code can only narrow it.
 #[derive(Clone)]
 pub struct Memory {
-    pub address: usize,
-    pub len: usize,
-    pub writable: bool,
-    pub device: Option<Arc<dyn Device>>,
+    address: usize,
+    len: usize,
+    writable: bool,
+    device: Option<Arc<dyn Device>>,
     keep: Arc<dyn Any + Send + Sync>,
 }
-
-/// Below this size, copying into a frame is cheaper than lending to it.
-const LEND_FROM: usize = 64 << 10;
 
 impl Memory {
     /// # Safety
     /// For as long as `keep` lives, the range must be readable, and writable if so marked.
-    /// The fields must never be changed so as to claim more.
     pub unsafe fn new(
         address: usize,
         len: usize,
@@ -46,6 +47,37 @@ impl Memory {
         }
     }
 
+    /// The first `len` bytes, which are writable only if they were and `writable` is true.
+    pub fn narrowed(&self, len: usize, writable: bool) -> Result<Self> {
+        Layout::contiguous(0, len).check_within(self.len)?;
+        Ok(Self {
+            len,
+            writable: self.writable && writable,
+            ..self.clone()
+        })
+    }
+
+    pub fn address(&self) -> usize {
+        self.address
+    }
+
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    pub fn is_writable(&self) -> bool {
+        self.writable
+    }
+
+    /// The device that holds the memory, or `None` for the host.
+    pub fn device(&self) -> Option<&dyn Device> {
+        self.device.as_deref()
+    }
+
     /// What keeps the memory alive.
     pub fn keeper(&self) -> &(dyn Any + Send + Sync) {
         &*self.keep
@@ -58,7 +90,8 @@ impl Memory {
         for (offset, len) in layout.runs(start, into.len()) {
             let (from, into) = (self.address + offset, &mut into[done..done + len]);
             match &self.device {
-                Some(device) => device.read(from, into)?,
+                // SAFETY: the layout lies within this memory, which is on that device.
+                Some(device) => unsafe { device.read(from, into) }?,
                 // SAFETY: the layout lies within this memory.
                 None => unsafe { copy(from as *const u8, into.as_mut_ptr(), len) },
             }
@@ -70,41 +103,21 @@ impl Memory {
     /// Unpacks `from` into `layout`, from position `start` on.
     pub fn scatter(&self, layout: &Layout, start: usize, from: &[u8]) -> Result<()> {
         layout.check_within(self.len)?;
-        assert!(self.writable || from.is_empty());
+        if !self.writable && !from.is_empty() {
+            return Err(Error::read_only());
+        }
         let mut done = 0;
         for (offset, len) in layout.runs(start, from.len()) {
             let (from, into) = (&from[done..done + len], self.address + offset);
             match &self.device {
-                Some(device) => device.write(into, from)?,
+                // SAFETY: the layout lies within this memory, which is writable and on that device.
+                Some(device) => unsafe { device.write(into, from) }?,
                 // SAFETY: the layout lies within this memory, which is writable.
                 None => unsafe { copy(from.as_ptr(), into as *mut u8, len) },
             }
             done += len;
         }
         Ok(())
-    }
-
-    /// A frame that points into this memory, if that is possible and pays. `loan` is dropped
-    /// once libzmq has let go of both the bytes and its share in this memory.
-    pub(crate) fn lend(
-        &self,
-        layout: &Layout,
-        start: usize,
-        len: usize,
-        loan: impl Send + 'static,
-    ) -> Result<Option<Message>> {
-        layout.check_within(self.len)?;
-        if len < LEND_FROM || self.device.is_some() {
-            return Ok(None);
-        }
-        let Some((offset, _)) = layout.runs(start, len).next().filter(|run| run.1 == len) else {
-            return Ok(None);
-        };
-        let data = (self.address + offset) as *const u8;
-        // SAFETY: the run lies within this memory, which the clone keeps alive.
-        Ok(Some(unsafe {
-            Message::borrowing(data, len, (self.clone(), loan))
-        }?))
     }
 }
 

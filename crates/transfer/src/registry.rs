@@ -1,38 +1,54 @@
 //! The buffers that this process owns.
+//!
+//! Python threads, the control thread and transfer threads all use it. Lock order: `dropping`,
+//! then `entries` or `services`.
 
 #![forbid(unsafe_code)]
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 
-use crate::local::own_table;
+use crate::lease_table::own_table;
 use crate::process::random;
 use crate::{Error, Key, Kind, Layout, Memory, PerProcess, Result, events, lock};
 
 /// Registered memory. Each `Arc` of it beyond the registry's own is a lease, which a drop waits
 /// for (invariant 4).
 pub struct Region {
-    pub key: Key,
-    pub memory: Memory,
-    pub slot: usize,
+    key: Key,
+    memory: Memory,
+    slot: usize,
 }
 
 impl Region {
+    pub fn key(&self) -> Key {
+        self.key
+    }
+
+    pub fn memory(&self) -> &Memory {
+        &self.memory
+    }
+
+    /// Its index in this process's lease table.
+    pub fn slot(&self) -> usize {
+        self.slot
+    }
+
     /// The owner's own check of a request (invariant 5).
     pub(crate) fn admit(&self, layout: &Layout, write: bool) -> Result<()> {
-        if write && !self.memory.writable {
+        if write && !self.memory.is_writable() {
             return Err(Error::read_only());
         }
-        layout.check_within(self.memory.len)
+        layout.check_within(self.memory.len())
     }
 }
 
 /// The owner's half of a backend that needs set-up, such as registering memory with a NIC.
 pub trait Service: Send + Sync {
-    /// Answers [`crate::Context::call`], on the control thread, with a lease on `region`.
+    /// Answers [`crate::control::call`], on the control thread, with a lease on `region`.
     fn call(&self, region: &Region, request: &[u8]) -> Result<Vec<u8>>;
 
-    /// Ends all access to `region`. A drop repeats this until it is true; no `call` follows.
+    /// Ends all access to `region`. A drop repeats this until it returns true; no `call` follows.
     fn revoke(&self, region: &Region) -> Result<bool>;
 }
 
@@ -85,7 +101,7 @@ pub fn register(memory: Memory, on_close: Option<u64>) -> Arc<Region> {
     let slot = entries.free_slots.pop().unwrap_or(entries.by_key.len());
     let region = Arc::new(Region { key, memory, slot });
     if let Ok(table) = own_table() {
-        table.publish(&region);
+        table.publish(slot, &key, &region.memory);
     }
     entries.by_key.insert(
         key,
@@ -106,13 +122,14 @@ pub fn lease(key: &Key) -> Result<Arc<Region>> {
         .ok_or_else(Error::dropped)
 }
 
-/// The memory of a buffer that has not been released yet. Holding it is no lease.
+/// The memory of a buffer that has not been released yet. Holding it does not delay a drop.
 pub fn memory(key: &Key) -> Option<Memory> {
     let entries = lock(&registry().entries);
     Some(entries.by_key.get(key)?.region.memory.clone())
 }
 
-/// Refuses new transfers at once. Once no peer can touch the memory, releases it and is true.
+/// Refuses new transfers at once. Returns true once no peer can touch the memory, which it then
+/// releases.
 pub(crate) fn try_drop(key: &Key) -> Result<bool> {
     let registry = registry();
     let dropping = lock(&registry.dropping);
@@ -151,7 +168,7 @@ pub fn totals() -> (usize, usize) {
     let bytes = entries
         .by_key
         .values()
-        .map(|entry| entry.region.memory.len)
+        .map(|entry| entry.region.memory.len())
         .sum();
     (entries.by_key.len(), bytes)
 }

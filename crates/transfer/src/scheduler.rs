@@ -6,8 +6,8 @@ use std::collections::{HashMap, VecDeque};
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
-use crate::janitor::IDLE;
-use crate::{Error, Kind, Operation, PerProcess, Remote, Result, lock, tcp};
+use crate::reaper::IDLE;
+use crate::{Error, Kind, Operation, PerProcess, Result, lock};
 
 /// Bounds the threads, connections and chunks in flight for one owner.
 const RUNNERS_PER_LANE: usize = 4;
@@ -22,14 +22,27 @@ pub(crate) enum LaneId {
 
 /// What a job knows of the operation that it serves.
 pub struct Context {
-    pub(crate) lane: LaneId,
-    pub(crate) started: Instant,
-    pub(crate) timeout: Option<Duration>,
+    lane: LaneId,
+    started: Instant,
+    timeout: Option<Duration>,
     /// What a timeout means for the caller.
-    pub(crate) on_timeout: &'static str,
+    on_timeout: &'static str,
 }
 
 impl Context {
+    pub(crate) fn new(lane: LaneId, timeout: Option<Duration>, on_timeout: &'static str) -> Self {
+        Self {
+            lane,
+            started: Instant::now(),
+            timeout,
+            on_timeout,
+        }
+    }
+
+    pub(crate) fn elapsed(&self) -> Duration {
+        self.started.elapsed()
+    }
+
     fn check_deadline(&self, now: Instant) -> Result<()> {
         match self.timeout {
             Some(timeout) if now - self.started >= timeout => {
@@ -49,16 +62,6 @@ impl Context {
         let now = Instant::now();
         scheduler().sweep(self.lane, now);
         self.check_deadline(now)
-    }
-
-    /// Calls the owner's [`crate::Service`] of that name.
-    pub fn call(&self, remote: &Remote, service: &str, request: &[u8]) -> Result<Vec<u8>> {
-        tcp::call(remote, service, request, self)
-    }
-
-    /// Asks the owner whether the buffer is still there.
-    pub fn probe(&self, remote: &Remote) -> Result<()> {
-        tcp::probe(remote, self)
     }
 }
 
@@ -86,7 +89,7 @@ impl Job {
 struct Lane {
     queue: VecDeque<Job>,
     runners: usize,
-    /// The jobs that its runners have in hand.
+    /// How many jobs its runners are executing.
     running: usize,
     swept: Instant,
 }
@@ -94,15 +97,15 @@ struct Lane {
 #[derive(Default)]
 struct State {
     lanes: HashMap<LaneId, Lane>,
-    /// Lanes that were promised a runner, which an idle thread is to become.
-    calls: VecDeque<LaneId>,
+    /// Lanes that are waiting for an idle thread to become their runner.
+    unserved: VecDeque<LaneId>,
     idle: usize,
 }
 
 #[derive(Default)]
 struct Scheduler {
     state: Mutex<State>,
-    called: Condvar,
+    assigned: Condvar,
 }
 
 fn scheduler() -> &'static Scheduler {
@@ -128,12 +131,12 @@ pub(crate) fn spawn(context: Context, work: Work) -> Arc<Operation> {
 
     let mut state = lock(&scheduler.state);
     let runners = state.lanes.get(&id).map_or(0, |lane| lane.runners);
-    let mut called = runners < RUNNERS_PER_LANE;
-    if called && state.idle <= state.calls.len() {
+    let mut assigned = runners < RUNNERS_PER_LANE;
+    if assigned && state.idle <= state.unserved.len() {
         let thread = std::thread::Builder::new().name("ferrule-move".into());
         match thread.spawn(|| scheduler.serve()) {
             Ok(_) => state.idle += 1,
-            Err(_) if runners > 0 => called = false,
+            Err(_) if runners > 0 => assigned = false,
             Err(error) => {
                 drop(state);
                 let message = format!("No thread could be started for the transfer: {error}.");
@@ -149,11 +152,11 @@ pub(crate) fn spawn(context: Context, work: Work) -> Arc<Operation> {
         swept,
     });
     lane.queue.push_back(job);
-    if called {
+    if assigned {
         lane.runners += 1;
-        state.calls.push_back(id);
+        state.unserved.push_back(id);
         drop(state);
-        scheduler.called.notify_one();
+        scheduler.assigned.notify_one();
     }
     operation
 }
@@ -162,11 +165,11 @@ impl Scheduler {
     fn serve(&self) {
         loop {
             let waited = self
-                .called
-                .wait_timeout_while(lock(&self.state), IDLE, |state| state.calls.is_empty());
+                .assigned
+                .wait_timeout_while(lock(&self.state), IDLE, |state| state.unserved.is_empty());
             let mut state = waited.unwrap_or_else(PoisonError::into_inner).0;
             state.idle -= 1;
-            let Some(id) = state.calls.pop_front() else {
+            let Some(id) = state.unserved.pop_front() else {
                 return;
             };
             drop(state);
@@ -174,8 +177,8 @@ impl Scheduler {
             while let Some(mut job) = self.next_job(id, again.take()) {
                 let step = job.context.check_deadline(Instant::now());
                 let step = step.and_then(|()| Error::catch(|| (job.work)(&job.context)));
-                // Before the caller is woken. If it found the lane busy, its next small transfer
-                // would come to a runner too, and so would every one after that.
+                // Count the job as ended before its caller wakes. Otherwise the caller's next small
+                // transfer would find the lane busy, and lose the fast path on its own thread.
                 if let Some(lane) = lock(&self.state).lanes.get_mut(&id) {
                     lane.running -= 1;
                 }

@@ -1,4 +1,4 @@
-//! Letting go, in a forked child, of the parent's devices.
+//! Closing the parent's devices in a forked child.
 //!
 //! The kernel keeps a device's queue pairs and registrations until the last descriptor and the last
 //! mapping of it are gone. A child that kept one, such as a data loader's worker, would let the NIC

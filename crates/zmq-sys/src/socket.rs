@@ -211,8 +211,8 @@ pub enum Ending {
     NoSocket,
 }
 
-/// A socket that connects once, with word of its connection's end, which libzmq otherwise keeps
-/// to itself.
+/// A socket that connects once, and a monitor that reports the connection's end, which libzmq
+/// otherwise hides.
 pub struct Monitor {
     pub socket: Socket,
     events: Socket,
@@ -245,7 +245,7 @@ impl Monitor {
         Ok(monitor)
     }
 
-    /// How the connection ended, if it has. It says so once.
+    /// How the connection ended, if it has. Each ending is reported once.
     pub fn ended(&self) -> Result<Option<Ending>> {
         Ok(self.events.receive()?.map(|event| {
             if event.starts_with(&Self::CLOSED.to_ne_bytes()) {

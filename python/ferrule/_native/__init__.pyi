@@ -1,3 +1,4 @@
+from . import _testing as _testing
 from . import channel as channel
 from . import devices as devices
 from . import segment as segment

@@ -20,7 +20,7 @@ from pathlib import Path
 
 import ferrule
 from ferrule import buffer
-from ferrule._native import devices
+from ferrule._native import _testing
 from ferrule.buffer import RawMemory, RDMAAction, RDMABuffer
 
 SMALL_SCALE = os.environ.get("FERRULE_TEST_SCALE") == "small"
@@ -92,7 +92,7 @@ def container(*flags):
 def resources():
     """Descriptors, resident bytes and what is registered here and with a NIC."""
     pages = int(Path("/proc/self/statm").read_text().split()[1])
-    registered = buffer.stats(), devices.rdma_stats()["registrations"]
+    registered = buffer.stats(), _testing.rdma_stats()["registrations"]
     return len(os.listdir("/proc/self/fd")), pages * os.sysconf("SC_PAGE_SIZE"), registered
 
 

@@ -14,7 +14,7 @@ import pytest
 from buffer_peers import LARGE, PATIENCE, container, endless, is_pinned, pattern, wait_until
 
 from ferrule import FerruleError
-from ferrule._native import transfer
+from ferrule._native import _testing
 from ferrule.buffer import (
     BufferDroppedError,
     OwnerLostError,
@@ -394,6 +394,6 @@ def test_no_descriptor_survives_exec(launch):
 
 def test_a_cpp_exception_in_libzmq_becomes_a_python_exception():
     with pytest.raises(TransferError, match=r"C\+\+ exception in libzmq"):
-        transfer.provoke_cpp_exception()
+        _testing.provoke_cpp_exception()
     with TCPBuffer(b"x") as handle:
         handle.read_into(bytearray(1)).get()

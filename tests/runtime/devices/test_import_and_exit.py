@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from ferrule._native import devices
+from ferrule._native import _testing, devices
 
 IMPORTS = """
 import os, sys
@@ -54,7 +54,7 @@ def test_importing_starts_no_thread_loads_no_driver_and_prints_nothing():
 
 def test_a_rust_panic_becomes_a_python_exception():
     with pytest.raises(BaseException, match="provoked") as raised:
-        devices.provoke_panic()
+        _testing.provoke_panic()
     assert raised.type.__name__ == "PanicException"
     assert devices.linked()
 

@@ -123,7 +123,7 @@ impl Conn {
 impl Ticket {
     fn wait(&self, py: Python<'_>, timeout: Option<f64>) -> PyResult<Option<Py<PyTuple>>> {
         let inner = &self.inner;
-        if !inner.is_settled()
+        if !inner.is_complete()
             && wait_for(py, timeout, |slice| inner.wait(slice).then_some(()))?.is_none()
         {
             return Ok(None);

@@ -54,7 +54,7 @@ impl Node {
         Conn(self.0.connection())
     }
 
-    #[pyo3(signature = (conn, proc, inbox, secret, *, wait = false, address = None, pulse = None))]
+    #[pyo3(signature = (conn, proc, inbox, secret, *, wait = false, address = None, heartbeat = None))]
     #[expect(
         clippy::too_many_arguments,
         reason = "Python passes the options by keyword"
@@ -67,14 +67,14 @@ impl Node {
         secret: &[u8],
         wait: bool,
         address: Option<(String, u16)>,
-        pulse: Option<f64>,
+        heartbeat: Option<f64>,
     ) -> PyResult<()> {
         let parse = |(ip, port): (String, u16)| ip.parse::<IpAddr>().map(|ip| (ip, port));
         let address = address.map(parse).transpose()?.map(SocketAddr::from);
         let hello = Hello {
             inbox,
             wait,
-            pulse: pulse.map(duration),
+            heartbeat: heartbeat.map(duration),
         };
         let target = Target {
             proc,

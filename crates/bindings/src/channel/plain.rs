@@ -1,4 +1,4 @@
-//! The short way to pickle the values that most messages hold.
+//! A fast path for pickling the values that most messages hold.
 
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;

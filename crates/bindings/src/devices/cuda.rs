@@ -1,6 +1,5 @@
 //! The CUDA driver, and GPU memory in transfers.
 
-use std::collections::HashMap;
 use std::sync::Arc;
 
 use ferrule_cuda_dl::{Result, driver};
@@ -68,36 +67,10 @@ fn cuda_transport() -> PyTransport {
     PyTransport(Arc::new(ferrule_gpu::Ipc))
 }
 
-#[derive(IntoPyObject)]
-struct Declared {
-    functions: Vec<(&'static str, &'static str, Vec<&'static str>)>,
-    values: Vec<(&'static str, i64)>,
-}
-
-/// All that this build assumes of each of NVIDIA's headers.
-#[pyfunction]
-fn nvidia_declarations() -> HashMap<&'static str, Declared> {
-    let convert = |(header, all): (_, ferrule_cuda_dl::Declarations)| {
-        let functions = all
-            .functions
-            .iter()
-            .map(|&(name, result, args)| (name, result, args.into()));
-        (
-            header,
-            Declared {
-                functions: functions.collect(),
-                values: all.values,
-            },
-        )
-    };
-    ferrule_cuda_dl::declarations().map(convert).into()
-}
-
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(cuda_after, module)?)?;
     module.add_function(wrap_pyfunction!(cuda_count, module)?)?;
     module.add_function(wrap_pyfunction!(cuda_report, module)?)?;
     module.add_function(wrap_pyfunction!(cuda_serve, module)?)?;
-    module.add_function(wrap_pyfunction!(cuda_transport, module)?)?;
-    module.add_function(wrap_pyfunction!(nvidia_declarations, module)?)
+    module.add_function(wrap_pyfunction!(cuda_transport, module)?)
 }

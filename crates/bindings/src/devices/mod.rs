@@ -18,12 +18,6 @@ fn linked() -> [(&'static str, String); 4] {
     ]
 }
 
-/// Shows that this build can unwind, which depends on how it was linked.
-#[pyfunction]
-fn provoke_panic(py: Python<'_>) {
-    py.detach(|| panic!("provoked"));
-}
-
 /// Runs a call into NVIDIA's libraries, any of which may block, without the GIL.
 fn nvidia<T: Send>(
     py: Python<'_>,
@@ -40,6 +34,5 @@ pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     cuda::register(module)?;
     nccl::register(module)?;
     verbs::register(module)?;
-    module.add_function(wrap_pyfunction!(linked, module)?)?;
-    module.add_function(wrap_pyfunction!(provoke_panic, module)?)
+    module.add_function(wrap_pyfunction!(linked, module)?)
 }

@@ -1,6 +1,5 @@
 //! RDMA devices, and the two ends of the `rdma` backend.
 
-use std::collections::HashMap;
 use std::sync::Arc;
 
 use ferrule_rdma::{Fabric, Finding, Options, Reader};
@@ -97,16 +96,10 @@ fn rdma_forget_inherited() {
     ferrule_verbs_sys::forget_inherited();
 }
 
-#[pyfunction]
-fn rdma_stats() -> HashMap<&'static str, u64> {
-    ferrule_rdma::stats::snapshot().into()
-}
-
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(rdma_forget_inherited, module)?)?;
     module.add_function(wrap_pyfunction!(rdma_providers, module)?)?;
     module.add_function(wrap_pyfunction!(rdma_serve, module)?)?;
-    module.add_function(wrap_pyfunction!(rdma_stats, module)?)?;
     module.add_function(wrap_pyfunction!(rdma_survey, module)?)?;
     module.add_function(wrap_pyfunction!(rdma_transport, module)?)
 }

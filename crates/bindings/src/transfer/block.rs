@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use ferrule_torch_bridge::errors::value_error;
 use ferrule_torch_bridge::{Device, View};
-use ferrule_transfer::{Item, Layout, Memory, is_writable};
+use ferrule_transfer::{Direction, Item, Layout, Memory, is_writable};
 use pyo3::prelude::*;
 use pyo3::types::{PyByteArray, PyBytes};
 
@@ -73,7 +73,7 @@ impl Block {
 
     #[getter]
     fn address(&self) -> usize {
-        self.memory.address
+        self.memory.address()
     }
 
     #[getter]
@@ -83,7 +83,7 @@ impl Block {
 
     #[getter]
     fn writable(&self) -> bool {
-        self.memory.writable
+        self.memory.is_writable()
     }
 
     #[getter]
@@ -93,7 +93,7 @@ impl Block {
 
     #[getter]
     fn on_device(&self) -> bool {
-        self.memory.device.is_some()
+        self.memory.device().is_some()
     }
 }
 
@@ -132,20 +132,20 @@ impl PyItem {
             }
             None => Layout::contiguous(offset, local.layout.len()),
         };
-        let item = Item {
-            write,
-            remote: remote.0.clone(),
-            there,
-            local: local.memory.clone(),
-            here: local.layout.clone(),
+        let direction = if write {
+            Direction::Write
+        } else {
+            Direction::Read
         };
-        item.check().or_raise(py)?;
-        Ok(Self(item))
+        let (memory, here) = (local.memory.clone(), local.layout.clone());
+        Item::new(direction, remote.0.clone(), there, memory, here)
+            .map(Self)
+            .or_raise(py)
     }
 
     #[getter]
     fn write(&self) -> bool {
-        self.0.write
+        self.0.is_write()
     }
 
     #[getter]
@@ -154,12 +154,12 @@ impl PyItem {
     }
 
     fn check_storage(&self, py: Python<'_>) -> PyResult<()> {
-        check_storage(py, &self.0.local)
+        check_storage(py, self.0.local())
     }
 
     fn runs(&self, py: Python<'_>, start: usize, len: usize) -> PyResult<Vec<(usize, usize)>> {
         self.check_window(py, start, len)?;
-        Ok(self.0.there.runs(start, len).collect())
+        Ok(self.0.remote_layout().runs(start, len).collect())
     }
 
     fn gather<'py>(

@@ -2,7 +2,9 @@
 
 use std::sync::{Arc, Mutex};
 
-use ferrule_transfer::{Key, Owner, Region, Remote, drop_buffer, local, registry};
+use ferrule_torch_bridge::errors::value_error;
+use ferrule_transfer::control::drop_buffer;
+use ferrule_transfer::{Key, Owner, Region, Remote, local, registry};
 use pyo3::prelude::*;
 
 use super::OrRaise;
@@ -84,7 +86,7 @@ impl PyRemote {
     }
 
     fn check_storage(&self, py: Python<'_>) -> PyResult<()> {
-        registry::lease(&self.0.key).map_or(Ok(()), |region| check_storage(py, &region.memory))
+        registry::lease(&self.0.key).map_or(Ok(()), |region| check_storage(py, region.memory()))
     }
 
     fn drop(&self, py: Python<'_>, timeout: Option<f64>) -> PyResult<Option<PyOperation>> {
@@ -106,18 +108,18 @@ pub struct PyLease {
 #[pymethods]
 impl PyLease {
     #[new]
-    fn new(block: &Block, writable: bool, on_close: Option<u64>) -> Self {
-        let mut memory = block.memory.clone();
-        memory.len = block.layout.len();
-        memory.writable &= writable;
-        assert!(block.layout.is_contiguous());
-        let region = registry::register(memory, on_close);
-        let (key, slot) = (u128::from_le_bytes(region.key.0), region.slot);
-        Self {
+    fn new(py: Python<'_>, block: &Block, writable: bool, on_close: Option<u64>) -> PyResult<Self> {
+        if !block.layout.is_contiguous() {
+            return Err(value_error(py, "Only contiguous memory can be registered."));
+        }
+        let memory = block.memory.narrowed(block.layout.len(), writable);
+        let region = registry::register(memory.or_raise(py)?, on_close);
+        let (key, slot) = (u128::from_le_bytes(region.key().0), region.slot());
+        Ok(Self {
             key,
             slot,
             region: Mutex::new(Some(region)),
-        }
+        })
     }
 
     fn release(&self) {

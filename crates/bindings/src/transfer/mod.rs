@@ -56,7 +56,8 @@ fn set_peer_timeout(seconds: f64) {
 
 #[pyfunction]
 fn close_inherited(parent: u32) {
-    tcp::close_inherited(parent);
+    // SAFETY: the one caller is the hook that runs in a child right after its fork.
+    unsafe { tcp::close_inherited(parent) };
 }
 
 #[pyfunction]
@@ -84,11 +85,6 @@ fn take_events(py: Python<'_>) -> Vec<u64> {
     py.detach(events::take)
 }
 
-#[pyfunction]
-fn provoke_cpp_exception(py: Python<'_>) -> PyResult<()> {
-    tcp::provoke_exception().or_raise(py)
-}
-
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<PyDevice>()?;
     module.add_class::<PyTransport>()?;
@@ -102,7 +98,6 @@ pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(host_id, module)?)?;
     module.add_function(wrap_pyfunction!(listen, module)?)?;
     module.add_function(wrap_pyfunction!(process_id, module)?)?;
-    module.add_function(wrap_pyfunction!(provoke_cpp_exception, module)?)?;
     module.add_function(wrap_pyfunction!(set_peer_timeout, module)?)?;
     module.add_function(wrap_pyfunction!(table_descriptor, module)?)?;
     module.add_function(wrap_pyfunction!(take_events, module)?)?;

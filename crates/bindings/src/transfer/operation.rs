@@ -44,7 +44,7 @@ impl PyTransport {
         timeout: Option<f64>,
     ) -> PyResult<Option<PyOperation>> {
         let items: Vec<_> = items.iter().map(|item| item.get().0.clone()).collect();
-        let pins = items.iter().map(|item| item.local.clone()).collect();
+        let pins = items.iter().map(|item| item.local().clone()).collect();
         PyOperation::start(py, pins, || submit(&self.0, items, duration(timeout)))
     }
 }

@@ -1,18 +1,15 @@
 //! The `local` backend: one copy between processes of a host, made by the kernel.
 
 mod peer;
-mod table;
 
 use std::sync::{Arc, OnceLock};
 
 use crate::chunks::{Chunker, Piece, is_small};
+use crate::lease_table::{Grant, Table, own_table};
 use crate::{
-    Attempt, Context, Error, Item, Kind, Owner, PerProcess, Region, Remote, Result, Transport,
-    process_id, registry,
+    Attempt, Context, Error, Item, Kind, Layout, Owner, Region, Remote, Result, Transport, registry,
 };
 use peer::Peer;
-pub(crate) use peer::close_idle;
-use table::{Grant, Table};
 
 /// The share of a copy that one thread takes at a time.
 const CHUNK: usize = 1 << 20;
@@ -22,17 +19,6 @@ const WAVE: usize = 1024;
 const SMALL: usize = 256 << 10;
 /// Local runs shorter than this are packed first: the kernel is slow to walk many ranges.
 const SHORT_RUN: usize = 256;
-
-pub(crate) fn own_table() -> Result<&'static Table> {
-    static TABLE: PerProcess<std::io::Result<Table>> = PerProcess::new();
-    let table = TABLE.get(|| Table::create(process_id())).as_ref();
-    table.map_err(|error| {
-        Error::new(
-            Kind::Unavailable,
-            format!("no lease table could be made ({error})"),
-        )
-    })
-}
 
 /// The descriptor through which peers open this process's lease table.
 pub fn table_descriptor() -> Result<i32> {
@@ -66,20 +52,26 @@ pub struct Lease {
     grant: Grant,
 }
 
+/// Leases a buffer of this host. It fails if the handle claims more than the owner registered,
+/// so an item that was checked against `remote` lies within the leased memory.
 pub fn lease(remote: &Remote) -> Result<Lease> {
     let lease = take_lease(remote)?;
-    lease.check_alive().map(|()| lease)
+    lease.check_alive()?;
+    lease
+        .grant
+        .admit(&Layout::contiguous(0, remote.len), remote.writable)?;
+    Ok(lease)
 }
 
 /// Succeeds with an owner that has ended too, since its table stays as it was.
 fn take_lease(remote: &Remote) -> Result<Lease> {
     if remote.owner.is_this_process() {
         let region = registry::lease(&remote.key)?;
-        let memory = &region.memory;
+        let memory = region.memory();
         let grant = Grant {
-            address: memory.address,
-            len: memory.len,
-            writable: memory.writable,
+            address: memory.address(),
+            len: memory.len(),
+            writable: memory.is_writable(),
         };
         return Ok(Lease {
             hold: Hold::Own { _region: region },
@@ -107,22 +99,19 @@ impl Lease {
 
     /// Takes the lease for items of one buffer, and checks them against the owner's entry.
     fn covering(items: &[Item]) -> Result<Self> {
-        if items[0].remote.on_device {
+        if items[0].remote().on_device {
             return Err(Error::new(
                 Kind::Unavailable,
                 "the buffer is in a device's memory",
             ));
         }
-        let lease = take_lease(&items[0].remote)?;
+        let lease = take_lease(items[0].remote())?;
         // Each copy looks for the owner's death itself.
         if items.iter().all(Item::is_empty) {
             lease.check_alive()?;
         }
         for item in items {
-            if item.write && !lease.grant.writable {
-                return Err(Error::read_only());
-            }
-            item.there.check_within(lease.grant.len)?;
+            lease.grant.admit(item.remote_layout(), item.is_write())?;
         }
         Ok(lease)
     }
@@ -156,11 +145,11 @@ impl Lease {
 
     /// Moves pieces of the items that this lease covers, which all go one way.
     fn move_chunk(&self, items: &[Item], pieces: &[Piece]) -> Result<()> {
-        let write = items[0].write;
+        let write = items[0].is_write();
         let staged = |piece: &&Piece| {
             let item = &items[piece.item];
-            item.local.device.is_some()
-                || (!item.here.is_contiguous() && item.here.run() < SHORT_RUN)
+            item.local().device().is_some()
+                || (!item.local_layout().is_contiguous() && item.local_layout().run() < SHORT_RUN)
         };
         for piece in pieces.iter().filter(staged) {
             let item = &items[piece.item];
@@ -170,7 +159,7 @@ impl Lease {
             }
             let mut next = packed.as_mut_ptr() as usize;
             let spans = item
-                .there
+                .remote_layout()
                 .runs(piece.start, piece.len)
                 .map(|(offset, len)| {
                     next += len;
@@ -183,7 +172,7 @@ impl Lease {
             }
         }
         let direct = pieces.iter().filter(|piece| !staged(piece));
-        // SAFETY: `Item::check` has shown that the local side is within memory that allows this.
+        // SAFETY: `Item::new` has checked that the local side is within memory that allows this.
         unsafe {
             self.copy(
                 write,
@@ -194,7 +183,8 @@ impl Lease {
 }
 
 fn transfer(items: &[Item], check: impl Fn() -> Result<()> + Sync) -> Result<()> {
-    let groups = || items.chunk_by(|a, b| a.remote.key == b.remote.key && a.write == b.write);
+    let groups =
+        || items.chunk_by(|a, b| a.remote().key == b.remote().key && a.is_write() == b.is_write());
     if groups().nth(1).is_some() {
         // A bad item must be found before the good ones change anything.
         groups().try_for_each(|group| Lease::covering(group).map(drop))?;
@@ -233,7 +223,7 @@ impl Transport for Local {
 
     fn try_now(&self, items: &[Item]) -> Attempt {
         // Each remote run costs the kernel about as much as copying a page.
-        let runs = |item: &Item| item.len() / item.there.run().max(1);
+        let runs = |item: &Item| item.len() / item.remote_layout().run().max(1);
         match is_small(items, SMALL) && items.iter().map(runs).sum::<usize>() <= 256 {
             true => Attempt::Done(transfer(items, || Ok(()))),
             false => Attempt::Declined,

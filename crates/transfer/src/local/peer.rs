@@ -6,9 +6,9 @@ use std::sync::{Arc, Mutex};
 use std::time::Instant;
 use std::{fs, io};
 
-use super::table::{Table, file_name};
 use crate::error::no_descriptor;
-use crate::janitor::{self, IDLE};
+use crate::lease_table::{Table, file_name};
+use crate::reaper::{self, Cache, IDLE};
 use crate::{Error, Kind, Owner, PerProcess, Result, host_id, lock};
 
 /// The kernel's limit on the ranges in one call.
@@ -60,9 +60,14 @@ fn peers() -> &'static Mutex<Peers> {
     PEERS.get(Mutex::default)
 }
 
-/// Says whether any table is still open. One that is in use stays listed, since closing it after
-/// it had been opened again would end the lock that keeps our leases.
-pub fn close_idle() -> bool {
+static CACHE: Cache = Cache {
+    name: "lease tables",
+    close_idle,
+};
+
+/// A table that is in use stays listed, so that it is not opened twice: closing either
+/// descriptor would release the POSIX lock that marks our leases as live.
+fn close_idle() -> bool {
     let mut peers = lock(peers());
     peers.retain(|_, (peer, used)| {
         Arc::strong_count(peer) > 1 || used.elapsed() < IDLE && peer.table.owner_is_alive()
@@ -80,7 +85,7 @@ impl Peer {
         let peer = Arc::new(Self::open(owner)?);
         peers.insert(owner.id, (peer.clone(), Instant::now()));
         drop(peers);
-        janitor::summon();
+        reaper::watch(&CACHE);
         Ok(peer)
     }
 

@@ -10,21 +10,23 @@ use std::time::{Duration, Instant};
 
 use ferrule_zmq_sys::{Ending, KeyPair, Kind as SocketKind, Message, Monitor, Setting};
 
-use super::haste::Haste;
+use super::spin::AdaptiveSpin;
 use super::wire::{self, Request};
 use super::{context, new_socket, peer_timeout};
 use crate::error::no_descriptor;
-use crate::janitor::{self, IDLE};
 use crate::process::{descriptor_limit, has_other_loopback, random};
+use crate::reaper::{self, Cache, IDLE};
 use crate::{Context, Error, Kind, Owner, PerProcess, Result, lock};
 
 /// The longest that a wait goes on between looks at the deadline and at the connection's health.
 const SLICE_MS: i32 = 20;
-/// No slice counts as more silence than this: we may have been the ones who were stopped.
+/// The most that one slice adds to the peer's silence. A longer one means that this process was
+/// suspended, which says nothing about the peer.
 const LONGEST_SLICE: Duration = Duration::from_millis(250);
 /// One for TCP, and one for each of three ZMQ sockets.
 const DESCRIPTORS_EACH: usize = 4;
-/// An owner that died in mid-write is never heard from again, so the oldest entry has to go.
+/// The most owners whose abandoned writes are remembered. A dead owner's entry is never cleared,
+/// so the oldest is evicted.
 const ABANDONING_OWNERS: usize = 4096;
 
 #[derive(Default)]
@@ -55,7 +57,7 @@ impl Pool {
     }
 
     /// Keeps idle connections to a quarter of the descriptors, by closing the oldest.
-    fn make_room(&mut self) {
+    fn evict_oldest(&mut self) {
         let idle = self.idle.values().flatten();
         let mut uses: Vec<_> = idle.map(|connection| connection.last_used).collect();
         uses.sort_unstable_by(|a, b| b.cmp(a));
@@ -65,22 +67,26 @@ impl Pool {
     }
 }
 
-/// Says whether any idle connection is left.
-pub fn close_idle() -> bool {
+static CACHE: Cache = Cache {
+    name: "tcp connections",
+    close_idle,
+};
+
+fn close_idle() -> bool {
     let mut pool = lock(pool());
-    pool.retain(|connection| connection.last_used.elapsed() < IDLE && connection.is_sound());
+    pool.retain(|connection| connection.last_used.elapsed() < IDLE && connection.is_open());
     !pool.idle.is_empty()
 }
 
-/// Gives work whose connection was severed one more go, on new ones. A firewall may have reset
-/// it, or the owner may have given up on us while we were stopped; a dead owner refuses at once.
-pub fn or_again<T>(
+/// Repeats work once, on new connections, if the peer closed its connection. A firewall may have
+/// reset it, or the owner may have timed this process out. A dead owner refuses the retry at once.
+pub fn retry_if_closed<T>(
     owner: &Owner,
     first: Result<T>,
     again: impl FnOnce() -> Result<T>,
 ) -> Result<T> {
     match first {
-        Err(error) if error.severed => {
+        Err(error) if error.closed_by_peer => {
             lock(pool()).idle.remove(&(owner.id, owner.address));
             again()
         }
@@ -98,11 +104,11 @@ pub struct Connection {
     owner: Arc<Owner>,
     id: u64,
     last_used: Instant,
-    pub haste: Haste,
+    pub spin: AdaptiveSpin,
 }
 
 impl Connection {
-    /// An idle connection that is in order, with no earlier write left to fence off.
+    /// An idle, open connection, unless an abandoned write to this owner must be cancelled first.
     pub fn ready(owner: &Owner) -> Option<Self> {
         let mut pool = lock(pool());
         if pool.abandoned.contains_key(&owner.id) {
@@ -111,7 +117,7 @@ impl Connection {
         let idle = pool.idle.get_mut(&(owner.id, owner.address))?;
         // One that has broken unseen is found out by its first request, which is then repeated.
         let recent = |connection: &Self| connection.last_used.elapsed() < Duration::from_millis(5);
-        std::iter::from_fn(|| idle.pop()).find(|it| recent(it) || it.is_sound())
+        std::iter::from_fn(|| idle.pop()).find(|it| recent(it) || it.is_open())
     }
 
     pub fn get(owner: &Arc<Owner>, context: &Context) -> Result<Self> {
@@ -148,7 +154,7 @@ impl Connection {
             );
             return Err(Error::new(Kind::Unavailable, message));
         }
-        lock(pool()).make_room();
+        lock(pool()).evict_oldest();
         let socket = new_socket(SocketKind::Dealer, owner.address)?;
         if let Some(server_key) = &owner.server_key {
             socket.encrypt_as_client(&KeyPair::generate()?, server_key)?;
@@ -163,11 +169,11 @@ impl Connection {
             owner: owner.clone(),
             id,
             last_used: Instant::now(),
-            haste: Haste::default(),
+            spin: AdaptiveSpin::default(),
         })
     }
 
-    fn is_sound(&self) -> bool {
+    fn is_open(&self) -> bool {
         matches!(self.monitor.ended(), Ok(None))
     }
 
@@ -179,7 +185,7 @@ impl Connection {
             .entry((self.owner.id, self.owner.address))
             .or_default()
             .push(self);
-        janitor::summon();
+        reaper::watch(&CACHE);
     }
 
     /// Closes a connection on which writes are unanswered.
@@ -215,14 +221,15 @@ impl Connection {
         Err(wire::malformed())
     }
 
-    /// After a long `silence` it is our own kernel that has given up on the owner.
+    /// Fails if the connection has ended. After a long `silence` the cause is this host's own
+    /// keepalive timeout, so a retry would be pointless.
     fn check_open(&self, silence: Duration) -> Result<()> {
         match self.monitor.ended()? {
             None => Ok(()),
             Some(Ending::NoSocket) => Err(no_descriptor("connect to the buffer's owner")),
             Some(Ending::Unreachable) => Err(self.owner.lost("no connection could be made")),
             Some(Ending::Closed) => Err(Error {
-                severed: silence < peer_timeout() / 2,
+                closed_by_peer: silence < peer_timeout() / 2,
                 ..self.owner.lost("the connection was closed")
             }),
         }
@@ -258,7 +265,7 @@ pub fn ask(
         connection.release();
         reply
     };
-    or_again(owner, attempt(), attempt)
+    retry_if_closed(owner, attempt(), attempt)
 }
 
 #[cfg(test)]

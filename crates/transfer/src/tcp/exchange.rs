@@ -1,4 +1,4 @@
-//! One transfer: a window of chunks in flight, dealt in turn over one or more connections.
+//! One transfer: a window of chunks in flight, spread round-robin over one or more connections.
 
 #![forbid(unsafe_code)]
 
@@ -11,6 +11,7 @@ use ferrule_zmq_sys::Message;
 
 use super::connection::Connection;
 use super::wire::{self, Range, Request};
+use super::zero_copy::lend;
 use crate::chunks::{Chunker, Piece};
 use crate::{Context, Item, Result};
 
@@ -38,9 +39,9 @@ pub struct Exchange {
 
 pub fn range(item: &Item, start: usize, len: usize) -> Range<'_> {
     Range {
-        write: item.write,
-        key: item.remote.key,
-        layout: Cow::Borrowed(&item.there),
+        write: item.is_write(),
+        key: item.remote().key,
+        layout: Cow::Borrowed(item.remote_layout()),
         start,
         len,
     }
@@ -72,9 +73,9 @@ impl Exchange {
     pub fn try_finish(&mut self, items: &[Item]) -> Result<bool> {
         self.fill_window(items)?;
         let connection = &mut self.connections[0];
-        let mut haste = connection.haste;
-        let reply = haste.wait(|milliseconds| connection.poll(milliseconds))?;
-        connection.haste = haste;
+        let mut spin = connection.spin;
+        let reply = spin.wait(|milliseconds| connection.poll(milliseconds))?;
+        connection.spin = spin;
         match reply {
             Some(reply) => self.accept(items, reply).map(|()| true),
             None => Ok(false),
@@ -106,14 +107,19 @@ impl Exchange {
 
     fn payload(&self, items: &[Item], pieces: &[Piece]) -> Result<Message> {
         if let [piece] = pieces
-            && let item @ Item { write: true, .. } = &items[piece.item]
-            && let Some(frame) =
-                item.local
-                    .lend(&item.here, piece.start, piece.len, self.loans.clone())?
+            && let item = &items[piece.item]
+            && item.is_write()
+            && let Some(frame) = lend(
+                item.local(),
+                item.local_layout(),
+                piece.start,
+                piece.len,
+                self.loans.clone(),
+            )?
         {
             return Ok(frame);
         }
-        let writes = || pieces.iter().filter(|piece| items[piece.item].write);
+        let writes = || pieces.iter().filter(|piece| items[piece.item].is_write());
         let mut packed = vec![0; writes().map(|piece| piece.len).sum()];
         let mut filled = 0;
         for piece in writes() {
@@ -128,11 +134,16 @@ impl Exchange {
         let chunk = self.in_flight.pop_front().expect("a reply was awaited");
         if self.sent == 1 {
             self.connections[0]
-                .haste
+                .spin
                 .note_round_trip(chunk.sent.elapsed());
         }
         let reply = reply?;
-        let reads = || chunk.pieces.iter().filter(|piece| !items[piece.item].write);
+        let reads = || {
+            chunk
+                .pieces
+                .iter()
+                .filter(|piece| !items[piece.item].is_write())
+        };
         if reply.len() != reads().map(|piece| piece.len).sum() {
             return Err(wire::malformed());
         }

@@ -57,8 +57,12 @@ fn is_listener(fd: libc::c_int, parent: u32) -> bool {
         .is_ok_and(|address| listeners.any(|entry| entry.pid == parent && entry.address == address))
 }
 
-/// To be called in the child of `parent`, before it uses any buffer.
-pub fn close_inherited(parent: u32) {
+/// Closes the sockets that the process `parent` opened.
+///
+/// # Safety
+/// The caller must be a forked child of `parent` that has not yet used a buffer. Its own sockets
+/// would carry the same mark, and be closed under libzmq.
+pub unsafe fn close_inherited(parent: u32) {
     let entries = std::fs::read_dir("/proc/self/fd")
         .into_iter()
         .flatten()

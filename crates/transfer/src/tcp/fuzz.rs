@@ -6,7 +6,7 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use super::answer::Answerer;
+use super::handler::Handler;
 use super::wire;
 use crate::{Key, Memory, registry};
 
@@ -167,7 +167,7 @@ fn damage(header: &mut Vec<u8>, random: &mut Random) {
 }
 
 struct Owner {
-    answerer: Answerer,
+    handler: Handler,
     arena: *mut [u8; ARENA],
     keys: [Key; 2],
 }
@@ -183,7 +183,7 @@ impl Owner {
         };
         let arena = Box::into_raw(Box::new(std::array::from_fn(|at| byte(at) as u8)));
         let mut owner = Self {
-            answerer: Answerer::default(),
+            handler: Handler::default(),
             arena,
             keys: [Key([0; 16]); 2],
         };
@@ -198,7 +198,7 @@ impl Owner {
                 let address = self.arena as usize + STARTS[buffer];
                 // SAFETY: the range lies within the arena, which is never freed.
                 let memory = unsafe { Memory::new(address, SIZE, buffer == 0, None, Arc::new(())) };
-                *key = registry::register(memory, None).key;
+                *key = registry::register(memory, None).key();
             }
         }
     }
@@ -229,8 +229,8 @@ impl Owner {
 
         let mut before = self.contents();
         let reply = self
-            .answerer
-            .answer(&header, &payload)
+            .handler
+            .handle(&header, &payload)
             .map(|reply| reply.to_vec());
         let (after, name) = (self.contents(), format_args!("seed {seed}, case {case}"));
         if let Err(error) = &reply {

@@ -1,16 +1,17 @@
 //! The `tcp` backend, over ZMQ. Its connections also carry drops, and other backends' set-up.
 
-mod answer;
 mod connection;
+pub mod control;
 mod exchange;
 mod fork;
 #[cfg(test)]
 mod fuzz;
-mod haste;
+mod handler;
 mod server;
+mod spin;
 mod wire;
+mod zero_copy;
 
-use std::borrow::Cow;
 use std::io;
 use std::net::SocketAddr;
 use std::sync::Mutex;
@@ -21,15 +22,12 @@ use ferrule_zmq_sys::{self as zmq, Setting};
 
 use crate::chunks::{MAX_PIECES, is_small};
 use crate::error::no_descriptor;
-use crate::{
-    Attempt, Context, Item, Layout, PerProcess, Remote, Result, Transport, lock, scheduler,
-};
-pub(crate) use connection::close_idle;
-use connection::{Connection, ask, or_again};
+use crate::{Attempt, Context, Error, Item, Kind, PerProcess, Result, Transport, lock, scheduler};
+use connection::{Connection, ask, retry_if_closed};
 use exchange::{CHUNK, Exchange};
 pub use fork::close_inherited;
 pub use server::listen;
-use wire::{Range, Request};
+use wire::Request;
 
 /// Up to this size, a transfer's time is mostly its round trip.
 const SMALL: usize = 32 << 10;
@@ -55,7 +53,16 @@ pub fn default_streams() -> usize {
     (std::thread::available_parallelism().map_or(1, usize::from) / 2).clamp(1, 4)
 }
 
-/// A failure is not kept, since descriptors may be free by the next call.
+impl From<zmq::Error> for Error {
+    fn from(error: zmq::Error) -> Self {
+        match error.code {
+            libc::EMFILE => no_descriptor("make a ZMQ socket"),
+            _ => Self::new(Kind::Failed, format!("ZMQ failed: {error}.")),
+        }
+    }
+}
+
+/// The process's ZMQ context. A failure is not kept, since descriptors may be free by the next call.
 fn context() -> Result<&'static zmq::Context> {
     static CONTEXT: PerProcess<Mutex<Option<&'static zmq::Context>>> = PerProcess::new();
     let mut known = lock(CONTEXT.get(Mutex::default));
@@ -74,7 +81,8 @@ fn context() -> Result<&'static zmq::Context> {
     Ok(known.insert(Box::leak(Box::new(context))))
 }
 
-/// Shows that a C++ exception in libzmq becomes an error.
+/// For tests: shows that a C++ exception in libzmq becomes an error.
+#[doc(hidden)]
 pub fn provoke_exception() -> Result<()> {
     Ok(context()?.provoke_exception()?)
 }
@@ -102,52 +110,21 @@ fn new_socket(kind: zmq::Kind, address: SocketAddr) -> Result<zmq::Socket> {
     Ok(socket)
 }
 
-pub(crate) fn call(
-    remote: &Remote,
-    service: &str,
-    request: &[u8],
-    context: &Context,
-) -> Result<Vec<u8>> {
-    Ok(ask(
-        &remote.owner,
-        &Request::Call(remote.key, service),
-        request,
-        context,
-    )?
-    .to_vec())
-}
-
-pub(crate) fn probe(remote: &Remote, context: &Context) -> Result<()> {
-    let layout = Cow::Owned(Layout::contiguous(0, 0));
-    let nothing = Range {
-        write: false,
-        key: remote.key,
-        layout,
-        start: 0,
-        len: 0,
-    };
-    ask(&remote.owner, &Request::Move(vec![nothing]), &[], context).map(drop)
-}
-
-pub(crate) fn try_drop(remote: &Remote, context: &Context) -> Result<bool> {
-    Ok(*ask(&remote.owner, &Request::Drop(remote.key), &[], context)? == [1])
-}
-
 pub struct Tcp {
     /// The most connections for one transfer.
     pub streams: usize,
 }
 
 fn exchange(items: &[Item], streams: usize, context: &Context) -> Result<()> {
-    let connections = (0..streams).map(|_| Connection::get(&items[0].remote.owner, context));
+    let connections = (0..streams).map(|_| Connection::get(&items[0].remote().owner, context));
     Exchange::new(connections.collect::<Result<_>>()?).finish(items, context)
 }
 
 impl Transport for Tcp {
     fn run(&self, items: &[Item], context: &Context) -> Result<()> {
-        let owner = &items[0].remote.owner;
+        let owner = &items[0].remote().owner;
         let bytes = items.iter().map(Item::len).fold(0, usize::saturating_add);
-        let groups = || items.chunk_by(|a, b| a.remote.key == b.remote.key);
+        let groups = || items.chunk_by(|a, b| a.remote().key == b.remote().key);
         if (bytes > CHUNK || items.len() > MAX_PIECES) && groups().nth(1).is_some() {
             // The owner checks a chunk at a time. A dropped buffer late in a batch must be found
             // before the others change anything.
@@ -160,11 +137,11 @@ impl Transport for Tcp {
         }
         let streams = (bytes / BYTES_PER_STREAM).min(self.streams).max(1);
         let attempt = || exchange(items, streams, context);
-        or_again(owner, attempt(), attempt)
+        retry_if_closed(owner, attempt(), attempt)
     }
 
     fn try_now(&self, items: &[Item]) -> Attempt {
-        let owner = &items[0].remote.owner;
+        let owner = &items[0].remote().owner;
         let suits = is_small(items, SMALL) && scheduler::is_idle(owner.id);
         let Some(connection) = suits.then(|| Connection::ready(owner)).flatten() else {
             return Attempt::Declined;
@@ -173,7 +150,11 @@ impl Transport for Tcp {
         match begun.try_finish(items) {
             Ok(false) => Attempt::Begun(Box::new(|items, context| {
                 let again = || exchange(items, 1, context);
-                or_again(&items[0].remote.owner, begun.finish(items, context), again)
+                retry_if_closed(
+                    &items[0].remote().owner,
+                    begun.finish(items, context),
+                    again,
+                )
             })),
             outcome => Attempt::Done(outcome.map(drop)),
         }

@@ -6,7 +6,7 @@ use std::net::SocketAddr;
 
 use ferrule_zmq_sys::{KeyPair, Kind as SocketKind, Message, Setting, Socket};
 
-use super::answer::Answerer;
+use super::handler::Handler;
 use super::{fork, new_socket, wire};
 use crate::{Error, Kind, Result};
 
@@ -40,7 +40,7 @@ pub fn listen(address: SocketAddr, encrypt: bool) -> Result<(u16, Option<String>
     fork::note_listener(SocketAddr::new(address.ip(), port));
     let mut server = Server {
         socket,
-        answerer: Answerer::default(),
+        handler: Handler::default(),
     };
     let thread = std::thread::Builder::new().name("ferrule-serve".into());
     let serve = move || {
@@ -55,7 +55,7 @@ pub fn listen(address: SocketAddr, encrypt: bool) -> Result<(u16, Option<String>
 
 struct Server {
     socket: Socket,
-    answerer: Answerer,
+    handler: Handler,
 }
 
 impl Server {
@@ -72,7 +72,7 @@ impl Server {
         let Ok([sender, header, payload]) = <[Message; 3]>::try_from(frames) else {
             return Ok(());
         };
-        let (status, reply) = match Error::catch(|| self.answerer.answer(&header, &payload)) {
+        let (status, reply) = match Error::catch(|| self.handler.handle(&header, &payload)) {
             Ok(reply) => (Message::empty(), reply),
             Err(error) => (
                 Message::owning(wire::encode_error(&error))?,

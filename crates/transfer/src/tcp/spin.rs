@@ -1,9 +1,9 @@
-//! How a caller's own thread waits for the reply to a small transfer.
+//! The adaptive spin with which a caller's own thread waits for the reply to a small transfer.
 //!
 //! A round trip through libzmq wakes six threads in turn, and waking an idle core is most of the
-//! cost of each. A caller that keeps its core for a moment has cut 4 KiB over loopback from 85 µs
-//! to 55, and on busy cores has doubled it. So each connection times both ways, again and again,
-//! and takes the faster.
+//! cost of each. Spinning for a moment cuts a 4 KiB read over loopback from 85 µs to 55 on idle
+//! cores, but doubles it on busy ones. So each connection regularly times both spinning and
+//! sleeping, and uses the faster.
 
 #![forbid(unsafe_code)]
 
@@ -19,16 +19,16 @@ const TRIAL: usize = 24;
 /// The caller waits, for a millisecond at most, only for an owner that answered within this time.
 const NEAR: Duration = Duration::from_micros(500);
 
-/// What one connection has learned.
+/// One connection's timings.
 #[derive(Clone, Copy, Default)]
-pub struct Haste {
+pub struct AdaptiveSpin {
     near: bool,
     turn: usize,
     /// The time that each of this cycle's trials took.
     trials: [Duration; 2],
 }
 
-impl Haste {
+impl AdaptiveSpin {
     pub fn note_round_trip(&mut self, time: Duration) {
         self.near = time < NEAR;
     }
@@ -76,13 +76,13 @@ mod tests {
 
     #[test]
     fn each_cycle_settles_on_the_faster_way() {
-        let mut haste = Haste::default();
+        let mut spin = AdaptiveSpin::default();
         for (spinning, spins) in [(50, CYCLE - TRIAL), (180, TRIAL), (50, CYCLE - TRIAL)] {
             let mut count = 0;
             for _ in 0..CYCLE {
-                count += usize::from(haste.spins());
-                let micros = if haste.spins() { spinning } else { 90 };
-                haste.note_wait(Duration::from_micros(micros));
+                count += usize::from(spin.spins());
+                let micros = if spin.spins() { spinning } else { 90 };
+                spin.note_wait(Duration::from_micros(micros));
             }
             assert_eq!(count, spins);
         }

@@ -13,16 +13,16 @@ const LEAST: usize = 1 << 20;
 const MOST_KEPT: usize = 256 << 20;
 const KEPT_FOR: Duration = Duration::from_secs(1);
 
-/// Is told the address and length of new memory, before anything touches it.
+/// A callback that gets the address and length of new memory, before anything touches it.
 pub type Advice = fn(usize, usize);
 
-pub(crate) struct Spare {
+pub(crate) struct BufferPool {
     /// Oldest first, each with the time at which it is freed.
     kept: Mutex<VecDeque<(Vec<u8>, Instant)>>,
     advise: Advice,
 }
 
-impl Spare {
+impl BufferPool {
     pub fn new(advise: Advice) -> Self {
         Self {
             kept: Mutex::default(),
@@ -82,37 +82,37 @@ pub(crate) fn allocate(len: usize) -> Option<Vec<u8>> {
 mod tests {
     use super::*;
 
-    fn capacities(spare: &Spare) -> Vec<usize> {
-        let kept = lock(&spare.kept);
+    fn capacities(pool: &BufferPool) -> Vec<usize> {
+        let kept = lock(&pool.kept);
         kept.iter().map(|(part, _)| part.capacity()).collect()
     }
 
-    fn holding(sizes: &[usize], now: Instant) -> Spare {
-        let spare = Spare::new(|_, _| {});
+    fn holding(sizes: &[usize], now: Instant) -> BufferPool {
+        let pool = BufferPool::new(|_, _| {});
         for (index, &size) in sizes.iter().enumerate() {
             let mut part = allocate(size).unwrap();
             part.push(7);
-            assert_eq!(spare.keep(part, now), index == 0);
+            assert_eq!(pool.keep(part, now), index == 0);
         }
-        spare
+        pool
     }
 
     #[test]
     fn the_closest_fit_is_reused_empty_and_at_the_size_asked() {
-        let spare = holding(&[LEAST, 3 * LEAST, 2 * LEAST, 9 * LEAST], Instant::now());
-        let part = spare.take(2 * LEAST - 5).unwrap();
+        let pool = holding(&[LEAST, 3 * LEAST, 2 * LEAST, 9 * LEAST], Instant::now());
+        let part = pool.take(2 * LEAST - 5).unwrap();
         assert_eq!((part.len(), part.capacity()), (0, 2 * LEAST - 5));
-        assert_eq!(spare.take(4 * LEAST).unwrap().capacity(), 4 * LEAST);
-        assert_eq!(capacities(&spare), [LEAST, 3 * LEAST, 9 * LEAST]);
+        assert_eq!(pool.take(4 * LEAST).unwrap().capacity(), 4 * LEAST);
+        assert_eq!(capacities(&pool), [LEAST, 3 * LEAST, 9 * LEAST]);
     }
 
     #[test]
     fn what_is_kept_is_bounded_in_size_and_in_time() {
         let now = Instant::now();
-        let spare = holding(&[LEAST, MOST_KEPT / 2, MOST_KEPT / 2], now);
-        assert_eq!(capacities(&spare), [MOST_KEPT / 2; 2]);
-        assert_eq!(spare.expire(now), Some(now + KEPT_FOR));
-        assert_eq!(spare.expire(now + KEPT_FOR), None);
-        assert_eq!(capacities(&spare), []);
+        let pool = holding(&[LEAST, MOST_KEPT / 2, MOST_KEPT / 2], now);
+        assert_eq!(capacities(&pool), [MOST_KEPT / 2; 2]);
+        assert_eq!(pool.expire(now), Some(now + KEPT_FOR));
+        assert_eq!(pool.expire(now + KEPT_FOR), None);
+        assert_eq!(capacities(&pool), []);
     }
 }

@@ -1,4 +1,4 @@
-//! What the owner does with a request. It trusts nothing in one.
+//! The owner's handling of requests. Every field of a request is checked before it is used.
 
 #![forbid(unsafe_code)]
 
@@ -7,18 +7,19 @@ use std::collections::{HashSet, VecDeque};
 use ferrule_zmq_sys::Message;
 
 use super::wire::{self, Range, Request};
+use super::zero_copy::lend;
 use crate::{Result, events, registry};
 
 const ABANDONED_KEPT: usize = 1 << 16;
 
 #[derive(Default)]
-pub struct Answerer {
+pub struct Handler {
     abandoned: HashSet<u64>,
     abandoned_order: VecDeque<u64>,
 }
 
-impl Answerer {
-    pub fn answer(&mut self, header: &[u8], payload: &[u8]) -> Result<Message> {
+impl Handler {
+    pub fn handle(&mut self, header: &[u8], payload: &[u8]) -> Result<Message> {
         let (connection, request) = Request::decode(header)?;
         if self.abandoned.contains(&connection) {
             return Ok(Message::empty());
@@ -73,7 +74,7 @@ fn move_ranges(ranges: &[Range], mut payload: &[u8]) -> Result<Message> {
     if let ([range], [region]) = (ranges, &regions[..])
         && !range.write
         // The frame holds the lease until its last byte is in the kernel (invariant 4).
-        && let Some(frame) = region.memory.lend(&range.layout, range.start, range.len, region.clone())?
+        && let Some(frame) = lend(region.memory(), &range.layout, range.start, range.len, region.clone())?
     {
         return Ok(frame);
     }
@@ -83,9 +84,9 @@ fn move_ranges(ranges: &[Range], mut payload: &[u8]) -> Result<Message> {
         if range.write {
             let bytes;
             (bytes, payload) = payload.split_at(range.len);
-            region.memory.scatter(&range.layout, range.start, bytes)?;
+            region.memory().scatter(&range.layout, range.start, bytes)?;
         } else {
-            region.memory.gather(
+            region.memory().gather(
                 &range.layout,
                 range.start,
                 &mut reply[filled..][..range.len],

@@ -4,7 +4,7 @@
 //! A peer writes the slot into a cell of its row and then checks that the slot is open; the
 //! owner closes the slot and then looks through the cells. One of them sees the other.
 //!
-//! Who is alive is the kernel's knowledge: the owner holds a POSIX lock on byte 0, and each peer
+//! The kernel tracks which processes are alive: the owner holds a POSIX lock on byte 0, and each peer
 //! one on the byte after its row's number. Such locks end with their process and are not
 //! inherited by a fork. They also end when the process closes any descriptor of the file, so
 //! each process opens a table once.
@@ -17,7 +17,7 @@ use std::sync::atomic::Ordering::SeqCst;
 
 use rustix::fs::{MemfdFlags, memfd_create};
 
-use crate::{Error, Key, Kind, Region, Result};
+use crate::{Error, Key, Kind, Layout, Memory, PerProcess, Result, process_id};
 
 const HEADER: usize = 8;
 const ROWS: usize = 4096;
@@ -38,7 +38,7 @@ pub struct Table {
     address: usize,
 }
 
-/// What the owner says of a buffer.
+/// A buffer's entry: where it is in the owner's address space, and what peers may do.
 #[derive(Clone, Copy)]
 pub struct Grant {
     pub address: usize,
@@ -46,9 +46,31 @@ pub struct Grant {
     pub writable: bool,
 }
 
+impl Grant {
+    /// Checks an access against the owner's own entry, whatever the handle says (invariant 5).
+    pub fn admit(&self, layout: &Layout, write: bool) -> Result<()> {
+        if write && !self.writable {
+            return Err(Error::read_only());
+        }
+        layout.check_within(self.len)
+    }
+}
+
 /// The name holds the layout's version and the owner's id.
 pub fn file_name(owner: u128) -> String {
     format!("ferrule-leases-1-{owner:032x}")
+}
+
+/// This process's table, which is made on first use.
+pub fn own_table() -> Result<&'static Table> {
+    static TABLE: PerProcess<std::io::Result<Table>> = PerProcess::new();
+    let table = TABLE.get(|| Table::create(process_id())).as_ref();
+    table.map_err(|error| {
+        Error::new(
+            Kind::Unavailable,
+            format!("no lease table could be made ({error})"),
+        )
+    })
 }
 
 fn halves(key: &Key) -> (u64, u64) {
@@ -124,7 +146,7 @@ impl Table {
         Ok(range)
     }
 
-    /// In doubt, the holder counts as alive.
+    /// Whether a process holds the lock on `byte`. If the query fails, it counts as held.
     fn is_held(&self, byte: usize) -> bool {
         !self
             .lock_byte(libc::F_GETLK, byte)
@@ -132,13 +154,13 @@ impl Table {
     }
 
     /// For the owner: opens a slot.
-    pub fn publish(&self, region: &Region) {
-        if let Some(slot) = self.slot(region.slot) {
-            let (memory, key) = (&region.memory, halves(&region.key));
+    pub fn publish(&self, slot: usize, key: &Key, memory: &Memory) {
+        if let Some(slot) = self.slot(slot) {
+            let key = halves(key);
             slot[1].store(key.1, SeqCst);
-            slot[2].store(memory.address as u64, SeqCst);
+            slot[2].store(memory.address() as u64, SeqCst);
             slot[3].store(
-                (memory.len as u64) << 1 | u64::from(memory.writable),
+                (memory.len() as u64) << 1 | u64::from(memory.is_writable()),
                 SeqCst,
             );
             slot[0].store(key.0, SeqCst);
@@ -177,7 +199,7 @@ impl Table {
         self.words()[SCRATCH_ADDRESS].load(SeqCst) as usize
     }
 
-    /// For a peer: the buffer's entry, which is steady only under a lease.
+    /// For a peer: the buffer's entry, which can change unless the peer has marked the slot.
     pub fn look_up(&self, slot: usize, key: &Key) -> Result<Grant> {
         let too_many = || {
             Error::new(
@@ -207,7 +229,7 @@ impl Table {
             if let Some(cell) = self.row(row).iter().position(take) {
                 return cell;
             }
-            // Long transfers are limited to a few at once, so a short one holds a cell.
+            // Only a few long transfers run at once, so a short one will soon free its cell.
             std::thread::sleep(std::time::Duration::from_micros(50));
         }
     }

@@ -21,11 +21,11 @@ use crate::cipher::{self, Cipher, HANDSHAKE_LEN, TAG_LEN};
 use crate::conn::Conn;
 use crate::node::Node;
 use crate::opening::{
-    self, ANSWER_LEN, HELLO_LEN, Hello, OPENING_LEN, PROLOGUE_LEN, Target, Verdict,
+    self, ANSWER_LEN, HELLO_LEN, Hello, OPENING_LEN, PROLOGUE_LEN, Status, Target,
 };
 use crate::stream::Stream;
 
-pub(crate) struct Greeting {
+pub(crate) struct Handshake {
     pub fd: OwnedFd,
     pub since: Instant,
     /// The connection that is waiting for this socket, if we are the dialer.
@@ -33,6 +33,16 @@ pub(crate) struct Greeting {
     step: Step,
     bytes: Vec<u8>,
     passed: Option<OwnedFd>,
+}
+
+/// How far the peer is authenticated, least first.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum AuthState {
+    Unknown,
+    /// Its opening had the key, but an opening can be replayed.
+    KeyShown,
+    /// It is a process of this user on this host, or this node dialed it.
+    Trusted,
 }
 
 enum Step {
@@ -48,7 +58,7 @@ fn refused(text: &str) -> io::Error {
     io::Error::new(io::ErrorKind::PermissionDenied, text)
 }
 
-/// A greeting is far smaller than a new socket's buffer, so it is written whole or not at all.
+/// A handshake is far smaller than a new socket's buffer, so it is written whole or not at all.
 fn write_all(fd: &OwnedFd, bytes: &[u8]) -> io::Result<()> {
     let written = net::send(fd, bytes, SendFlags::NOSIGNAL | SendFlags::DONTWAIT)?;
     if written == bytes.len() {
@@ -111,7 +121,7 @@ pub(crate) fn tune_tcp(fd: &OwnedFd) -> io::Result<()> {
     Ok(sockopt::set_tcp_keepcnt(fd, 127)?)
 }
 
-impl Greeting {
+impl Handshake {
     fn new(fd: OwnedFd, step: Step, dialer: Option<Arc<Conn>>) -> Self {
         Self {
             fd,
@@ -155,13 +165,11 @@ impl Greeting {
         matches!(self.step, Step::Connecting(_))
     }
 
-    /// How little is known of the peer: 2 if nothing, 1 if its opening had the key, 0 if it is
-    /// this user's own process or we dialed it.
-    pub fn strangeness(&self) -> u8 {
+    pub fn auth_state(&self) -> AuthState {
         match self.step {
-            Step::RemoteOpening => 2,
-            Step::RemoteHello(_) => 1,
-            _ => 0,
+            Step::RemoteOpening => AuthState::Unknown,
+            Step::RemoteHello(_) => AuthState::KeyShown,
+            _ => AuthState::Trusted,
         }
     }
 
@@ -240,7 +248,7 @@ impl Greeting {
                 let refusal = opening::other_version(&bytes)
                     .map(opening::refuse_version)
                     .or_else(|| {
-                        (!node.secret.is_proved_by(&bytes)).then(|| "it is of another job".into())
+                        (!node.secret.matches_proof(&bytes)).then(|| "it is of another job".into())
                     });
                 return next(fd, Step::LocalHello { refusal });
             }
@@ -253,14 +261,14 @@ impl Greeting {
             }
             (Step::RemoteOpening, _) => {
                 if opening::other_version(&bytes).is_some() {
-                    return Err(turn_away(&fd, Verdict::OtherVersion));
+                    return Err(reject(&fd, Status::OtherVersion));
                 }
                 let proc = opening::proc_of(&bytes).ok_or_else(|| refused("a bad name"))?;
                 if proc.is_empty() || proc == node.name {
                     let cipher = respond(node, &fd, &bytes)?;
                     return next(fd, Step::RemoteHello(cipher));
                 }
-                pass_on(proc, &fd, &bytes).map_err(|_| turn_away(&fd, Verdict::NoSuchProc))?;
+                pass_on(proc, &fd, &bytes).map_err(|_| reject(&fd, Status::NoSuchProc))?;
             }
             (Step::RemoteHello(cipher), _) => {
                 // The record's length is outside what the cipher vouches for.
@@ -301,9 +309,9 @@ impl Greeting {
     }
 }
 
-fn turn_away(fd: &OwnedFd, verdict: Verdict) -> io::Error {
-    let _ = write_all(fd, &opening::answer(verdict, &[0; HANDSHAKE_LEN]));
-    refused("turned away")
+fn reject(fd: &OwnedFd, status: Status) -> io::Error {
+    let _ = write_all(fd, &opening::answer(status, &[0; HANDSHAKE_LEN]));
+    refused("rejected")
 }
 
 fn respond(node: &Node, fd: &OwnedFd, opening: &[u8]) -> io::Result<Cipher> {
@@ -311,11 +319,11 @@ fn respond(node: &Node, fd: &OwnedFd, opening: &[u8]) -> io::Result<Cipher> {
     let mut noise = cipher::handshake(&node.secret.key, prologue, false)?;
     noise
         .read_message(first, &mut [])
-        .map_err(|_| turn_away(fd, Verdict::WrongKey))?;
+        .map_err(|_| reject(fd, Status::WrongKey))?;
     let mut second = [0; HANDSHAKE_LEN];
     noise
         .write_message(&[], &mut second)
         .map_err(cipher::failure)?;
-    write_all(fd, &opening::answer(Verdict::Welcome, &second))?;
+    write_all(fd, &opening::answer(Status::Accepted, &second))?;
     Cipher::new(noise)
 }
