@@ -177,12 +177,6 @@ class Future(Generic[T]):
     def _watch(self) -> None:
         """Makes sure that the future gets settled even if no thread calls `_wait`."""
 
-    def _resolve(self, value: T) -> None:
-        set_result(self, value)
-
-    def _fail(self, error: BaseException) -> None:
-        set_exception(self, error)
-
     def _remove_callback(self, callback: Callable[[Future[T]], object]) -> None:
         with suppress(ValueError):
             self._callbacks.remove(callback)

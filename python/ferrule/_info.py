@@ -13,7 +13,7 @@ from typing import Any
 from ferrule import FerruleError, __version__, _nvidia
 from ferrule._errors import UnavailableError
 from ferrule._native import devices
-from ferrule.buffer._rdma_settings import overrides
+from ferrule.buffer import rdma_overrides
 
 Section = dict[str, Any]
 
@@ -50,7 +50,7 @@ def _section(probe: Callable[[], Section]) -> Section:
 
 
 def _rdma() -> Section:
-    found, reason = devices.rdma_survey(overrides())
+    found, reason = devices.rdma_survey(rdma_overrides())
     return {"devices": found, **({"available": False, "reason": reason} if reason else {})}
 
 

@@ -1,21 +1,27 @@
-"""Imports point downward only, as docs/architecture.md says."""
+"""The runtime's imports point one way only, as docs/architecture.md says.
+
+Every import counts: at the top of a module, inside a function, and under `TYPE_CHECKING`.
+"""
 
 import ast
-import re
+from graphlib import CycleError, TopologicalSorter
 
 import pytest
 
-from ci.manual import block
 from ferrule_tools.config import read_toml
 
-# What each package may import, besides the private modules at the top of `ferrule`.
-BELOW = {
-    "store": {"buffer", "actor", "alloc"},
-    "collective": {"actor", "alloc"},
-    "buffer": set(),
-    "actor": {"alloc"},
-    "alloc": {"actor"},
-}
+# Each package may import those before it, and the modules at the top of `ferrule`.
+LAYERS = [
+    *("_native", "_torch", "_serialize", "_messaging", "_runtime", "_hosts"),
+    *("actor", "alloc", "buffer", "collective", "store", "integrations"),
+]
+# These use less than their place allows: a buffer works between any two processes, with no job.
+ONLY = {"buffer": {"_native", "_torch"}}
+# The command line and the alias `ferrule.rdma` stand on top of all the layers.
+ON_TOP = {"__main__", "_info", "rdma"}
+# `ferrule.actor.attach_to_workers` is an alias, which only type checkers import this way.
+ALIAS = ("ferrule.actor", "ferrule.alloc")
+FUTURE_FIELDS = {"_done", "_error", "_value", "_wait", "_watch", "_run_callbacks"}
 CRATES_BELOW = {
     "copy": {"process"},
     "transfer": {"copy", "process", "zmq-sys"},
@@ -25,10 +31,18 @@ CRATES_BELOW = {
 }
 
 
-def imported(folder):
-    files = list(folder.rglob("*.py"))
-    assert files, folder
-    for node in (node for file in files for node in ast.walk(ast.parse(file.read_text()))):
+def modules(folder):
+    """Each module's syntax tree, by name."""
+    found = {}
+    for file in folder.rglob("*.py"):
+        name = ".".join(file.relative_to(folder).with_suffix("").parts)
+        found[name.removesuffix(".__init__")] = ast.parse(file.read_text())
+    assert found, folder
+    return found
+
+
+def imported(tree):
+    for node in ast.walk(tree):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
@@ -36,23 +50,103 @@ def imported(folder):
             yield from (f"{node.module}.{alias.name}" for alias in node.names)
 
 
-@pytest.mark.parametrize("package", BELOW)
-def test_a_package_imports_only_those_below_it(checkout, package):
-    names = imported(checkout / "python/ferrule" / package)
-    used = {name.split(".")[1] for name in names if name.startswith("ferrule.")}
-    assert used & BELOW.keys() <= {package, *BELOW[package]}
+def graph_of(trees):
+    """The modules of Ferrule that each module imports."""
+
+    def module_of(name):
+        if name.startswith("ferrule._native"):
+            return "ferrule._native"
+        return name if name in trees else name.rpartition(".")[0]
+
+    graph = {}
+    for name, tree in trees.items():
+        used = {module_of(each) for each in imported(tree) if each.split(".")[0] == "ferrule"}
+        graph[name] = {each for each in used if (name, each) != ALIAS}
+    return graph
 
 
-def test_the_manual_draws_no_package_below_one_that_imports_it():
-    rows = [re.sub(r"\(.*?\)", "", row) for row in block("architecture.md", "collective").lines]
-    height = {name: -number for number, row in enumerate(rows) for name in row.split()}
-    for package, below in BELOW.items():
-        assert all(height[name] <= height[package] for name in below), package
+def cycle_in(graph):
+    try:
+        TopologicalSorter(graph).prepare()
+    except CycleError as error:
+        return error.args[1]
+    return None
+
+
+def private_imports(graph):
+    """A private module is for the package that holds it, and for that one's subpackages."""
+    for name, used in graph.items():
+        for other in used:
+            parts = other.split(".")
+            for depth, part in enumerate(parts):
+                holder = ".".join(parts[:depth])
+                if part.startswith("_") and not f"{name}.".startswith(f"{holder}."):
+                    yield name, other
+
+
+def upward_imports(graph):
+    for name, used in graph.items():
+        layer = f"{name}.".split(".")[1]
+        if layer in ON_TOP:
+            continue
+        # The modules at the top of `ferrule` are the first layer, with `_native` and `_torch`.
+        below = ONLY.get(layer, LAYERS[: LAYERS.index(layer)] if layer in LAYERS else LAYERS[:2])
+        for other in used:
+            if f"{other}.".split(".")[1] in {*LAYERS, *ON_TOP} - {layer, *below}:
+                yield name, other
+
+
+@pytest.fixture(scope="module")
+def trees(checkout):
+    return modules(checkout / "python")
+
+
+def test_no_module_is_in_a_cycle(trees):
+    assert cycle_in(graph_of(trees)) is None
+
+
+def test_no_package_imports_a_private_module_of_another(trees):
+    assert list(private_imports(graph_of(trees))) == []
+
+
+def test_a_package_imports_only_those_below_it(trees, checkout):
+    folders = {path.parent.name for path in checkout.glob("python/ferrule/*/__init__.py")}
+    assert folders <= set(LAYERS), "give the new package its place in LAYERS"
+    assert list(upward_imports(graph_of(trees))) == []
+
+
+def test_these_checks_see_an_import_inside_a_function():
+    sources = {
+        "ferrule.actor": "",
+        "ferrule.actor._a": "def f():\n from ferrule.alloc._b import x",
+        "ferrule.alloc._b": "if TYPE_CHECKING:\n from ferrule.actor import _a",
+    }
+    graph = graph_of({name: ast.parse(source) for name, source in sources.items()})
+    assert set(cycle_in(graph)) == {"ferrule.actor._a", "ferrule.alloc._b"}
+    assert len(list(private_imports(graph))) == 2
+    assert list(upward_imports(graph)) == [("ferrule.actor._a", "ferrule.alloc._b")]
+
+
+def test_a_future_is_used_only_through_its_interface(trees):
+    reaches = [
+        f"{name}:{node.lineno}"
+        for name, tree in trees.items()
+        for node in ast.walk(tree)
+        if isinstance(node, ast.Attribute) and node.attr in FUTURE_FIELDS
+        if name != "ferrule._future" and ast.unparse(node.value) not in ("self", "super()")
+    ]
+    assert reaches == []
+
+
+def test_no_private_module_of_the_standard_library_is_used(trees):
+    used = {(name, each) for name, tree in trees.items() for each in imported(tree)}
+    assert {pair for pair in used if pair[1][0] == "_" and pair[1][1] != "_"} == set()
 
 
 def test_the_toolchain_and_the_runtime_do_not_know_each_other(checkout):
     for folder, other in (("build/scripts", "ferrule"), ("python", "ferrule_tools")):
-        assert other not in {name.split(".")[0] for name in imported(checkout / folder)}
+        trees = modules(checkout / folder).values()
+        assert other not in {name.split(".")[0] for tree in trees for name in imported(tree)}
 
 
 def test_a_crate_uses_only_those_below_it(checkout):

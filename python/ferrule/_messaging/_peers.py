@@ -70,7 +70,7 @@ class PeerHost:
         self._job.callbacks.watch(answer, lambda: self._probed(conn, address, *_outcome(answer)))
         timeout = HOST_TIMEOUT.get()
         self._job.node.dial(
-            conn, self._host_id, inbox, self._secret, address=address, pulse=timeout
+            conn, self._host_id, inbox, self._secret, address=address, heartbeat=timeout
         )
 
     def _probed(self, conn: Conn, address: tuple[str, int], kind: int, reason: str) -> None:

@@ -8,16 +8,13 @@ from __future__ import annotations
 
 import sys
 from functools import lru_cache
+from typing import Any, TypeAlias
 
 from ferrule._errors import FerruleValueError
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any, TypeAlias
-
-    Runs: TypeAlias = tuple[tuple[int, int], ...]
-    #: For one dimension of the mesh: the tensor's dimension that it splits, and the split factor.
-    Split: TypeAlias = tuple[int, int] | None
+Runs: TypeAlias = tuple[tuple[int, int], ...]
+#: For one dimension of the mesh: the tensor's dimension that it splits, and the split factor.
+Split: TypeAlias = tuple[int, int] | None
 
 # DTensor is in `_tensor` from torch 2.0, and in `tensor` from 2.5.
 _HOMES = "torch.distributed.tensor", "torch.distributed._tensor"

@@ -1,10 +1,29 @@
-"""One-sided buffers: another process reads and writes your memory while your code runs on."""
+"""One-sided buffers: another process reads and writes your memory while your code runs on.
+
+    handle = RDMABuffer(weights)          # in the owner; send it anywhere by pickle
+    handle.read_into(mine).get()          # in any other process
+
+This package uses no actor, so it works between any two processes.
+
+| Inside | Holds |
+|---|---|
+| `_handle`, `_action`, `_memory` | the public classes, and the caller's objects as memory |
+| `_owner` | registering memory, and listening |
+| `_target`, `_peer` | what a reader knows of one buffer, and of its owner; the choice of backend |
+| `_start`, `_futures` | starting transfers, falling back, and waiting |
+| `_adapters`, `_backend`, `_rdma`, `_gpu` | the backends; the bytes move in `crates/transfer` |
+| `_process` | state that a fork resets, and the callback thread |
+"""
 
 from ferrule._errors import UnavailableError
+from ferrule._public import publish
 from ferrule.buffer._action import RDMAAction
+from ferrule.buffer._adapters import get_rdma_backend, is_ibverbs_available, is_rdma_available
 from ferrule.buffer._backend import Backend, register_backend
 from ferrule.buffer._errors import (
+    AbsentError,
     BufferDroppedError,
+    BufferRefusedError,
     FallbackWarning,
     ForkError,
     OwnerLostError,
@@ -16,11 +35,13 @@ from ferrule.buffer._errors import (
 from ferrule.buffer._handle import RDMABuffer, TCPBuffer
 from ferrule.buffer._memory import RawMemory
 from ferrule.buffer._owner import host_id, stats
-from ferrule.buffer._paths import get_rdma_backend, is_ibverbs_available, is_rdma_available
+from ferrule.buffer._rdma_settings import rdma_overrides as rdma_overrides  # For `ferrule info`.
 
 __all__ = [
+    "AbsentError",
     "Backend",
     "BufferDroppedError",
+    "BufferRefusedError",
     "FallbackWarning",
     "ForkError",
     "OwnerLostError",
@@ -40,3 +61,5 @@ __all__ = [
     "register_backend",
     "stats",
 ]
+
+publish(globals())

@@ -1,64 +1,115 @@
-"""The protocol for a backend written in Python, and its adapter to the router."""
+"""The protocol for a backend written in Python, and its adapter."""
 
 from __future__ import annotations
 
 import sys
-from _thread import start_new_thread
+from collections.abc import Sequence
+from functools import partial
 from time import monotonic, sleep
+from typing import Any
 
 from ferrule._errors import FerruleError, FerruleTypeError, FerruleValueError
-from ferrule._future import Future
-from ferrule.buffer import _paths
+from ferrule._future import Future, deadline_after, set_exception, set_result, time_left
+from ferrule._native.transfer import Item, Lease, Owner
+from ferrule._threads import start_thread
+from ferrule.buffer import _adapters
 from ferrule.buffer._errors import TransferError, TransferTimeoutError
-from ferrule.buffer._futures import deadline_after, time_left
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Sequence
-    from typing import Any
-
-    from ferrule._native.transfer import Item, Lease, Owner
-    from ferrule.buffer._paths import Step
-    from ferrule.buffer._route import Route
 
 _CHUNK = 1 << 20
 
 
 class Backend:
-    """A way to move bytes. Ferrule supplies strides, batches, range checks, threads and futures.
+    """The base of a backend written in Python. Subclass it, and call `register_backend`.
 
-    `expose` or `connect` may raise `UnavailableError` with the reason, to be passed over.
+    A backend moves contiguous bytes. Ferrule supplies strides, batches, range checks, threads and
+    futures.
+
+    Attributes:
+        name: What `backend=` and `explain()` call it.
     """
 
     name: str
 
     def expose(self, address: int, size: int, writable: bool) -> Any:
-        """In the owner: opens host memory to peers, and returns a ticket that can be pickled."""
+        """In the owner: opens host memory to peers.
+
+        Args:
+            address: Where the memory starts. It stays valid until `revoke` returns true.
+            size: Its length in bytes.
+            writable: Whether peers may write to it.
+
+        Returns:
+            A ticket that can be pickled. It travels in the handle, and the other methods get it.
+
+        Raises:
+            UnavailableError: With the reason, to have another backend used.
+        """
         raise NotImplementedError
 
     def revoke(self, ticket: Any) -> bool:
-        """In the owner: refuses new transfers, and says whether the last one has ended.
+        """In the owner: refuses new transfers. A drop repeats this until it returns true.
 
-        A drop repeats this until it is true, and holds the memory until then.
+        Args:
+            ticket: What `expose` returned.
+
+        Returns:
+            Whether the last transfer has ended, so that the memory can be released.
         """
         raise NotImplementedError
 
     def connect(self, owner: Owner) -> None:
-        """In a reader, before it uses an owner, which has a `host`, a `pid` and an `address`."""
+        """In a reader: prepares to use an owner. By default it does nothing.
+
+        Args:
+            owner: It has a `host`, a `pid` and an `address`.
+
+        Raises:
+            UnavailableError: With the reason, to have another backend used.
+        """
 
     def read(self, ticket: Any, offset: int, into: memoryview, timeout: float | None) -> None:
-        """Fills `into`, which may be empty, and blocks for at most `timeout` seconds."""
+        """In a reader: copies from the owner's memory, and blocks until that is done.
+
+        Args:
+            ticket: What `expose` returned.
+            offset: Where to start in the buffer, in bytes.
+            into: The memory to fill. It may be empty, to check that the buffer still exists.
+            timeout: The most seconds to block, or `None` for no limit.
+
+        Raises:
+            BufferDroppedError: The ticket has been revoked.
+            OwnerLostError: The owner is gone.
+            TimeoutError: The time ran out.
+        """
         raise NotImplementedError
 
     def write(self, ticket: Any, offset: int, data: memoryview, timeout: float | None) -> None:
-        """Returns once `data` is in the owner's memory."""
+        """In a reader: copies into the owner's memory, and blocks until the bytes are there.
+
+        Args:
+            ticket: What `expose` returned.
+            offset: Where to start in the buffer, in bytes.
+            data: The bytes to write.
+            timeout: The most seconds to block, or `None` for no limit.
+
+        Raises:
+            BufferDroppedError: The ticket has been revoked.
+            OwnerLostError: The owner is gone.
+            TimeoutError: The time ran out.
+        """
         raise NotImplementedError
 
 
 def register_backend(backend: Backend | type[Backend], *, before: str | None = None) -> None:
     """Adds a backend, for `RDMABuffer(..., backend=name)`. Call it in owner and reader alike.
 
-    With `before`, the name of another backend, it is also chosen automatically, ahead of that one.
+    Args:
+        backend: A `Backend`, or a subclass that takes no arguments.
+        before: Another backend's name. The new one is then also chosen automatically, ahead of it.
+
+    Raises:
+        TypeError: It is not a `Backend`, or lacks a name or a method.
+        ValueError: Its name is taken, or `before` names no automatic backend.
     """
     instance = backend() if isinstance(backend, type) else backend
     if not isinstance(instance, Backend) or not isinstance(getattr(instance, "name", None), str):
@@ -66,34 +117,42 @@ def register_backend(backend: Backend | type[Backend], *, before: str | None = N
     methods = ("expose", "revoke", "read", "write")
     if missing := [m for m in methods if getattr(type(instance), m) is getattr(Backend, m)]:
         raise FerruleTypeError(f"The backend {instance.name!r} must define {', '.join(missing)}.")
-    if instance.name in _paths.by_name or instance.name == "auto":
+    if instance.name in _adapters.by_name or instance.name == "auto":
         raise FerruleValueError(f"The backend name {instance.name!r} is taken. Choose another.")
-    path = Added(instance)
+    adapter = PythonAdapter(instance)
     if before is not None:
-        names = [other.name for other in _paths.automatic]
+        names = [other.name for other in _adapters.automatic]
         if before not in names:
             raise FerruleValueError(f"before={before!r} must be one of {', '.join(names)}.")
-        _paths.automatic.insert(names.index(before), path)
-    _paths.by_name[path.name] = path
+        _adapters.automatic.insert(names.index(before), adapter)
+    _adapters.by_name[adapter.name] = adapter
 
 
-class Added(_paths.Path):
-    """The backend sees only staging memory, so it cannot touch the caller's late (invariant 3)."""
+class PythonAdapter(_adapters.Adapter):
+    """The backend sees only staging memory, so it cannot touch the caller's memory after the
+    transfer has ended (invariant 3)."""
 
-    merit = "it is the first in the order of registration that works"
+    reason = "it is the first in the order of registration that works"
     ticketed = True
 
     def __init__(self, backend: Backend) -> None:
         self.name = backend.name
         self.backend = backend
 
-    def connect(self, route: Route) -> None:
-        self.backend.connect(route.owner)
+    def connect(self, owner: Owner) -> None:
+        self.backend.connect(owner)
 
-    def submit(self, route: Route, steps: Sequence[Step], timeout: float | None) -> Future[None]:
+    def submit(
+        self,
+        owner: Owner,
+        on_device: bool,
+        items: Sequence[Item],
+        tickets: Sequence[Any],
+        timeout: float | None,
+    ) -> Future[None]:
         future: Future[None] = Future()
-        work = [(handle._tickets[self.name], item) for handle, item in steps]
-        start_new_thread(self._run, (work, timeout, future))
+        work = list(zip(tickets, items, strict=True))
+        start_thread("backend", partial(self._run, work, timeout, future))
         return future
 
     def _run(
@@ -110,9 +169,9 @@ class Added(_paths.Path):
             failure.__cause__ = error
         work.clear()
         if failure is None:
-            future._resolve(None)
+            set_result(future, None)
         else:
-            future._fail(failure)
+            set_exception(future, failure)
 
     def _move_all(self, work: list[tuple[Any, Item]], deadline: float | None) -> None:
         # An empty read finds a dropped buffer before any other has been changed.
@@ -154,7 +213,7 @@ class Exposure:
         self.lease: Lease | None = None
 
     def close(self) -> None:
-        start_new_thread(self.revoke, ())
+        start_thread("revoke", self.revoke)
 
     def revoke(self) -> None:
         try:

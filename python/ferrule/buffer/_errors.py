@@ -29,7 +29,11 @@ class ReadOnlyError(TransferError, FerruleValueError):
 
 
 class ForkError(TransferError):
-    """A handle or a future was inherited through `fork`."""
+    """A handle or a future was inherited through `fork`.
+
+    Args:
+        message: Replaces the usual explanation.
+    """
 
     def __init__(self, message: str = "") -> None:
         super().__init__(
@@ -41,7 +45,7 @@ class ForkError(TransferError):
 
 
 class AbsentError(UnavailableError):
-    """A backend does not apply here, as is usual: passing it over deserves no warning."""
+    """A backend does not apply here, as is usual, so it is skipped with no `FallbackWarning`."""
 
 
 class BufferRefusedError(UnavailableError):

@@ -2,24 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from typing import Any, Literal
+
 from ferrule import _torch
 from ferrule._errors import FerruleValueError
 from ferrule._native import devices
-from ferrule._native.tensor import describe, empty, plain
+from ferrule._native.tensor import View, describe, empty, plain
+from ferrule._native.transfer import Device
 from ferrule._torch.tensors import Streams
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable
-    from typing import Any, Literal
-
-    from ferrule._native.tensor import View
-    from ferrule._native.transfer import Device
-
-    Role = Literal["buffer", "src", "dst"]
-    Prepared = tuple[Any, Device | None, Callable[[], object] | None]
-
-ipc_transport = devices.cuda_transport
+Role = Literal["buffer", "src", "dst"]
+Prepared = tuple[Any, Device | None, Callable[[], object] | None]
 
 
 def prepare(tensor: Any, role: Role) -> Prepared:

@@ -2,23 +2,34 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
+
 from ferrule._errors import FerruleValueError
 from ferrule._native import tensor
 from ferrule._native.transfer import Block
+from ferrule.buffer import _gpu
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable, Sequence
-    from typing import Any, Literal
-
-    Finish = Callable[[], object]
+Finish = Callable[[], object]
 
 
 class RawMemory:
     """Host memory known only by its address, for use as a buffer, a `dst` or a `src`.
 
-    You promise that `nbytes` at `address` stay mapped for as long as `keep` lives. With `shape`
-    and `strides` (in bytes) it is a strided block that starts at `address`.
+    Ferrule cannot check the address: you promise that the memory stays mapped while `keep` lives.
+
+    Args:
+        address: Where the memory starts.
+        nbytes: Its length.
+        keep: An object that is kept alive for as long as the memory is in use.
+        writable: Whether it may be written.
+        shape: With `strides`, makes it a strided block that starts at `address`.
+        strides: In bytes, one for each dimension.
+        itemsize: The bytes in each element of the strided block.
+
+    Raises:
+        ValueError: A number is negative, or only one of `shape` and `strides` is given.
+        RangeError: The block leaves the `nbytes`.
     """
 
     __slots__ = ("_block",)
@@ -101,7 +112,5 @@ def _stand_in(view: tensor.View) -> tuple[Block, Finish | None]:
 def _on_device(
     data: object, role: Literal["buffer", "src", "dst"], writable: bool
 ) -> tuple[Block, Finish | None]:
-    from ferrule.buffer import _gpu
-
     usable, device, finish = _gpu.prepare(data, role)
     return Block(tensor.describe(usable), writable, device), finish

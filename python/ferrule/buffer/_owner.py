@@ -2,83 +2,89 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from ferrule._errors import FerruleValueError
 from ferrule._native import transfer
-from ferrule.buffer import _paths, _process, _settings
-from ferrule.buffer._backend import Added, Exposure
+from ferrule.buffer import _adapters, _process, _settings
+from ferrule.buffer._adapters import Adapter
+from ferrule.buffer._backend import Exposure, PythonAdapter
 from ferrule.buffer._errors import AbsentError, UnavailableError
-from ferrule.buffer._route import refusal
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any
-
-    from ferrule.buffer._paths import Path
-    from ferrule.buffer._route import Contact
-
-    # The arguments of `transfer.Remote` after the owner.
-    Grant = tuple[int, int, int, bool, bool]
+from ferrule.buffer._peer import OwnerInfo, refusal
+from ferrule.buffer._target import RegionInfo, Target
 
 
 def host_id() -> str:
-    """Equal in two processes that share a running kernel, pid namespace and network namespace."""
+    """Names this host, for telling whether two processes can share memory.
+
+    Returns:
+        A string that is equal in two processes that share a running kernel, a pid namespace and a
+        network namespace.
+    """
     return transfer.host_id()
 
 
 def stats() -> dict[str, int]:
-    """The number of `buffers` whose memory this process holds, and their `bytes_registered`."""
+    """Counts the buffers that this process owns and has not released.
+
+    Returns:
+        A dict with the number of `buffers`, and their `bytes_registered`.
+    """
     buffers, size = transfer.totals()
     return {"buffers": buffers, "bytes_registered": size}
 
 
-def offer(
-    block: transfer.Block, writable: bool, forced: str | None
-) -> tuple[Contact, Grant, dict[str, Any]]:
-    """Registers `block`, and returns what its handle carries."""
-    paths = [_paths.named(forced)] if forced else _paths.automatic
-    contact = _contact(paths, forced)
+def offer(block: transfer.Block, writable: bool, forced: str | None) -> Target:
+    """Registers `block` with every backend that may serve it."""
+    adapters = [_adapters.named(forced)] if forced else _adapters.automatic
+    owner = _serve(adapters, forced)
     writable = writable and block.writable
-    added = [path for path in paths if isinstance(path, Added)]
+    added = [adapter for adapter in adapters if isinstance(adapter, PythonAdapter)]
     if added:
         lease, tickets = _expose(block, writable, added, forced)
     else:
         lease, tickets = transfer.Lease(block, writable, None), {}
-    return contact, (lease.key, lease.slot, block.nbytes, writable, block.on_device), tickets
+    region = RegionInfo(lease.key, lease.slot, block.nbytes, writable, block.on_device)
+    return Target(owner, region, tickets, forced)
 
 
-def _contact(paths: list[Path], forced: str | None) -> Contact:
+def _serve(adapters: list[Adapter], forced: str | None) -> OwnerInfo:
     refusals: dict[str, tuple[str, bool]] = {}
     table = None
     try:
         table = transfer.table_descriptor()
     except UnavailableError as error:
         refusals["local"] = str(error), False
-    for path in paths:
+    for adapter in adapters:
         try:
-            path.serve()
+            adapter.serve()
         except UnavailableError as error:
-            refusals[path.name] = str(error).rstrip("."), isinstance(error, AbsentError)
+            refusals[adapter.name] = str(error).rstrip("."), isinstance(error, AbsentError)
     if forced in refusals:
-        raise refusal(paths[0], refusals[paths[0].name][0])
-    owner = (transfer.process_id(), transfer.host_id(), _process.current.pid, table, *_listener())
-    return owner, tuple(refusals.items())
+        why, _ = refusals[adapters[0].name]
+        raise refusal(adapters[0], why)
+    identity = transfer.process_id(), transfer.host_id(), _process.current.pid
+    unserved = tuple((name, why, absent) for name, (why, absent) in refusals.items())
+    return OwnerInfo(*identity, table, *_listener(), unserved)
 
 
 def _expose(
-    block: transfer.Block, writable: bool, paths: list[Added], forced: str | None
+    block: transfer.Block, writable: bool, adapters: list[PythonAdapter], forced: str | None
 ) -> tuple[transfer.Lease, dict[str, Any]]:
     exposure, tickets = Exposure(), {}
     try:
-        for path in paths:
+        for adapter in adapters:
             try:
                 if block.on_device:
                     raise UnavailableError("it serves only host memory")
-                tickets[path.name] = path.backend.expose(block.address, block.nbytes, writable)
+                tickets[adapter.name] = adapter.backend.expose(
+                    block.address, block.nbytes, writable
+                )
             except UnavailableError as error:
                 if forced:
-                    raise refusal(path, error) from None
+                    raise refusal(adapter, error) from None
             else:
-                exposure.tickets.append((path.backend, tickets[path.name]))
+                exposure.tickets.append((adapter.backend, tickets[adapter.name]))
     except BaseException:
         exposure.revoke()
         raise
@@ -96,7 +102,7 @@ def _listener() -> tuple[str, str | None]:
         with process.lock:
             if wanted not in process.listeners:
                 process.listeners[wanted] = transfer.listen(ip, encrypt)
-        # It also frees the objects of buffers that a peer drops.
+        # The callback thread also frees the objects of buffers that a peer drops.
         process.start_callbacks()
     return process.listeners[wanted]
 
@@ -104,7 +110,7 @@ def _listener() -> tuple[str, str | None]:
 def _resolve(host: str) -> str:
     if host == _settings.ADDRESS.default:
         return host
-    import socket
+    import socket  # Slow to import, and the default address does not need it.
 
     def refuse(why: object) -> FerruleValueError:
         return FerruleValueError(

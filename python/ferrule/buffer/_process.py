@@ -5,18 +5,13 @@ from __future__ import annotations
 import atexit
 import os
 import sys
-from _thread import allocate_lock, start_new_thread
+from collections.abc import Callable
 from itertools import count
-from weakref import WeakValueDictionary
+from threading import Lock
 
+from ferrule._future import Future
 from ferrule._native import transfer
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable
-
-    from ferrule._future import Future
-    from ferrule.buffer._route import Contact, Route
+from ferrule._threads import start_thread
 
 
 class Process:
@@ -24,16 +19,17 @@ class Process:
 
     def __init__(self) -> None:
         self.pid = os.getpid()
-        self.lock = allocate_lock()
+        self.lock = Lock()
+        #: The address and public key of each listener, by `buffer_address` and `tcp_encrypt`.
         self.listeners: dict[tuple[str, bool], tuple[str, str | None]] = {}
-        self.routes: WeakValueDictionary[tuple[Contact, bool], Route] = WeakValueDictionary()
-        self.recent_routes: list[Route] = []
-        self.warned_routes: list[Route] = []
+        #: Whether it has had a handle, and so may have sockets that a forked child must close.
+        self.has_peers = False
+        #: The writes that are under way.
         self.writes: set[Future[None]] = set()
         self._finalizer: object = None
         self._callbacks: dict[int, Callable[[], object]] = {}
         self._tokens = count(1)
-        self._listening = allocate_lock()
+        self._thread_started = Lock()
 
     def finish_before_exit(self, write: Future[None]) -> None:
         self.writes.add(write)
@@ -50,12 +46,12 @@ class Process:
         return token
 
     def start_callbacks(self) -> None:
-        if self._listening.acquire(blocking=False):
+        if self._thread_started.acquire(blocking=False):
             try:
-                start_new_thread(self._run_callbacks, ())
+                start_thread("buffer", self._run_callbacks)
             except RuntimeError:
                 # Python 3.12 starts no thread during exit. A waiter settles its own future.
-                self._listening.release()
+                self._thread_started.release()
 
     def _run_callbacks(self) -> None:
         while True:
@@ -74,7 +70,7 @@ _inherited: list[Process] = []
 
 def _after_fork() -> None:
     global current
-    if current.routes or current.listeners:
+    if current.has_peers or current.listeners:
         transfer.close_inherited(current.pid)
     _inherited.append(current)
     current = Process()

@@ -5,12 +5,9 @@ from __future__ import annotations
 import os
 
 from ferrule._native import devices
+from ferrule._native.transfer import Transport
 from ferrule.buffer._errors import AbsentError, UnavailableError
-from ferrule.buffer._rdma_settings import overrides
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from ferrule._native.transfer import Transport
+from ferrule.buffer._rdma_settings import rdma_overrides
 
 # What looking for ports gave, by the settings. Looking opens every device, so it is done once.
 _found: dict[object, Transport | str] = {}
@@ -27,7 +24,7 @@ os.register_at_fork(after_in_child=_after_fork)
 
 
 def transport() -> Transport:
-    settings = overrides()
+    settings = rdma_overrides()
     found = _found.get(settings)
     if found is None:
         try:
@@ -54,7 +51,7 @@ def serve() -> None:
         if _has_no_device():
             raise AbsentError(str(error)) from None
         raise
-    devices.rdma_serve(overrides())
+    devices.rdma_serve(rdma_overrides())
 
 
 def connect() -> None:

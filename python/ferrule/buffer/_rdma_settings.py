@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from ferrule._settings import Setting
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable
-
-    Ports = tuple[tuple[str, int | None], ...]
+Ports = tuple[tuple[str, int | None], ...]
 
 
 def _between(least: int, most: int) -> Callable[[str], int]:
@@ -55,5 +53,5 @@ SERVICE_LEVEL = Setting(
 )
 
 
-def overrides() -> tuple[Ports, int | None, int, int]:
+def rdma_overrides() -> tuple[Ports, int | None, int, int]:
     return DEVICES.get(), GID_INDEX.get(), TRAFFIC_CLASS.get(), SERVICE_LEVEL.get()

@@ -2,24 +2,30 @@
 
 from __future__ import annotations
 
-from ferrule._errors import FerruleError, FerruleTypeError, FerruleValueError
-from ferrule._future import failed, resolved
+from collections.abc import Sequence
+from typing import TypeAlias
+
+from ferrule._errors import FerruleError, FerruleValueError
+from ferrule._future import (
+    Future,
+    deadline_after,
+    failed,
+    is_settled,
+    resolved,
+    succeeded,
+    time_left,
+)
 from ferrule._native.transfer import Item
-from ferrule.buffer import _paths, _process, _settings
-from ferrule.buffer._errors import BufferRefusedError, RangeError, UnavailableError
-from ferrule.buffer._futures import Joined, deadline_after, time_left
-from ferrule.buffer._route import refusal
+from ferrule.buffer import _adapters, _process, _settings
+from ferrule.buffer._adapters import Adapter
+from ferrule.buffer._errors import BufferRefusedError, UnavailableError
+from ferrule.buffer._futures import JoinedFuture
+from ferrule.buffer._memory import Finish
+from ferrule.buffer._peer import Peer, refusal
+from ferrule.buffer._target import Target
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Sequence
-
-    from ferrule._future import Future
-    from ferrule._native.transfer import Block
-    from ferrule.buffer._handle import RDMABuffer
-    from ferrule.buffer._memory import Finish
-    from ferrule.buffer._paths import Path, Step
-    from ferrule.buffer._route import Route
+#: One read or write, and its buffer.
+Step: TypeAlias = tuple[Target, Item]
 
 
 def check_timeout(timeout: object) -> None:
@@ -27,34 +33,14 @@ def check_timeout(timeout: object) -> None:
         raise FerruleValueError(f"timeout must be seconds from 0 up, or None, not {timeout!r}.")
 
 
-def make_step(
-    handle: RDMABuffer,
-    block: Block,
-    write: bool,
-    offset: int,
-    strided: tuple[Sequence[int], Sequence[int], int] | None = None,
-) -> Step:
-    try:
-        return handle, Item(handle._remote, block, write, offset, strided)
-    except OverflowError:
-        what = f"offset {offset}" + (f" with shape {strided[0]}" if strided else "")
-        raise RangeError(
-            f"The {what} is outside the buffer, which has {handle.size()} bytes. Offsets count "
-            "bytes from its start, and cannot be negative."
-        ) from None
-    except TypeError as error:
-        raise FerruleTypeError(f"Offsets, shapes and strides are whole numbers: {error}") from None
-
-
-def start_one(step: Step, timeout: float | None, write: bool) -> Future[None]:
+def start_one(target: Target, item: Item, timeout: float | None, write: bool) -> Future[None]:
     """`start` without the grouping, which is a good part of a small transfer's time."""
-    handle = step[0]
     try:
-        path = handle._route.choose(handle._forced, handle._tickets, handle._refused)
+        adapter = target.peer.choose(target.forced, target.tickets, target.refused)
     except FerruleError as error:
         return failed(error.with_traceback(None))
-    future = _attempt(handle._route, path, [step], timeout, None, ())
-    if write and not future._done:
+    future = _attempt(target.peer, adapter, [(target, item)], timeout, None, ())
+    if write and not is_settled(future):
         _process.current.finish_before_exit(future)
     return future
 
@@ -76,8 +62,8 @@ def start(
             for call in finishes:
                 call()
 
-        future = Joined([future], finish)
-    if writes and not future._done:
+        future = JoinedFuture([future], finish)
+    if writes and not is_settled(future):
         _process.current.finish_before_exit(future)
     return future
 
@@ -86,71 +72,75 @@ def _dispatch(
     steps: Sequence[Step], timeout: float | None, used: set[str] | None, tried: tuple[str, ...]
 ) -> Future[None]:
     """`tried` names the backends that have refused these steps."""
-    groups: dict[tuple[Route, Path], list[Step]] = {}
+    groups: dict[tuple[Peer, Adapter], list[Step]] = {}
     last = None
     try:
         for step in steps:
-            if step[0] is not last:
-                last = step[0]
-                route = last._route
-                path = route.choose(last._forced, last._tickets, (*last._refused, *tried))
-                group = groups.setdefault((route, path), [])
+            target, _ = step
+            if target is not last:
+                last = target
+                adapter = target.peer.choose(
+                    target.forced, target.tickets, (*target.refused, *tried)
+                )
+                group = groups.setdefault((target.peer, adapter), [])
             group.append(step)
     except FerruleError as error:
         return failed(error.with_traceback(None))
     parts = [_attempt(*way, some, timeout, used, tried) for way, some in groups.items()]
     if len(parts) == 1:
         return parts[0]
-    return Joined(parts) if parts else resolved(None)
+    return JoinedFuture(parts) if parts else resolved(None)
 
 
 def _attempt(
-    route: Route,
-    path: Path,
+    peer: Peer,
+    adapter: Adapter,
     steps: list[Step],
     timeout: float | None,
     used: set[str] | None,
     tried: tuple[str, ...],
 ) -> Future[None]:
+    items = [item for _, item in steps]
+    tickets = [target.tickets[adapter.name] for target, _ in steps] if adapter.ticketed else ()
     try:
-        future = path.submit(route, steps, timeout)
+        future = adapter.submit(peer.owner, peer.on_device, items, tickets, timeout)
     except FerruleError as error:
         # Its traceback would keep the caller's memory pinned.
         future = failed(error.with_traceback(None))
-    if path is _paths.TCP or (future._done and future._error is None):
+    if adapter is _adapters.TCP or succeeded(future):
         if used is not None:
-            used.add(path.name)
+            used.add(adapter.name)
         return future
-    return _or_next(future, route, path, steps, timeout, used, tried)
+    return _with_fallback(future, peer, adapter, steps, timeout, used, tried)
 
 
-def _or_next(
+def _with_fallback(
     future: Future[None],
-    route: Route,
-    path: Path,
+    peer: Peer,
+    adapter: Adapter,
     steps: list[Step],
     timeout: float | None,
     used: set[str] | None,
     tried: tuple[str, ...],
 ) -> Future[None]:
     deadline = deadline_after(timeout)
-    forced = _settings.BACKEND.get() or any(handle._forced for handle, _ in steps)
+    forced = _settings.BACKEND.get() or any(target.forced for target, _ in steps)
 
-    def sequel(error: BaseException | None) -> Future[None] | None:
+    def continuation(error: BaseException | None) -> Future[None] | None:
         try:
             if isinstance(error, UnavailableError):
                 if forced:
-                    raise refusal(path, error)
-                route.pass_over(path, error)
-                # A batch moves on as a whole, and leaves open which of its buffers is at fault.
-                if isinstance(error, BufferRefusedError) and len({step[0] for step in steps}) == 1:
-                    for handle, _ in steps:
-                        handle._refused[path.name] = str(error).rstrip(".")
-                return _dispatch(steps, time_left(deadline), used, (*tried, path.name))
+                    raise refusal(adapter, error)
+                peer.pass_over(adapter, error)
+                # The error does not say which buffer was refused, so a batch of several marks none.
+                if isinstance(error, BufferRefusedError) and len({t.region for t, _ in steps}) == 1:
+                    for target, _ in steps:
+                        target.refused[adapter.name] = str(error).rstrip(".")
+                return _dispatch(steps, time_left(deadline), used, (*tried, adapter.name))
             if used is not None:
-                used.add(path.name)
+                used.add(adapter.name)
             return None if error is None else failed(error)
         finally:
             steps.clear()
 
-    return Joined([future], sequel)
+    return JoinedFuture([future], continuation)

@@ -3,37 +3,34 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from ferrule import _torch
 from ferrule._errors import FerruleTypeError, FerruleValueError
-from ferrule._future import resolved
+from ferrule._future import Future, resolved
 from ferrule._native import tensor as bridge
 from ferrule._native.devices import Call
+from ferrule._native.tensor import View
 from ferrule._threads import in_thread
-from ferrule.actor import this_proc
+from ferrule.actor import ProcMesh, this_proc
 from ferrule.collective import _group
 from ferrule.collective._member import Member, ranks
-from ferrule.collective._rank import CollectiveError
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Mapping, Sequence
-    from typing import Any
-
-    from ferrule._future import Future
-    from ferrule._native.tensor import View
-    from ferrule.actor import ProcMesh
-    from ferrule.collective._rank import Rank
+from ferrule.collective._rank import CollectiveError, Rank
 
 _TIMEOUT = 600.0
 
 
 class Communicator:
-    """NCCL over some procs. The handle travels by pickle; each of those procs is one rank.
+    """NCCL over some procs. Get one from `create`; the handle travels by pickle.
 
-    An operation is queued on the caller's current CUDA stream, so later work on that stream sees
-    its result. Its future is done when the GPU has finished it. Where a call takes `tensors`, that
-    is one tensor or a list, which then moves as one operation.
+    Each proc is one rank, and every rank must make the same calls in the same order. An operation
+    is queued on the caller's current CUDA stream, so later work on that stream sees its result. A
+    list of tensors moves as one operation. As a context manager, it closes at the end.
+
+    Example:
+        with Communicator.create(trainers, servers).get() as group:
+            ranks.sync.call(group).get()    # there: group.broadcast(weights, root=0).get()
     """
 
     def __init__(self, name: str, members: Sequence[Member]) -> None:
@@ -44,10 +41,21 @@ class Communicator:
     def create(
         cls, *meshes: ProcMesh, gpus: Sequence[int] | None = None, timeout: float | None = _TIMEOUT
     ) -> Future[Communicator]:
-        """Joins the procs of `meshes`, which take their ranks in that order.
+        """Joins procs into a communicator.
 
-        `gpus` gives each rank's GPU, as its proc numbers them. By default that is the only one it
-        sees, or else its place along "gpus", or else its place among the ranks of its host.
+        Args:
+            *meshes: The procs, which take their ranks in this order.
+            gpus: Each rank's GPU, as its proc numbers them. By default the only one it sees, or
+                else its place along "gpus", or else its place among the ranks of its host.
+            timeout: Seconds for each step of the set-up, or `None` for no limit.
+
+        Returns:
+            A future of the communicator.
+
+        Raises:
+            TypeError, ValueError: At the call, for a bad argument or meshes that overlap.
+            UnavailableError: A rank lacks the driver, NCCL or its GPU, or NCCL's versions differ.
+            CollectiveError: A rank could not join; `CollectiveTimeoutError` if time ran out.
         """
         procs = _group.one_by_one(meshes)
         _check_timeout(timeout)
@@ -87,14 +95,42 @@ class Communicator:
     def broadcast(
         self, tensors: Any, root: int = 0, timeout: float | None = _TIMEOUT
     ) -> Future[None]:
-        """Overwrites every rank's `tensors` with those of `root`."""
+        """Overwrites every rank's tensors with those of one rank.
+
+        Args:
+            tensors: A contiguous CUDA tensor, or a list of them.
+            root: The rank whose values are sent.
+            timeout: Seconds after which the operation fails and the communicator ends, or `None`.
+
+        Returns:
+            A future that is done when the GPU has finished the operation.
+
+        Raises:
+            TypeError, ValueError: At the call, for a bad argument or a tensor on another device.
+            CollectiveError: The communicator has failed or is closed, or this proc is not a rank.
+            CollectiveTimeoutError: The time ran out.
+        """
         views, root = self._views(tensors), self._peer(root, "root")
         return self._start("broadcast", [Call.broadcast(v, root) for v in views], views, timeout)
 
     def all_reduce(
         self, tensors: Any, op: str = "sum", timeout: float | None = _TIMEOUT
     ) -> Future[None]:
-        """Overwrites `tensors` with their "sum", "prod", "max", "min" or "avg" over the ranks."""
+        """Overwrites tensors with their reduction over all ranks.
+
+        Args:
+            tensors: A contiguous CUDA tensor, or a list of them.
+            op: "sum", "prod", "max", "min" or "avg".
+            timeout: Seconds after which the operation fails and the communicator ends, or `None`.
+
+        Returns:
+            A future that is done when the GPU has finished the operation.
+
+        Raises:
+            TypeError, ValueError: At the call, for a bad argument or a tensor on another device.
+            CollectiveError: The communicator has failed or is closed, or this proc is not a rank.
+            CollectiveTimeoutError: The time ran out.
+        """
         views = self._views(tensors)
         calls = [Call.all_reduce(view, str(op)) for view in views]
         return self._start("all_reduce", calls, views, timeout)
@@ -102,7 +138,21 @@ class Communicator:
     def all_gather(
         self, output: Any, tensor: Any, timeout: float | None = _TIMEOUT
     ) -> Future[None]:
-        """Fills `output` with each rank's `tensor`, one after another."""
+        """Gives every rank all ranks' tensors, one after another.
+
+        Args:
+            output: The tensor to fill, with `size` times the elements of `tensor`.
+            tensor: This rank's part.
+            timeout: Seconds after which the operation fails and the communicator ends, or `None`.
+
+        Returns:
+            A future that is done when the GPU has finished the operation.
+
+        Raises:
+            TypeError, ValueError: At the call, for a bad argument or a tensor on another device.
+            CollectiveError: The communicator has failed or is closed, or this proc is not a rank.
+            CollectiveTimeoutError: The time ran out.
+        """
         into, source = views = self._views([output, tensor])
         if into.dtype != source.dtype or into.nbytes != self.size * source.nbytes:
             raise FerruleValueError(
@@ -119,25 +169,75 @@ class Communicator:
         return self._start("all_gather", [Call.all_gather(into, source)], views, timeout)
 
     def send(self, tensors: Any, to: int, timeout: float | None = _TIMEOUT) -> Future[None]:
-        """Pairs with a `receive` on rank `to`. Two ranks that both send first need `exchange`."""
+        """Sends to a rank that calls `receive`. Two ranks that both send first need `exchange`.
+
+        Args:
+            tensors: A contiguous CUDA tensor, or a list of them.
+            to: The receiving rank.
+            timeout: Seconds after which the operation fails and the communicator ends, or `None`.
+
+        Returns:
+            A future that is done when the GPU has finished the operation.
+
+        Raises:
+            TypeError, ValueError: At the call, for a bad argument or a tensor on another device.
+            CollectiveError: The communicator has failed or is closed, or this proc is not a rank.
+            CollectiveTimeoutError: The time ran out.
+        """
         return self._exchange("send", {to: tensors}, {}, timeout)
 
     def receive(self, tensors: Any, source: int, timeout: float | None = _TIMEOUT) -> Future[None]:
-        """Fills `tensors` with what rank `source` sends."""
+        """Fills tensors with what a rank sends.
+
+        Args:
+            tensors: A contiguous CUDA tensor, or a list of them.
+            source: The sending rank.
+            timeout: Seconds after which the operation fails and the communicator ends, or `None`.
+
+        Returns:
+            A future that is done when the GPU has finished the operation.
+
+        Raises:
+            TypeError, ValueError: At the call, for a bad argument or a tensor on another device.
+            CollectiveError: The communicator has failed or is closed, or this proc is not a rank.
+            CollectiveTimeoutError: The time ran out.
+        """
         return self._exchange("receive", {}, {source: tensors}, timeout)
 
     def exchange(
         self, send: Mapping[int, Any], receive: Mapping[int, Any], timeout: float | None = _TIMEOUT
     ) -> Future[None]:
-        """Sends and receives tensors, given by peer, all at once: a ring or a swap."""
+        """Sends and receives all at once, as a ring or a swap needs.
+
+        Args:
+            send: The tensor or list to send, by peer's rank.
+            receive: The tensor or list to fill, by peer's rank.
+            timeout: Seconds after which the operation fails and the communicator ends, or `None`.
+
+        Returns:
+            A future that is done when the GPU has finished the operation.
+
+        Raises:
+            TypeError, ValueError: At the call, for a bad argument or a tensor on another device.
+            CollectiveError: The communicator has failed or is closed, or this proc is not a rank.
+            CollectiveTimeoutError: The time ran out.
+        """
         return self._exchange("exchange", send, receive, timeout)
 
     def close(self) -> Future[None]:
-        """Waits for what every rank has started, and frees all ranks. One holder calls it."""
+        """Waits for what every rank has started, and frees all ranks. One holder calls it.
+
+        Returns:
+            A future that is done once every living rank is freed.
+        """
         return in_thread("communicator", lambda: _group.close(self._members, drain=True))
 
     def abort(self) -> Future[None]:
-        """Like `close`, but what the ranks have started fails."""
+        """Like `close`, but what the ranks have started fails with `CollectiveError`.
+
+        Returns:
+            A future that is done once every living rank is freed.
+        """
         return in_thread("communicator", lambda: _group.close(self._members, drain=False))
 
     def __enter__(self) -> Communicator:

@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Sequence
+from queue import SimpleQueue
+from typing import TypeVar
 
 from ferrule._errors import (
     FerruleTimeoutError,
@@ -10,18 +13,12 @@ from ferrule._errors import (
     FerruleValueError,
     UnavailableError,
 )
+from ferrule._future import Future
 from ferrule.actor import ActorError, ProcMesh, SupervisionError
 from ferrule.collective._member import Member
 from ferrule.collective._rank import CollectiveError, CollectiveTimeoutError
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Sequence
-    from typing import TypeVar
-
-    from ferrule._future import Future
-
-    T = TypeVar("T")
+T = TypeVar("T")
 
 
 def one_by_one(meshes: Sequence[ProcMesh]) -> list[ProcMesh]:
@@ -45,9 +42,9 @@ def set_up(
     on_host: Counter[object] = Counter()
     asked = []
     for proc, member, gpu in zip(procs, members, gpus, strict=True):
-        site = proc._members[0][0].host_id
-        asked.append(member.prepare.call_one(gpu, on_host[site]))
-        on_host[site] += 1
+        host = proc._only("A rank").host_id
+        asked.append(member.prepare.call_one(gpu, on_host[host]))
+        on_host[host] += 1
     try:
         chosen, versions = zip(*_results(asked, timeout), strict=True)
         if len(set(versions)) > 1:
@@ -69,12 +66,12 @@ def set_up(
 
 def abort_when_one_ends(procs: Sequence[ProcMesh], members: Sequence[Member]) -> None:
     """Within a host NCCL does not notice a dead peer, and would wait until the timeout."""
-    told: list[int] = []
+    ended_ranks: list[int] = []
 
     def watch(rank: int, proc: ProcMesh) -> None:
         def ended(_: object) -> None:
-            told.append(rank)
-            if told[0] == rank:
+            ended_ranks.append(rank)
+            if ended_ranks[0] == rank:
                 for member in members:
                     member.abort.call_one(f"The proc of rank {rank} is gone.")
 
@@ -89,12 +86,12 @@ def close(members: Sequence[Member], drain: bool) -> None:
     communicator would lose it. So none is freed until every rank is done."""
     why = "It was closed." if drain else "It was aborted."
     if drain:
-        _ignore_the_gone([member.drain.call_one() for member in members])
-    _ignore_the_gone([member.abort.call_one(why) for member in members])
-    _ignore_the_gone([member.stop() for member in members])
+        _wait_unless_dead([member.drain.call_one() for member in members])
+    _wait_unless_dead([member.abort.call_one(why) for member in members])
+    _wait_unless_dead([member.stop() for member in members])
 
 
-def _ignore_the_gone(futures: Sequence[Future[None]]) -> None:
+def _wait_unless_dead(futures: Sequence[Future[None]]) -> None:
     for future in futures:
         try:
             future.get()
@@ -123,8 +120,6 @@ def _result(rank: int, future: Future[T], timeout: float | None) -> T:
 
 def _await_all_or_a_failure(joins: Sequence[Future[None]]) -> None:
     """The ranks that a failed one leaves waiting must not hide its error."""
-    from queue import SimpleQueue
-
     finished: SimpleQueue[int] = SimpleQueue()
 
     def note(rank: int) -> None:

@@ -50,7 +50,7 @@ class Member(Actor):
     @concurrent_endpoint
     async def drain(self) -> None:
         for future in self._rank.pending() if self._rank else ():
-            # Whoever started it is told.
+            # Its error goes to whoever started it.
             with contextlib.suppress(FerruleError):
                 await future
 

@@ -8,17 +8,14 @@ from __future__ import annotations
 
 import threading
 import time
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from ferrule._errors import FerruleError
-from ferrule._future import Future
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable, Sequence
-
-    from ferrule._native.devices import Call, Communicator, Event
-    from ferrule._native.tensor import View
+from ferrule._future import Future, set_exception, set_result
+from ferrule._native.devices import Call, Communicator, Event
+from ferrule._native.tensor import View
+from ferrule._threads import start_thread
 
 
 class CollectiveError(FerruleError, RuntimeError):
@@ -42,8 +39,8 @@ class _Operation:
         self.started = time.monotonic()
         self.future: Future[None] = Future()
 
-    def pause(self) -> float:
-        """Neither library tells when it is done, so they are polled: often at first, then less."""
+    def poll_interval(self) -> float:
+        """Neither NCCL nor CUDA signals completion, so they are polled: often, then less so."""
         return min(max((time.monotonic() - self.started) / 8, 20e-6), 2e-3)
 
     def check_deadline(self) -> None:
@@ -71,9 +68,10 @@ class Rank:
         self._failure: CollectiveError | None = None
         #: Guards the two above.
         self._changed = threading.Condition()
-        #: NCCL takes no call while it is at work on the last.
+        #: Held from a call into NCCL until it is idle again, since it takes no other meanwhile.
+        #: Lock order: this one, then `_changed`.
         self._calling = threading.Lock()
-        threading.Thread(target=self._live, args=(join,), name="ferrule-nccl", daemon=True).start()
+        start_thread("nccl", lambda: self._run(join))
 
     def start(
         self,
@@ -95,7 +93,7 @@ class Rank:
             try:
                 self._native.start(calls, stream)
                 while not self._native.idle():
-                    time.sleep(operation.pause())
+                    time.sleep(operation.poll_interval())
                 operation.event = self._native.record(stream)
             except BaseException as error:
                 self.abort(error if isinstance(error, Exception) else f"{name} was interrupted.")
@@ -117,7 +115,7 @@ class Rank:
                 self._failure = kind(f"Rank {self.rank}'s communicator has ended: {why}")
             self._changed.notify()
 
-    def _live(self, join: Callable[[], Communicator]) -> None:
+    def _run(self, join: Callable[[], Communicator]) -> None:
         try:
             self._native = join()
             self._await_peers(self._native)
@@ -132,22 +130,22 @@ class Rank:
         finally:
             # Only now may the callers have their memory back.
             for operation in list(self._pending):
-                self._settle(operation, type(self._failure)(*self._failure.args))
-            self.ended._resolve(None)
+                self._finish(operation, type(self._failure)(*self._failure.args))
+            set_result(self.ended, None)
 
     def _await_peers(self, native: Communicator) -> None:
         (joining,) = self._pending
         while not self._failure:
             if native.idle():
-                return self._settle(joining, None)
+                return self._finish(joining, None)
             joining.check_deadline()
-            time.sleep(joining.pause())
+            time.sleep(joining.poll_interval())
 
     def _await_work(self) -> bool:
         with self._changed:
             self._changed.wait_for(lambda: self._pending or self._failure)
             if not self._failure:
-                self._changed.wait(self._pending[-1].pause())
+                self._changed.wait(self._pending[-1].poll_interval())
             return not self._failure
 
     def _poll(self, native: Communicator) -> None:
@@ -159,15 +157,15 @@ class Rank:
                 self._calling.release()
         for operation in list(self._pending):
             if operation.event and operation.event.reached():
-                self._settle(operation, None)
+                self._finish(operation, None)
             else:
                 operation.check_deadline()
 
-    def _settle(self, operation: _Operation, error: Exception | None) -> None:
+    def _finish(self, operation: _Operation, error: Exception | None) -> None:
         with self._changed:
             self._pending.remove(operation)
         operation.views = ()
         if error:
-            operation.future._fail(error)
+            set_exception(operation.future, error)
         else:
-            operation.future._resolve(None)
+            set_result(operation.future, None)

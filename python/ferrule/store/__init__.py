@@ -1,5 +1,24 @@
-"""A tensor store: put values in one sharding, get them in another, and never see half a version."""
+"""A tensor store: put values in one sharding, get them in another, and never see half a version.
 
+    store.initialize().get()
+    store.put_state_dict(model.state_dict(), "policy", version=1).get()
+    store.get_state_dict("policy", other.state_dict()).get()
+
+Every call returns a future for `.get()` or `await`. Bad arguments raise at the call, and all other
+errors come from the future.
+
+| Inside | Holds |
+|---|---|
+| `_api`, `_lifecycle`, `_spmd` | the public calls; starting and ending a store |
+| `_client/` | what a call does in the caller's process: planning, and all copying |
+| `_protocol` | the requests between a client and the controller |
+| `_controller/` | the one actor that knows keys, versions and where their bytes are |
+| `_volume/` | the actors that own the memory |
+| `_registry` | the job's stores, by name |
+| `_regions` | which blocks to copy between two shardings |
+"""
+
+from ferrule._public import publish
 from ferrule.store._api import (
     delete,
     delete_batch,
@@ -21,6 +40,7 @@ from ferrule.store._errors import (
     StateDictMismatchError,
     StoreError,
     StoreFullError,
+    StoreTimeoutError,
     VersionError,
     VolumeLostError,
     WaitTimeoutError,
@@ -43,6 +63,7 @@ __all__ = [
     "StateDictMismatchError",
     "StoreError",
     "StoreFullError",
+    "StoreTimeoutError",
     "Strategy",
     "TensorSlice",
     "VersionError",
@@ -64,3 +85,5 @@ __all__ = [
     "shutdown",
     "stats",
 ]
+
+publish(globals())

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from _collections_abc import Mapping
+from collections.abc import Iterable, Mapping
 from operator import itemgetter
+from typing import Any, TypeVar
 
 from ferrule._errors import FerruleTypeError, FerruleValueError
+from ferrule._future import Future
 from ferrule.store._checks import (
     DEFAULT_NAME,
     checked_key,
@@ -13,20 +15,11 @@ from ferrule.store._checks import (
     checked_wait,
     whole_number,
 )
-from ferrule.store._client import client_for
-from ferrule.store._get import start_get
-from ferrule.store._put import start_put
-from ferrule.store._slices import LocalShard, check_slice
-from ferrule.store._unpacking import Request
+from ferrule.store._client import KeyRead, client_for, start_get, start_put
+from ferrule.store._protocol import Delete, Exists, Keys, Latest, Request, Stats
+from ferrule.store._slices import LocalShard, TensorSlice, check_slice
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Iterable
-    from typing import Any
-
-    from ferrule._future import Future
-    from ferrule.store._operation import Steps
-    from ferrule.store._slices import TensorSlice
+T = TypeVar("T")
 
 _only = itemgetter(0)
 
@@ -39,24 +32,63 @@ def put(
     tensor_slice_spec: TensorSlice | None = None,
     store_name: str = DEFAULT_NAME,
 ) -> Future[None]:
-    """Stores a tensor, an array, this rank's shard of a DTensor, or any picklable object.
+    """Stores a value as a new version of `key`.
 
-    `version` labels the put, and groups it with the other shards. With `tensor_slice_spec`,
-    `value` is that slice of a larger tensor. Leave `value` unchanged until the future is done.
+    Leave `value` unchanged until the future is done.
+
+    Args:
+        key: The value's name.
+        value: A tensor, an array, bytes, this rank's shard of a DTensor, or any picklable object.
+        version: A label, which must be larger than the last. It groups this put with the other
+            shards of the same version. By default, one more than the last.
+        tensor_slice_spec: Says that `value` is this slice of a larger tensor. It needs `version`.
+        store_name: The store, if the job has several.
+
+    Returns:
+        A future that is done once this process's part of the value is stored.
+
+    Raises:
+        TypeError, ValueError: At the call, for a bad argument.
+        SerializationError: At the call, if the value cannot be pickled.
+        VersionError: The put needs a `version`, or a larger one.
+        StoreFullError: It does not fit. The old value stays.
+        VolumeLostError: Its volume died during the put, or none is left.
+        NoStoreError, StoreTimeoutError: The store is not running, or does not answer.
+
+    Example:
+        store.put("weights", torch.ones(4, 3)).get()
     """
     if tensor_slice_spec is not None:
         value = LocalShard(value, tensor_slice_spec)
-    return start_put("put", store_name, {checked_key(key): value}, version)
+    values = {checked_key(key): value}
+    return start_put("put", client_for(store_name), values, version)
 
 
 def put_batch(
     entries: Mapping[str, Any], version: int | None = None, *, store_name: str = DEFAULT_NAME
 ) -> Future[None]:
-    """Stores several keys. Those that are not sharded become visible together, or none does."""
+    """Stores several keys. Those that are not sharded become visible together, or none does.
+
+    Args:
+        entries: Each key's value, as for `put`.
+        version: The label for every key, as for `put`.
+        store_name: The store, if the job has several.
+
+    Returns:
+        A future that is done once this process's part of each value is stored.
+
+    Raises:
+        TypeError, ValueError: At the call, for a bad argument.
+        SerializationError: At the call, if the value cannot be pickled.
+        VersionError: The put needs a `version`, or a larger one.
+        StoreFullError: It does not fit. The old value stays.
+        VolumeLostError: Its volume died during the put, or none is left.
+        NoStoreError, StoreTimeoutError: The store is not running, or does not answer.
+    """
     if not isinstance(entries, Mapping):
         raise FerruleTypeError(f"entries is a dict of keys and values, not {_kind(entries)}.")
     values = {checked_key(key): value for key, value in entries.items()}
-    return start_put("put_batch", store_name, values, version)
+    return start_put("put_batch", client_for(store_name), values, version)
 
 
 def put_state_dict(
@@ -67,13 +99,37 @@ def put_state_dict(
     *,
     store_name: str = DEFAULT_NAME,
 ) -> Future[None]:
-    """Stores a nested state dict as one value. `transfer_dtype` casts its floating tensors."""
+    """Stores a nested state dict as one value, so that readers never see a mix of two versions.
+
+    Leave its tensors unchanged until the future is done.
+
+    Args:
+        state_dict: Tensors, DTensors, `LocalShard`s and other values, in dicts, lists and tuples.
+        key: The value's name.
+        transfer_dtype: A floating dtype of torch, in which floating tensors are stored.
+        version: A label, the same on every rank, such as the training step. See `put`.
+        store_name: The store, if the job has several.
+
+    Returns:
+        A future that is done once this process's shards are stored. It waits for no other rank.
+
+    Raises:
+        TypeError, ValueError: At the call, for a bad argument.
+        SerializationError: At the call, if the value cannot be pickled.
+        VersionError: The put needs a `version`, or a larger one.
+        StoreFullError: It does not fit. The old value stays.
+        VolumeLostError: Its volume died during the put, or none is left.
+        NoStoreError, StoreTimeoutError: The store is not running, or does not answer.
+
+    Example:
+        store.put_state_dict(model.state_dict(), "policy", version=step).get()
+    """
     if not isinstance(state_dict, Mapping):
         raise FerruleTypeError(
             f"put_state_dict takes the state dict and then the key, but got {_kind(state_dict)}."
         )
     values = {checked_key(key): state_dict if isinstance(state_dict, dict) else dict(state_dict)}
-    return start_put("put_state_dict", store_name, values, version, transfer_dtype)
+    return start_put("put_state_dict", client_for(store_name), values, version, transfer_dtype)
 
 
 def get(
@@ -86,20 +142,42 @@ def get(
     *,
     store_name: str = DEFAULT_NAME,
 ) -> Future[Any]:
-    """One whole version of a value: the newest, or `version`.
+    """Fetches one whole version of a value.
 
-    It fills and gives `inplace_tensor` if there is one; a DTensor gets its own shard. `wait` is
-    the seconds to wait for a missing key or version. `copy=False` gives a copy-on-write view.
+    Args:
+        key: The value's name.
+        inplace_tensor: A tensor or array to fill, of the stored dtype and shape. A DTensor gets
+            its own shard. Leave it alone until the future is done.
+        tensor_slice_spec: The slice to fetch, if not all.
+        version: The version to get. By default, the newest.
+        wait: Seconds to wait if the key or version is missing. By default it fails at once.
+        copy: `False` gives copy-on-write views of the store's memory, where it is on this host.
+        store_name: The store, if the job has several.
+
+    Returns:
+        A future of the value, which is `inplace_tensor` if there is one.
+
+    Raises:
+        TypeError, ValueError: At the call, for a bad argument.
+        MissingKeyError: The key or version is not there; `WaitTimeoutError` once `wait` runs out.
+        MismatchError: A destination has another dtype or shape. Nothing was changed.
+        VolumeLostError: A volume that held the value has died.
+        SerializationError: The value cannot be unpickled in this process.
+        NoStoreError, StoreTimeoutError: The store is not running, or does not answer.
+
+    Example:
+        weights = store.get("weights", wait=60).get()
+        store.get("weights", weights).get()    # again, into the same memory
     """
     key, target, spec = checked_key(key), inplace_tensor, tensor_slice_spec
     _check_copy(copy, target)
     if spec is not None:
         check_slice(spec)
 
-    def requests() -> list[Request]:
-        return [Request(key, target, spec)]
+    def reads() -> list[KeyRead]:
+        return [KeyRead(key, target, spec)]
 
-    return start_get("get", store_name, [key], requests, version, wait, copy, _only)
+    return start_get("get", client_for(store_name), [key], reads, version, wait, copy, _only)
 
 
 def get_batch(
@@ -110,19 +188,38 @@ def get_batch(
     *,
     store_name: str = DEFAULT_NAME,
 ) -> Future[dict[str, Any]]:
-    """Several keys as they were at one moment. A dict gives a destination, or `None`, for each."""
+    """Fetches several keys as they were at one moment.
+
+    Args:
+        keys: The keys, or a dict that gives each a destination to fill, or `None`.
+        version: The version to get. By default, the newest.
+        wait: Seconds to wait if the key or version is missing. By default it fails at once.
+        copy: `False` gives copy-on-write views of the store's memory, where it is on this host.
+        store_name: The store, if the job has several.
+
+    Returns:
+        A future of a dict with each key's value.
+
+    Raises:
+        TypeError, ValueError: At the call, for a bad argument.
+        MissingKeyError: The key or version is not there; `WaitTimeoutError` once `wait` runs out.
+        MismatchError: A destination has another dtype or shape. Nothing was changed.
+        VolumeLostError: A volume that held the value has died.
+        SerializationError: The value cannot be unpickled in this process.
+        NoStoreError, StoreTimeoutError: The store is not running, or does not answer.
+    """
     names = checked_keys(keys)
     targets = keys if isinstance(keys, Mapping) else {}
     for target in targets.values():
         _check_copy(copy, target)
 
-    def requests() -> list[Request]:
-        return [Request(key, targets.get(key)) for key in names]
+    def reads() -> list[KeyRead]:
+        return [KeyRead(key, targets.get(key)) for key in names]
 
     def by_key(values: list[Any]) -> dict[str, Any]:
         return dict(zip(names, values, strict=True))
 
-    return start_get("get_batch", store_name, names, requests, version, wait, copy, by_key)
+    return start_get("get_batch", client_for(store_name), names, reads, version, wait, copy, by_key)
 
 
 def get_state_dict(
@@ -135,20 +232,44 @@ def get_state_dict(
     *,
     store_name: str = DEFAULT_NAME,
 ) -> Future[dict[Any, Any]]:
-    """One whole version of a state dict.
+    """Fetches one whole version of a state dict, in this process's own sharding.
 
-    The tensors of `user_state_dict` are filled, its other values replaced, and it is the result.
-    Without `strict`, keys that only one side has are passed over.
+    Args:
+        key: The value's name.
+        user_state_dict: Its tensors are filled in place, and its other values replaced.
+        strict: With `False`, entries that only one side has are skipped.
+        version: The version to get. By default, the newest.
+        wait: Seconds to wait if the key or version is missing. By default it fails at once.
+        copy: `False` gives copy-on-write views of the store's memory, where it is on this host.
+        store_name: The store, if the job has several.
+
+    Returns:
+        A future of the state dict, which is `user_state_dict` if there is one.
+
+    Raises:
+        StateDictMismatchError: The entries differ. Nothing was changed.
+        TypeError, ValueError: At the call, for a bad argument.
+        MissingKeyError: The key or version is not there; `WaitTimeoutError` once `wait` runs out.
+        MismatchError: A destination has another dtype or shape. Nothing was changed.
+        VolumeLostError: A volume that held the value has died.
+        SerializationError: The value cannot be unpickled in this process.
+        NoStoreError, StoreTimeoutError: The store is not running, or does not answer.
+
+    Example:
+        version = store.latest("policy", newer_than=version, wait=600).get()
+        store.get_state_dict("policy", model.state_dict(), version=version).get()
     """
     key, target = checked_key(key), user_state_dict
     if target is not None and not isinstance(target, dict):
         raise FerruleTypeError(f"user_state_dict is a dict or None, not {_kind(target)}.")
     _check_copy(copy, target)
 
-    def requests() -> list[Request]:
-        return [Request(key, target, None, strict, must_be_dict=True)]
+    def reads() -> list[KeyRead]:
+        return [KeyRead(key, target, None, strict, must_be_dict=True)]
 
-    return start_get("get_state_dict", store_name, [key], requests, version, wait, copy, _only)
+    return start_get(
+        "get_state_dict", client_for(store_name), [key], reads, version, wait, copy, _only
+    )
 
 
 def latest(
@@ -158,52 +279,130 @@ def latest(
     *,
     store_name: str = DEFAULT_NAME,
 ) -> Future[int]:
-    """The newest committed version. One that is not above `newer_than` counts as missing."""
+    """Finds the newest committed version of a key.
+
+    Args:
+        key: The value's name.
+        newer_than: A version that is not above this one counts as missing.
+        wait: Seconds to wait for a missing version. By default it fails at once.
+        store_name: The store, if the job has several.
+
+    Returns:
+        A future of the version's number.
+
+    Raises:
+        TypeError, ValueError: At the call, for a bad argument.
+        MissingKeyError: There is no such version; `WaitTimeoutError` once `wait` runs out.
+        NoStoreError, StoreTimeoutError: The store is not running, or does not answer.
+    """
     key = checked_key(key)
     floor = None if newer_than is None else whole_number("newer_than", newer_than)
-    return _ask(store_name, [key], False, "latest", key, floor, checked_wait(wait))
+    wait, client = checked_wait(wait), client_for(store_name)
+    request = Latest(client.new_ticket(), key, floor, wait)
+    return client.start(client.ask(request, wait=wait or 0.0), [key], tickets=[request.ticket])
 
 
 def exists(key: str, *, store_name: str = DEFAULT_NAME) -> Future[bool]:
-    """Whether the key has a committed version."""
+    """Checks for a key.
+
+    Args:
+        key: The value's name.
+        store_name: The store, if the job has several.
+
+    Returns:
+        A future of whether the key has a committed version.
+
+    Raises:
+        TypeError: At the call, if a key is not a string.
+        NoStoreError, StoreTimeoutError: The store is not running, or does not answer.
+    """
     key = checked_key(key)
-    return _ask(store_name, [key], False, "exists", key)
+    return _ask(store_name, Exists(key), [key])
 
 
 def keys(prefix: str | None = None, *, store_name: str = DEFAULT_NAME) -> Future[list[str]]:
-    """The committed keys that start with `prefix`, sorted."""
+    """Lists the keys that have a committed version.
+
+    Args:
+        prefix: Only keys that start with this are listed.
+        store_name: The store, if the job has several.
+
+    Returns:
+        A future of the keys, sorted.
+
+    Raises:
+        TypeError: At the call, if `prefix` is not a string.
+        NoStoreError, StoreTimeoutError: The store is not running, or does not answer.
+    """
     prefix = "" if prefix is None else checked_key(prefix)
-    changing = [key for key in client_for(store_name).changes.copy() if key.startswith(prefix)]
-    return _ask(store_name, changing, False, "keys", prefix)
+    changing = [key for key in client_for(store_name).last_calls.copy() if key.startswith(prefix)]
+    return _ask(store_name, Keys(prefix), changing)
 
 
 def delete(key: str, *, store_name: str = DEFAULT_NAME) -> Future[None]:
-    """Removes every version of a key. Gets that are under way, and views, are not disturbed."""
+    """Removes every version of a key. Gets that are under way, and views, are not disturbed.
+
+    Args:
+        key: The value's name.
+        store_name: The store, if the job has several.
+
+    Returns:
+        A future that is done once the key is gone.
+
+    Raises:
+        TypeError: At the call, if a key is not a string.
+        MissingKeyError: The store has no such key.
+        NoStoreError, StoreTimeoutError: The store is not running, or does not answer.
+    """
     names = [checked_key(key)]
-    return _ask(store_name, names, True, "delete", names, True)
+    return _ask(store_name, Delete(names, must_exist=True), names, changes=True)
 
 
 def delete_batch(keys: Iterable[str], *, store_name: str = DEFAULT_NAME) -> Future[None]:
-    """Removes several keys, and passes over those that are missing."""
+    """Removes several keys, and skips those that are missing.
+
+    Args:
+        keys: The values' names.
+        store_name: The store, if the job has several.
+
+    Returns:
+        A future that is done once the keys are gone.
+
+    Raises:
+        TypeError: At the call, if a key is not a string.
+        NoStoreError, StoreTimeoutError: The store is not running, or does not answer.
+    """
     names = checked_keys(keys)
-    return _ask(store_name, names, True, "delete", names, False)
+    return _ask(store_name, Delete(names, must_exist=False), names, changes=True)
 
 
 def stats(store_name: str = DEFAULT_NAME) -> Future[dict[str, Any]]:
-    """What the store holds, and what this process has moved."""
+    """Reports what the store holds, and what this process has moved.
+
+    Args:
+        store_name: The store, if the job has several.
+
+    Returns:
+        A future of a dict. For the store: `bytes_stored`, `bytes_allocated`, `capacity`, `keys`,
+        `readers`, `incomplete`, `lost` and `volumes`. For this process: `bytes_read`,
+        `bytes_written`, `message_bytes` and `round_trips`.
+
+    Raises:
+        NoStoreError, StoreTimeoutError: The store is not running, or does not answer.
+    """
     client = client_for(store_name)
 
-    def steps() -> Steps[dict[str, Any]]:
-        whole: dict[str, Any] = yield from client.ask(None, "stats")
+    async def collect() -> dict[str, Any]:
+        whole = await client.ask(Stats())
         own = "bytes_read", "bytes_written", "message_bytes", "round_trips"
         return whole | {name: getattr(client, name) for name in own}
 
-    return client.run(steps(), ())
+    return client.start(collect(), ())
 
 
-def _ask(store: str, keys: list[str], changes: bool, name: str, *args: object) -> Future[Any]:
+def _ask(store: str, request: Request[T], keys: list[str], changes: bool = False) -> Future[T]:
     client = client_for(store)
-    return client.run(client.ask(None, name, *args), keys, changes)
+    return client.start(client.ask(request), keys, changes)
 
 
 def _check_copy(copy: bool, target: object) -> None:

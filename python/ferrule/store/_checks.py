@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-from ferrule._errors import FerruleTypeError, FerruleValueError
+from typing import Any
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any
+from ferrule._errors import FerruleTypeError, FerruleValueError
 
 DEFAULT_NAME = "store"
 

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-from ferrule._errors import FerruleError, FerruleTimeoutError, FerruleValueError
+from collections.abc import Iterable
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Iterable
+from ferrule._errors import FerruleError, FerruleTimeoutError, FerruleValueError
 
 
 class StoreError(FerruleError, RuntimeError):
@@ -28,6 +26,10 @@ class WaitTimeoutError(MissingKeyError, FerruleTimeoutError):
     """The key or version was still missing when `wait` ran out."""
 
 
+class StoreTimeoutError(StoreError, FerruleTimeoutError):
+    """The controller or a volume is alive, but did not answer within `store_timeout` seconds."""
+
+
 class VersionError(StoreError, FerruleValueError):
     """A put needs a `version=` label, or another one."""
 
@@ -37,9 +39,13 @@ class MismatchError(StoreError, FerruleValueError):
 
 
 class StateDictMismatchError(MismatchError, KeyError):
-    """A state dict has other keys than the stored one. Nothing was changed."""
+    """A state dict has other keys than the stored one. Nothing was changed.
 
-    #: Paths that only the caller's state dict has, and paths that only the stored one has.
+    Attributes:
+        missing: The paths that only the caller's state dict has.
+        unexpected: The paths that only the stored one has.
+    """
+
     missing: list[tuple[object, ...]]
     unexpected: list[tuple[object, ...]]
 
@@ -53,6 +59,13 @@ class StoreFullError(StoreError, MemoryError):
 
 class VolumeLostError(StoreError, ConnectionError):
     """A volume that the call needs has died, or cannot be reached."""
+
+
+def no_answer(who: str, seconds: float, effect: str) -> StoreTimeoutError:
+    return StoreTimeoutError(
+        f"There was no answer from {who} in {seconds:g} s. {effect} That process may be "
+        "suspended or overloaded; if it is only slow, raise the setting store_timeout."
+    )
 
 
 def amount(nbytes: int) -> str:

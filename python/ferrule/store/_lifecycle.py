@@ -2,26 +2,25 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import partial
+from typing import TypeVar
 
 from ferrule._errors import FerruleTypeError, FerruleValueError
-from ferrule._future import wait_all
+from ferrule._future import Future, wait_all, wait_for
 from ferrule._settings import size
 from ferrule._threads import in_thread
 from ferrule.actor import ProcMesh, this_host
-from ferrule.store import _client
 from ferrule.store._checks import DEFAULT_NAME, check_name, whole_number
+from ferrule.store._client import hold_calls, unfinished_calls
 from ferrule.store._controller import Controller
-from ferrule.store._errors import StoreError
-from ferrule.store._registry import StoreInfo, no_store, registry
+from ferrule.store._errors import StoreError, no_answer
+from ferrule.store._registry import FIRST_PROCESS, StoreInfo, no_store, registry
+from ferrule.store._settings import TIMEOUT
 from ferrule.store._strategy import HostStrategy, Strategy
-from ferrule.store._volume import Volume, VolumeInfo
+from ferrule.store._volume import Volume
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable
-
-    from ferrule._future import Future
+T = TypeVar("T")
 
 #: For each store that all ranks started together: how they stop it together.
 collective_stops: dict[str, Callable[[], None]] = {}
@@ -59,9 +58,27 @@ def initialize(
 ) -> Future[None]:
     """Starts a store that every proc of the job can use.
 
-    With `mesh`, each of its procs gets a volume, or the first `num_storage_volumes` do. Without,
-    that many procs are started on this host. `capacity` limits the bytes in all volumes together,
-    and the last `keep` versions of each key stay readable.
+    Args:
+        num_storage_volumes: Without `mesh`, the procs to start on this host, one by default.
+            With it, how many of its procs get a volume, all by default.
+        strategy: Chooses the volume for each writer. By default, `HostStrategy()`.
+        mesh: The procs that hold the volumes. This is how a store spans hosts.
+        capacity: The most bytes in all volumes together, as a number or as `"20GiB"`.
+        keep: How many of each key's versions stay readable.
+        store_name: A name, by which several stores can run side by side.
+
+    Returns:
+        A future that is done once the store runs. This process's later calls wait for that.
+
+    Raises:
+        TypeError, ValueError: At the call, for a bad argument.
+        StoreError: A store of this name is already running.
+        StoreTimeoutError: A proc did not answer within `store_timeout`.
+        SupervisionError: A proc of `mesh` has died.
+
+    Example:
+        trainers = this_host().spawn_procs({"gpus": 8})
+        store.initialize(mesh=trainers, keep=2).get()
     """
     options = Options(store_name, strategy, capacity, keep)
     if mesh is not None and not isinstance(mesh, ProcMesh):
@@ -87,32 +104,35 @@ def initialize(
 
 def in_turn(name: str, work: Callable[[], None]) -> Future[None]:
     """Runs after this process's earlier calls that change the store, and before its later ones."""
-    earlier = _client.unfinished_changes(name)
+    earlier = unfinished_calls(name)
 
     def run() -> None:
-        wait_all(earlier, None)
+        wait_all(earlier)
         work()
 
-    future = in_thread("store", run)
-    _client.hold_calls(name, future)
+    future = in_thread("store-setup", run)
+    hold_calls(name, future)
     return future
 
 
 def assemble(options: Options, mesh: ProcMesh, owned: list[ProcMesh]) -> None:
-    """Puts a volume in each proc of `mesh`. On failure, leaves nothing running."""
+    """Puts a volume in each proc of `mesh`, and starts the controller.
+
+    `owned` has the procs that end with the store. On failure, nothing is left running.
+    """
     name, actors = options.name, []
     try:
-        stores = registry().get()
-        if not isinstance(stores.find.call_one(name).get(), StoreInfo):
+        stores = _result(registry())
+        if not isinstance(_result(stores.find.call_one(name)), StoreInfo):
             owned.insert(0, this_host().spawn_procs(name=f"{name}-controller"))
             actors.append(mesh.spawn(f"{name}-volume", Volume))
-            volumes = _describe(actors[0])
+            volumes = _result(actors[0].describe.call(), "the new volumes").values()
             controller = owned[0].spawn(
                 f"{name}-controller", Controller, volumes, options.capacity, options.keep
             )
-            controller.initialized.get()
+            _result(controller.initialized, "the new controller")
             store = StoreInfo(controller, volumes, options.strategy, owned)
-            if stores.add.call_one(name, store).get():
+            if _result(stores.add.call_one(name, store)):
                 return
         raise StoreError(
             f"A store named {name!r} is already running. Use it, shut it down first, or give "
@@ -123,24 +143,43 @@ def assemble(options: Options, mesh: ProcMesh, owned: list[ProcMesh]) -> None:
         raise
 
 
-def _describe(mesh: Volume) -> list[VolumeInfo]:
-    return [VolumeInfo(mesh.slice(**at), *facts) for at, facts in mesh.describe.call().get()]
+def _result(reply: Future[T], who: str = FIRST_PROCESS) -> T:
+    if not wait_for(reply, TIMEOUT.get()):
+        raise no_answer(who, TIMEOUT.get(), "The call was given up.")
+    return reply.get()
 
 
-def _stop(volumes: list[Volume], procs: list[ProcMesh]) -> None:
-    wait_all([mesh.stop() for mesh in procs[:1]], None)
-    wait_all([volume.stop() for volume in volumes], None)
-    wait_all([mesh.stop() for mesh in procs[1:]], None)
+def _stop(volumes: list[Volume], procs: list[ProcMesh]) -> bool:
+    """Stops the controller's proc, which is the first, then the volumes, then their own procs.
+
+    Returns whether all has stopped. Stopping a proc ends in force, so it needs no deadline.
+    """
+    wait_all([mesh.stop() for mesh in procs[:1]])
+    stopped = wait_all([volume.stop() for volume in volumes], TIMEOUT.get())
+    wait_all([mesh.stop() for mesh in procs[1:]])
+    return stopped or len(procs) > 1
 
 
 def shutdown(store_name: str = DEFAULT_NAME) -> Future[None]:
-    """Ends the store and frees its memory. Views stay valid, and a mesh that was given goes on."""
+    """Ends the store and frees its memory. Views stay valid, and a mesh that was given goes on.
+
+    Args:
+        store_name: The store, if the job has several.
+
+    Returns:
+        A future that is done once the store has ended. This process's puts finish first.
+
+    Raises:
+        NoStoreError, StoreTimeoutError: The store is not running, or does not answer.
+    """
     check_name(store_name)
     return in_turn(store_name, collective_stops.pop(store_name, partial(dismantle, store_name)))
 
 
 def dismantle(name: str) -> None:
-    store = registry().get().remove.call_one(name).get()
+    store = _result(_result(registry()).remove.call_one(name))
     if not isinstance(store, StoreInfo):
         raise no_store(name, store)
-    _stop([volume.actor for volume in store.volumes], store.procs)
+    if not _stop([volume.actor for volume in store.volumes], store.procs):
+        effect = "The store has ended, but that volume's memory is still held."
+        raise no_answer(f"a volume of the store {name!r}", TIMEOUT.get(), effect)

@@ -4,19 +4,16 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from ferrule.actor import Actor, endpoint, find_controller, get_or_spawn_controller
+from ferrule._future import Future
+from ferrule.actor import Actor, ProcMesh, endpoint, find_controller, get_or_spawn_controller
+from ferrule.store._controller import Controller
 from ferrule.store._errors import NoStoreError
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from ferrule._future import Future
-    from ferrule.actor import ProcMesh
-    from ferrule.store._controller import Controller
-    from ferrule.store._operation import Steps
-    from ferrule.store._strategy import Strategy
-    from ferrule.store._volume import VolumeInfo
+from ferrule.store._strategy import Strategy
+from ferrule.store._volume import VolumeInfo
 
 _NAME = "ferrule.store"
+#: Where the registry lives, for messages.
+FIRST_PROCESS = "the process that started the job"
 
 
 class StoreInfo(NamedTuple):
@@ -28,6 +25,8 @@ class StoreInfo(NamedTuple):
 
 
 class Registry(Actor):
+    """If no store has the name, `find` and `remove` return the names that there are."""
+
     def __init__(self) -> None:
         self._stores: dict[str, StoreInfo] = {}
 
@@ -48,20 +47,14 @@ def registry() -> Future[Registry]:
     return get_or_spawn_controller(_NAME, Registry)
 
 
+def find_registry() -> Future[Registry | None]:
+    """Unlike `registry`, this spawns none."""
+    return find_controller(_NAME)
+
+
 def no_store(name: str, others: list[str]) -> NoStoreError:
     return NoStoreError(
         f"There is no store named {name!r}. Call ferrule.store.initialize() in any process of "
         "the job, and wait for it."
         + (f" These are running: {', '.join(map(repr, others))}." if others else "")
     )
-
-
-def look_up(name: str) -> Steps[StoreInfo]:
-    yield (found := find_controller(_NAME))
-    if found.get() is None:
-        raise no_store(name, [])
-    yield (reply := found.get().find.call_one(name))
-    store: StoreInfo | list[str] = reply.get()
-    if isinstance(store, list):
-        raise no_store(name, store)
-    return store

@@ -23,5 +23,8 @@ POOL_SECONDS = Setting(
     "Seconds for which a volume keeps freed memory for later puts.",
 )
 TIMEOUT = Setting(
-    "store_timeout", 600.0, seconds, "Seconds that one exchange with a living volume may take."
+    "store_timeout",
+    600.0,
+    seconds,
+    "Seconds that one exchange with a living volume or controller may take.",
 )

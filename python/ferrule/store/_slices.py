@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from operator import index
+from typing import Any
 
 from ferrule._errors import FerruleTypeError, FerruleValueError
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Iterable
-    from typing import Any
 
 
 def _sizes(name: str, values: Iterable[int]) -> tuple[int, ...]:
@@ -22,9 +19,22 @@ def _sizes(name: str, values: Iterable[int]) -> tuple[int, ...]:
 
 
 class TensorSlice:
-    """The block of `local_shape` that starts at `offsets` in a tensor of `global_shape`.
+    """One block of a larger tensor.
 
-    `coordinates` and `mesh_shape` are kept for the caller; the store needs neither.
+    Args:
+        offsets: The block's first index in each dimension.
+        local_shape: The block's shape.
+        global_shape: The whole tensor's shape.
+        coordinates: Kept for the caller. The store does not use it.
+        mesh_shape: Kept for the caller. The store does not use it.
+
+    Raises:
+        TypeError: A size is not a whole number.
+        ValueError: The block leaves the tensor, or the numbers of dimensions differ.
+
+    Example:
+        lower_half = TensorSlice(offsets=(4, 0), local_shape=(4, 3), global_shape=(8, 3))
+        store.get("weights", tensor_slice_spec=lower_half).get()
     """
 
     __slots__ = ("coordinates", "global_shape", "local_shape", "mesh_shape", "offsets")
@@ -68,7 +78,15 @@ def check_slice(spec: object) -> None:
 
 
 class LocalShard:
-    """A tensor or array that is one slice of a larger one. It goes wherever a DTensor does."""
+    """A tensor or array that is one slice of a larger one. It goes wherever a DTensor does.
+
+    Args:
+        data: The slice's elements, of shape `spec.local_shape`.
+        spec: Where they lie in the whole.
+
+    Raises:
+        TypeError: `spec` is not a `TensorSlice`.
+    """
 
     __slots__ = ("data", "spec")
 

@@ -5,22 +5,17 @@ from __future__ import annotations
 import atexit
 import os
 import sys
+from collections.abc import Callable
 from contextlib import suppress
 
 from ferrule._errors import FerruleError, FerruleTimeoutError
+from ferrule._future import Future
 from ferrule._messaging import job
-from ferrule.actor import Actor, SupervisionError, endpoint, get_or_spawn_controller
-from ferrule.store import _lifecycle
+from ferrule.actor import Actor, Port, ProcMesh, SupervisionError, endpoint, get_or_spawn_controller
 from ferrule.store._checks import DEFAULT_NAME
 from ferrule.store._errors import StoreError, listing
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable
-
-    from ferrule._future import Future
-    from ferrule.actor import Port, ProcMesh
-    from ferrule.store._strategy import Strategy
+from ferrule.store._lifecycle import Options, assemble, collective_stops, dismantle, in_turn
+from ferrule.store._strategy import Strategy
 
 #: A rank that exits takes its volume along, so it first gives the others this long to finish. It
 #: is short because a rank may be exiting with an error that the others are waiting on.
@@ -29,8 +24,8 @@ _SECONDS_AT_EXIT = 30.0
 _starts: dict[str, int] = {}
 
 
-class Meetings(Actor):
-    """In rank 0. Each topic is met on once, and has one outcome."""
+class Barriers(Actor):
+    """In rank 0. Each topic is one barrier, which is used once and has one outcome."""
 
     def __init__(self) -> None:
         self._arrived: dict[str, dict[int, Port[None]]] = {}
@@ -38,11 +33,11 @@ class Meetings(Actor):
         self._listeners: dict[str, list[Port[Exception | None]]] = {}
 
     @endpoint(explicit_response_port=True)
-    def meet(self, port: Port[None], topic: str, rank: int, size: int) -> None:
+    def arrive(self, port: Port[None], topic: str, rank: int, size: int) -> None:
         arrived = self._arrived.setdefault(topic, {})
         arrived[rank] = port
         if len(arrived) == size:
-            # Rank 0 last, since it may exit as soon as it hears.
+            # Rank 0 last, since it may exit as soon as it has the reply.
             for waiter in sorted(arrived, reverse=True):
                 arrived[waiter].send(None)
 
@@ -57,7 +52,7 @@ class Meetings(Actor):
             port.send(outcome)
 
     @endpoint(explicit_response_port=True)
-    def hear(self, port: Port[Exception | None], topic: str) -> None:
+    def await_outcome(self, port: Port[Exception | None], topic: str) -> None:
         if topic in self._outcomes:
             port.send(self._outcomes[topic])
         else:
@@ -67,7 +62,7 @@ class Meetings(Actor):
 class _Ranks:
     """The life of one store, as one rank sees it."""
 
-    def __init__(self, options: _lifecycle.Options, mesh: ProcMesh, timeout: float) -> None:
+    def __init__(self, options: Options, mesh: ProcMesh, timeout: float) -> None:
         self._options, self._mesh, self._timeout = options, mesh, timeout
         self._rank, self._pid = job().point.rank, os.getpid()
         self._start = _starts[options.name] = _starts.get(options.name, 0) + 1
@@ -75,32 +70,32 @@ class _Ranks:
     def _topic(self, call: str) -> str:
         return f"{call} {self._options.name} {self._start}"
 
-    def _meet(self, call: str, timeout: float) -> Meetings:
-        meetings = get_or_spawn_controller("ferrule.store.meetings", Meetings).get()
+    def _arrive(self, call: str, timeout: float) -> Barriers:
+        barriers = get_or_spawn_controller("ferrule.store.barriers", Barriers).get()
         topic, size = self._topic(call), len(self._mesh)
         try:
-            meetings.meet.call_one(topic, self._rank, size).get(timeout)
+            barriers.arrive.call_one(topic, self._rank, size).get(timeout)
         except FerruleTimeoutError:
-            absent = listing(map(str, meetings.absent.call_one(topic, size).get()))
+            absent = listing(map(str, barriers.absent.call_one(topic, size).get()))
             raise FerruleTimeoutError(
                 f"After {timeout:g} s these ranks have not called {call}(): {absent}. Every rank "
                 "must call it."
             ) from None
-        return meetings
+        return barriers
 
-    def _together(self, call: str, work: Callable[[], None]) -> None:
-        """Once all have come, rank 0 does the work and all get its outcome."""
-        meetings, topic = self._meet(call, self._timeout), self._topic(call)
+    def _run_on_rank_zero(self, call: str, work: Callable[[], None]) -> None:
+        """Once all have arrived, rank 0 does the work and all get its outcome."""
+        barriers, topic = self._arrive(call, self._timeout), self._topic(call)
         outcome: Exception | None = None
         if self._rank == 0:
             try:
                 work()
             except Exception as error:
                 outcome = error
-            meetings.announce.call_one(topic, outcome).get()
+            barriers.announce.call_one(topic, outcome).get()
         else:
             try:
-                outcome = meetings.hear.call_one(topic).get()
+                outcome = barriers.await_outcome.call_one(topic).get()
             except SupervisionError as error:
                 if call != "shutdown":
                     outcome = StoreError(f"Rank 0 ended before it had started the store. {error}")
@@ -109,18 +104,18 @@ class _Ranks:
 
     def start(self) -> None:
         options = self._options
-        self._together("initialize_spmd", lambda: _lifecycle.assemble(options, self._mesh, []))
-        _lifecycle.collective_stops[options.name] = self._stop
-        atexit.register(self._linger)
+        self._run_on_rank_zero("initialize_spmd", lambda: assemble(options, self._mesh, []))
+        collective_stops[options.name] = self._stop
+        atexit.register(self._wait_at_exit)
 
     def _stop(self) -> None:
-        atexit.unregister(self._linger)
-        self._together("shutdown", lambda: _lifecycle.dismantle(self._options.name))
+        atexit.unregister(self._wait_at_exit)
+        self._run_on_rank_zero("shutdown", lambda: dismantle(self._options.name))
 
-    def _linger(self) -> None:
+    def _wait_at_exit(self) -> None:
         if self._pid == os.getpid() and getattr(sys, "last_value", None) is None:
             with suppress(FerruleError):
-                self._meet("shutdown", min(self._timeout, _SECONDS_AT_EXIT))
+                self._arrive("shutdown", min(self._timeout, _SECONDS_AT_EXIT))
 
 
 def initialize_spmd(
@@ -133,10 +128,26 @@ def initialize_spmd(
 ) -> Future[None]:
     """Gives the ranks that torchrun started one store, with a volume in each rank.
 
-    Every rank calls it, before any other use of actors, and later `shutdown()`. Each waits up to
-    `timeout` seconds for the others. Across hosts, all need the same `FERRULE_KEY_FILE`.
-    """
-    from ferrule.alloc import join_ranks
+    Every rank calls it, before any other use of actors, and later `shutdown()`. Across hosts, all
+    need the same `FERRULE_KEY_FILE`.
 
-    options = _lifecycle.Options(store_name, strategy, capacity, keep)
-    return _lifecycle.in_turn(store_name, _Ranks(options, join_ranks(timeout), timeout).start)
+    Args:
+        strategy: Chooses the volume for each writer. By default, `HostStrategy()`.
+        capacity: The most bytes in all volumes together, as a number or as `"20GiB"`.
+        keep: How many of each key's versions stay readable.
+        timeout: Seconds that each rank waits for the others, here and in `shutdown()`.
+        store_name: A name, by which several stores can run side by side.
+
+    Returns:
+        A future that is done once the store runs.
+
+    Raises:
+        TypeError, ValueError: At the call, for a bad argument.
+        AllocationError: At the call, if the ranks cannot be joined into one job.
+        TimeoutError: Some ranks did not call it. The message names them.
+        StoreError: A store of this name is already running, or rank 0 ended.
+    """
+    from ferrule.alloc import join_ranks  # Only this call needs the launchers.
+
+    options = Options(store_name, strategy, capacity, keep)
+    return in_turn(store_name, _Ranks(options, join_ranks(timeout), timeout).start)

@@ -4,19 +4,31 @@ from __future__ import annotations
 
 import os
 from binascii import crc32
+from collections.abc import Sequence
 
 from ferrule._messaging import current_proc
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Sequence
-
 
 class Strategy:
-    """The base of placement strategies. A put whose volume has died goes to a living one."""
+    """The base of placement strategies. A put whose volume has died goes to a living one.
+
+    Example:
+        class Last(Strategy):
+            def choose(self, rank, host, volume_hosts):
+                return len(volume_hosts) - 1
+    """
 
     def choose(self, rank: int, host: str, volume_hosts: Sequence[str]) -> int:
-        """The index of the volume for a writer of this rank on this host."""
+        """Picks the volume for a writer. Each process asks once for each rank that it writes as.
+
+        Args:
+            rank: The writer's rank in the mesh that its proc was spawned in.
+            host: The writer's `ferrule.buffer.host_id()`.
+            volume_hosts: The same for each volume.
+
+        Returns:
+            An index into `volume_hosts`.
+        """
         raise NotImplementedError
 
 

@@ -3,41 +3,44 @@
 from __future__ import annotations
 
 import os
-from _thread import allocate_lock
+from collections.abc import Iterable, Sequence
 from itertools import count
+from threading import Lock
 from time import perf_counter, time
-from typing import NamedTuple
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Iterable, Sequence
-    from typing import Any
+from typing import Any, NamedTuple
 
 #: The trackers that are on. While it is empty no clock is read and no record made.
 active: list[LatencyTracker] = []
 _calls = count(1)
-_lock = allocate_lock()
+_lock = Lock()
 
 
 class Record(NamedTuple):
-    """One phase of one call."""
+    """One phase of one call.
 
-    #: The function that was called, such as "put" or "get_state_dict".
+    Attributes:
+        operation: The function that was called, such as "put" or "get_state_dict".
+        key: Its key, or how many keys it had.
+        phase: "planning", "metadata", "allocation", "transfer" or "commit".
+        start: Seconds since the epoch.
+        seconds: How long the phase took.
+        bytes: The value's bytes that were moved or allocated.
+        backend: What moved them: "shm", "view", or a buffer backend. Several are joined by "+".
+        message_bytes: The size of the actor messages sent and received.
+        round_trips: The number of replies waited for.
+        call: With `pid`, the same for all phases of one call.
+        pid: The process that made the call.
+    """
+
     operation: str
     key: str
-    #: "planning", "metadata", "allocation", "transfer" or "commit".
     phase: str
-    #: Seconds since the epoch.
     start: float
     seconds: float
-    #: The value's bytes that were moved or allocated.
     bytes: int
-    #: What moved them: "shm", "view", or a buffer backend. Several are joined by "+".
     backend: str
-    #: The size of the actor messages sent and received, and the number of answers waited for.
     message_bytes: int
     round_trips: int
-    #: With `pid`, the same for all phases of one call.
     call: int
     pid: int
 
@@ -54,7 +57,17 @@ def _rate(nbytes: int, seconds: float) -> float:
 class LatencyTracker:
     """Records the puts and gets that any thread of this process starts within a `with` block.
 
-    It can be pickled, and `LatencyTracker(a.records + b.records)` joins those of several procs.
+    Args:
+        records: Records to start with. `LatencyTracker(a.records + b.records)` joins those of
+            several procs.
+
+    Attributes:
+        records: One `Record` for each phase of each call.
+
+    Example:
+        with store.LatencyTracker() as tracker:
+            store.put("weights", weights).get()
+        print(tracker.summary())
     """
 
     def __init__(self, records: Iterable[Record] = ()) -> None:
@@ -69,7 +82,11 @@ class LatencyTracker:
             active.remove(self)
 
     def summary(self) -> str:
-        """A table with one line for each operation, phase and backend."""
+        """Sums up the records.
+
+        Returns:
+            A table with one line for each operation, phase and backend.
+        """
         groups: dict[tuple[str, str, str], list[Record]] = {}
         for record in self.records:
             groups.setdefault((record.operation, record.phase, record.backend), []).append(record)
@@ -87,7 +104,14 @@ class LatencyTracker:
     __str__ = summary
 
     def export_trace(self, path: str | os.PathLike[str]) -> None:
-        """Writes Chrome's JSON trace format, which Perfetto opens."""
+        """Writes the records in Chrome's JSON trace format, which Perfetto opens.
+
+        Args:
+            path: The file to write.
+
+        Raises:
+            OSError: The file cannot be written.
+        """
         import json
 
         calls: dict[tuple[int, int], list[Record]] = {}

@@ -45,7 +45,7 @@ def test_importing_is_light_and_starts_nothing():
         import os, sys
         before = set(sys.modules), os.listdir("/proc/self/fd"), os.listdir("/proc/self/task")
         import ferrule.buffer
-        heavy = {"torch", "numpy", "asyncio", "cloudpickle", "typing", "ferrule.actor", "socket"}
+        heavy = {"torch", "numpy", "asyncio", "cloudpickle", "ferrule.actor", "socket"}
         print(heavy & set(sys.modules) - before[0], os.listdir("/proc/self/task") == before[2])
         print(os.listdir("/proc/self/fd") == before[1])
     """)

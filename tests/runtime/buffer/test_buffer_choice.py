@@ -3,7 +3,6 @@
 import os
 import pickle
 import warnings
-import weakref
 
 import pytest
 from buffer_peers import LARGE, container, pattern
@@ -15,7 +14,8 @@ from ferrule.buffer import (
     RDMABuffer,
     TCPBuffer,
     UnavailableError,
-    _paths,
+    _adapters,
+    _peer,
 )
 from ferrule.buffer._errors import AbsentError, BufferRefusedError
 
@@ -112,24 +112,27 @@ def test_two_containers_with_one_hostname_are_not_one_host(launch):
 
 def _of_another_process(handle, host, address):
     """As if its pid here were some other process than its owner."""
-    ((owner_id, _, pid, table, _, key), refusals), *rest = handle.__getstate__()
+    _, *rest = handle.__getstate__()
+    info = handle._target.peer.info
     other = RDMABuffer.__new__(RDMABuffer)
-    other.__setstate__((((owner_id ^ 1, host, pid, table, address, key), refusals), *rest))
+    other.__setstate__((info._replace(id=info.id ^ 1, host=host, address=address), *rest))
     return other
 
 
 def test_an_owner_whose_pid_has_passed_on_is_lost(launch):
     with RDMABuffer(b"x", "local") as handle, pytest.raises(buffer.OwnerLostError):
-        launch().read(_of_another_process(handle, buffer.host_id(), handle._route.owner.address))
+        launch().read(
+            _of_another_process(handle, buffer.host_id(), handle._target.peer.owner.address)
+        )
 
 
 def test_only_owners_with_a_handle_and_the_latest_are_remembered(monkeypatch):
-    monkeypatch.setattr(buffer._process.current, "routes", routes := weakref.WeakValueDictionary())
+    monkeypatch.setattr(_peer, "_cache", cache := _peer._Cache())
     with RDMABuffer(b"x") as handle:
         for number in range(500):
             _of_another_process(handle, f"host {number}", "127.0.0.1:1")
-        assert len(routes) == 1 + 64
-        assert pickle.loads(pickle.dumps(handle))._route is handle._route
+        assert len(cache.peers) == 1 + 64
+        assert pickle.loads(pickle.dumps(handle))._target.peer is handle._target.peer
 
 
 def test_a_warning_is_not_repeated_after_the_owners_handles_are_gone(faulty, monkeypatch):
@@ -197,9 +200,9 @@ class Faulty(buffer.Backend):
 
 @pytest.fixture
 def faulty(monkeypatch):
-    monkeypatch.setattr(_paths, "automatic", list(_paths.automatic))
-    monkeypatch.setattr(_paths, "by_name", dict(_paths.by_name))
-    monkeypatch.setattr(buffer._process.current, "routes", weakref.WeakValueDictionary())
+    monkeypatch.setattr(_adapters, "automatic", list(_adapters.automatic))
+    monkeypatch.setattr(_adapters, "by_name", dict(_adapters.by_name))
+    monkeypatch.setattr(_peer, "_cache", _peer._Cache())
     backend = Faulty()
     buffer.register_backend(backend, before="local")
     return backend
@@ -246,7 +249,7 @@ def test_a_backend_that_the_owner_cannot_serve_is_reported_once(faulty, error, w
     def serve():
         raise error("memlock is too low")
 
-    _paths.by_name["faulty"].serve = serve
+    _adapters.by_name["faulty"].serve = serve
     with RDMABuffer(b"x") as handle, warnings.catch_warnings(record=True) as seen:
         warnings.simplefilter("always")
         for _ in range(2):

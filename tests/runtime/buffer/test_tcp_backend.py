@@ -26,7 +26,7 @@ from ferrule.buffer import (
 
 
 def _endpoint(handle):
-    host, _, port = handle._route.owner.address.rpartition(":")
+    host, _, port = handle._target.peer.owner.address.rpartition(":")
     return host.strip("[]"), int(port)
 
 
@@ -217,7 +217,9 @@ def test_curve_hides_the_bytes_and_the_capability(configure, encrypt):
     with TCPBuffer(secret) as handle, _tapped(handle) as (tapped, seen):
         tapped.read_into(memory).get()
     assert memory == secret
-    assert (secret in seen, handle._grant[0].to_bytes(16, "little") in seen) == (not encrypt,) * 2
+    assert (secret in seen, handle._target.region.key.to_bytes(16, "little") in seen) == (
+        not encrypt,
+    ) * 2
 
 
 def test_an_encrypting_owner_serves_nobody_in_the_clear_or_under_another_key(launch):
@@ -238,7 +240,7 @@ def test_a_reader_that_requires_encryption_refuses_an_owner_without(launch, conf
 
 def test_capabilities_are_random_and_every_bit_counts():
     handles = [TCPBuffer(b"x") for _ in range(64)]
-    keys = [handle._grant[0] for handle in handles]
+    keys = [handle._target.region.key for handle in handles]
     assert all({key >> bit & 1 for key in keys} == {0, 1} for bit in range(1, 128))
     for bit in range(128):
         guess = _altered(handles[0], key=keys[0] ^ 1 << bit)
@@ -255,7 +257,7 @@ class Dealer:
     """Just enough of ZMTP 3.0 to send the test's own owner any request."""
 
     def __init__(self, handle):
-        self.key = handle._grant[0].to_bytes(16, "little")
+        self.key = handle._target.region.key.to_bytes(16, "little")
         self.socket = socket.socket()
         self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
         self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)

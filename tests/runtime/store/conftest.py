@@ -66,7 +66,7 @@ def new_store():
 
     yield start
     for stopping in [store.start("shutdown") for store in stores]:
-        stopping._wait(LONG)
+        stopping.exception(LONG)
 
 
 @pytest.fixture

@@ -111,18 +111,18 @@ def stall(start):
 
     Returns once it has stopped. `resume` lets it go on, and gives its result.
     """
-    from ferrule.store import _access
+    from ferrule.store._client import access
 
-    real, reached, go = _access.segment, threading.Event(), threading.Event()
+    real, reached, go = access.segment, threading.Event(), threading.Event()
 
     def copy(blocks, to_segment, fresh):
-        _access.segment = real
+        access.segment = real
         real.copy(blocks, to_segment, fresh)
         reached.set()
         assert go.wait(LONG)
         real.copy(blocks, to_segment, fresh)
 
-    _access.segment = types.SimpleNamespace(copy=copy, prefault=real.prefault)
+    access.segment = types.SimpleNamespace(copy=copy, prefault=real.prefault)
     held["stalled"] = go, start()
     assert reached.wait(LONG)
 

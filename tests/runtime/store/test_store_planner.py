@@ -8,9 +8,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ferrule._torch.dtensor import region_of
-from ferrule.store._host_memory import headroom
-from ferrule.store._plan import plan, shape_of
-from ferrule.store._pool import Pool
+from ferrule.store._controller.pool import Ledger, Pool
+from ferrule.store._regions import plan, shape_of
+from ferrule.store._volume.host_memory import headroom
 
 
 def take(whole, region):
@@ -56,8 +56,8 @@ def test_a_scalar_is_one_copy():
 
 @settings(max_examples=60)
 @given(st.lists(st.integers(0, 5000) | st.integers(0, 1 << 28) | st.none(), max_size=60))
-def test_extents_never_overlap_and_all_memory_comes_back(steps):
-    pool, live = Pool(0, "host", "volume", itertools.count()), []
+def test_slots_never_overlap_and_all_memory_comes_back(steps):
+    pool, live = Pool(0, "host", "volume", Ledger()), []
     for nbytes in steps:
         if nbytes is not None:
             live.append(pool.take(nbytes))
@@ -68,16 +68,16 @@ def test_extents_never_overlap_and_all_memory_comes_back(steps):
         spans = sorted((e.segment.id, e.offset, e.offset + e.nbytes, e.segment.size) for e in live)
         assert all(start % 64 == 0 and end <= size for _, start, end, size in spans)
         assert all(a[0] != b[0] or a[2] <= b[1] for a, b in itertools.pairwise(spans))
-        assert pool.stored == sum(extent.nbytes for extent in live)
-        assert all(extent.segment in pool.segments for extent in live)
-    for extent in live:
-        pool.give_back(extent)
+        assert pool.stored == sum(slot.nbytes for slot in live)
+        assert all(slot.segment in pool.segments for slot in live)
+    for slot in live:
+        pool.give_back(slot)
     pool.expire(float("inf"))
     assert (pool.segments, pool.stored, pool.idle_bytes) == (set(), 0, 0)
 
 
 def test_many_values_take_few_segments():
-    pool = Pool(0, "host", "volume", itertools.count())
+    pool = Pool(0, "host", "volume", Ledger())
     for _ in range(30_000):
         pool.take(16_000)
     assert len(pool.segments) < 50

@@ -59,4 +59,4 @@ def test_a_client_forgets_a_store_that_was_shut_down(new_store):
     store = new_store()
     store.put("k", 1)
     store.shutdown()
-    until(lambda: store.name not in {*_client._turns, *_client._clients})
+    until(lambda: store.name not in {*_client._transitions, *_client._clients})

@@ -8,10 +8,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ferrule.store import StoreError, StoreFullError, VersionError
-from ferrule.store._directory import Directory, NotYet
-from ferrule.store._intake import Intake
-from ferrule.store._rounds import _REMEMBERED
-from ferrule.store._versions import Session
+from ferrule.store._controller.directory import Directory
+from ferrule.store._controller.intake import Intake
+from ferrule.store._controller.rounds import _REMEMBERED
+from ferrule.store._controller.versions import Session
+from ferrule.store._controller.waitlist import NotYet
+from ferrule.store._protocol import Claim, Offer, PutItem, Sharding
 
 
 class Job:
@@ -37,12 +39,11 @@ class Job:
 
     def put(self, rank, layout=b"rows", fault=None, label=None, shards=3):
         session, ticket = self.ranks[rank], next(self.ids)
-        offer = 64, b"%d %s" % (self.steps[rank], layout), (1, (rank % shards,), 1)
+        offer = Offer(64, b"%d %s" % (self.steps[rank], layout), Claim(1, (rank % shards,), 1))
+        item = PutItem("k", label, Sharding(layout, {1: shards}, rank, 3), [offer])
         self.directory.capacity = 1 if fault == "refused" else None
         try:
-            self.intake.reserve(
-                session, ticket, 0, [("k", label, (layout, {1: shards}, rank, 3), [offer])]
-            )
+            self.intake.reserve(session, ticket, 0, [item], 60)
         except NotYet:
             for segment in self.directory.pools[0].segments:
                 segment.ready = True
@@ -154,7 +155,7 @@ def test_a_resumed_job_does_not_complete_the_label_of_a_crashed_one(layout):
         assert job.visible() == {b"0 rows"}
         job.put(rank, layout, label=2)
     assert job.visible() == {b"100 " + layout}
-    assert job.directory.stored() == 3 * 64
+    assert job.directory.ledger.stored == 3 * 64
 
 
 def test_a_resumed_jobs_replica_may_be_late_for_a_label_that_its_rank_put_before():

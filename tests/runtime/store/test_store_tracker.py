@@ -53,6 +53,7 @@ def test_a_reader_fetches_only_its_own_shard(any_store):
 def test_values_never_travel_in_messages(any_store, monkeypatch, value):
     from ferrule._messaging import _replies
     from ferrule._runtime import _endpoint
+    from ferrule.store._client import connection
 
     on_the_wire = []
 
@@ -65,7 +66,12 @@ def test_values_never_travel_in_messages(any_store, monkeypatch, value):
         on_the_wire.append(_endpoint.size_of(payload, buffers))
         return real(payload, buffers=buffers)
 
+    def encode_request(*args, real=connection.encode_request):
+        on_the_wire.append(len(message := real(*args)))
+        return message
+
     before = any_store.stats()["message_bytes"]
+    monkeypatch.setattr(connection, "encode_request", encode_request)
     monkeypatch.setattr(_endpoint, "pack", pack)
     monkeypatch.setattr(_replies, "loads", loads)
     with LatencyTracker() as tracker:

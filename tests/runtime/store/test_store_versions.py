@@ -233,7 +233,7 @@ def test_a_put_that_fails_midway_leaves_the_old_version(store, monkeypatch):
 
     store.put("k", filled(1))
     with monkeypatch.context() as patch, pytest.raises(OSError, match="no copy"):
-        patch.setattr("ferrule.store._access.segment.copy", fail)
+        patch.setattr("ferrule.store._client.access.segment.copy", fail)
         store.put("k", filled(2))
     assert store.stored() == SIZE and (store.get("k") == 1).all()
 

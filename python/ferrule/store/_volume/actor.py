@@ -1,44 +1,48 @@
-"""A storage volume: it owns memory, and knows nothing of keys or tensors.
+"""The volume's actor.
 
 Clients on its host map that memory, and others reach it through buffers. Either way the volume's
-Python takes no part in a transfer.
+Python takes no part in a transfer. The `store-volume` thread accepts clients that want to map, and
+a `store-share` thread serves each. They share `_segments` with the actor's thread, under `_lock`.
 """
 
 from __future__ import annotations
 
 import os
 import socket
-from _thread import allocate_lock
+from collections.abc import Mapping
 from functools import partial
+from threading import Lock
 from time import sleep
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
+from ferrule._future import Future, wait_all
+from ferrule._messaging import advertise, job
 from ferrule._native import segment
 from ferrule._threads import start_thread
-from ferrule.actor import Actor, current_rank, endpoint, this_proc
+from ferrule.actor import Actor, ProcMesh, context, current_rank, endpoint, this_proc
 from ferrule.buffer import RDMABuffer, host_id
-from ferrule.store import _sharing
 from ferrule.store._errors import amount
-from ferrule.store._host_memory import headroom
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from ferrule._future import Future
-    from ferrule.actor import ProcMesh
+from ferrule.store._volume.host_memory import headroom
+from ferrule.store._volume.sharing import accept, listen, map_segment, serve
 
 #: Other processes take memory too, so the host is asked again after this many bytes.
 _STEP = 256 << 20
 
 
 class VolumeInfo(NamedTuple):
+    """What clients and the controller know of a volume."""
+
     actor: Volume
     proc: ProcMesh
+    #: Its host's name within the job.
+    job_host: str
     rank: int
     hostname: str
     pid: int
     #: Equal for processes that can share memory.
     host: str
     user: int
+    #: Where clients fetch the descriptors of its segments.
     socket: str
 
     @property
@@ -51,17 +55,17 @@ class Volume(Actor):
         #: By segment: its descriptor and size.
         self._segments: dict[int, tuple[int, int]] = {}
         self._buffers: dict[int, RDMABuffer] = {}
-        self._lock = allocate_lock()
+        self._lock = Lock()
         self._stopped = False
-        self._listener, self._socket = _sharing.listen()
+        self._listener, self._socket = listen()
         start_thread("store-volume", self._accept)
 
     def _accept(self) -> None:
         with self._listener:
             while not self._stopped:
                 try:
-                    if peer := _sharing.accept(self._listener):
-                        start_thread("store-share", partial(_sharing.serve, peer, self._duplicate))
+                    if peer := accept(self._listener):
+                        start_thread("store-share", partial(serve, peer, self._duplicate))
                 except (OSError, RuntimeError):
                     sleep(0.05)  # Stopped, or out of descriptors or threads for now.
 
@@ -70,17 +74,26 @@ class Volume(Actor):
             return os.dup(self._segments[id][0])
 
     @endpoint
-    def describe(self) -> tuple[ProcMesh, int, str, int, str, int, str]:
-        place = current_rank().rank, os.uname().nodename, os.getpid()
-        return this_proc(), *place, host_id(), os.geteuid(), self._socket
+    def describe(self) -> VolumeInfo:
+        return VolumeInfo(
+            actor=cast(Volume, context().actor_instance.mesh),
+            proc=this_proc(),
+            job_host=job().address.host_id,
+            rank=current_rank().rank,
+            hostname=os.uname().nodename,
+            pid=os.getpid(),
+            host=host_id(),
+            user=os.geteuid(),
+            socket=self._socket,
+        )
 
     @endpoint
-    def create(self, sizes: list[tuple[int, int]]) -> str:
+    def create(self, sizes: dict[int, int]) -> str:
         """Makes all the segments, with memory behind them, or none and says why."""
-        total = left = sum(size for _, size in sizes)
+        total = left = sum(sizes.values())
         allowed = 0
         try:
-            for id, size in sizes:
+            for id, size in sizes.items():
                 fd = segment.create(size)
                 self._segments[id] = fd, size
                 for offset in range(0, size, _STEP):
@@ -93,30 +106,30 @@ class Volume(Actor):
                     segment.commit(fd, offset, step)
                     left, allowed = left - step, allowed - step
         except OSError as error:
-            self._free([(id, True) for id, _ in sizes])
+            self._free(dict.fromkeys(sizes, True))
             return f"it needs {amount(total)}, and {error}"
         return ""
 
     @endpoint
     def expose(self, ids: list[int], address: str | None) -> list[RDMABuffer]:
-        """Nothing is registered, and no port opened, until a client that cannot map asks."""
+        """Buffers over segments, for a client that cannot map them and reaches this host at
+        `address`. Nothing is registered, and no port opened, before the first such client."""
         if address is not None:
-            from ferrule._messaging import advertise
-
             # A proc that started before the job had other hosts knows only loopback.
             advertise(address)
         for id in ids:
             if id not in self._buffers:
-                self._buffers[id] = RDMABuffer(_sharing.map_segment(*self._segments[id], False))
+                self._buffers[id] = RDMABuffer(map_segment(*self._segments[id], False))
         return [self._buffers[id] for id in ids]
 
     @endpoint
-    def destroy(self, orders: list[tuple[int, bool]]) -> None:
-        self._free(orders)
+    def destroy(self, discards: dict[int, bool]) -> None:
+        """Frees segments. Those that map to true are also emptied in every client's mapping."""
+        self._free(discards)
 
-    def _free(self, orders: list[tuple[int, bool]]) -> list[Future[None]]:
+    def _free(self, discards: Mapping[int, bool]) -> list[Future[None]]:
         drops = []
-        for id, discard in orders:
+        for id, discard in discards.items():
             with self._lock:
                 held = self._segments.pop(id, None)
             if held is None:
@@ -132,8 +145,7 @@ class Volume(Actor):
         self._stopped = True
         self._listener.shutdown(socket.SHUT_RDWR)
         # Views outlive the store, so nothing is discarded. Clients unmap the rest.
-        for drop in self._free([(id, False) for id in self._segments]):
-            drop._wait(5)
+        wait_all(self._free(dict.fromkeys(self._segments, False)), 5)
 
 
 def _close(fd: int, size: int, discard: bool, _: object = None) -> None:

@@ -2,21 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from copy import copy
+from typing import Any, TypeAlias
 
-from ferrule.store._arrays import is_array
+from ferrule.store._client.arrays import is_array
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Iterable
-    from typing import Any, TypeAlias
-
-    Path: TypeAlias = tuple[Any, ...]
+Path: TypeAlias = tuple[Any, ...]
 
 _SCALARS = frozenset({int, float, str, bool, bytes, type(None)})
 
 
-class Slot:
+class Placeholder:
     """The class itself stands for each array in the pickle of a state dict's other contents."""
 
 
@@ -31,7 +28,7 @@ def holds_arrays(node: Any) -> bool:
         return any(map(holds_arrays, node.values()))
     if _is_sequence(node):
         return any(map(holds_arrays, node))
-    return node is Slot or is_array(node)
+    return node is Placeholder or is_array(node)
 
 
 def _branches(node: Any) -> Iterable[tuple[Any, Any]] | None:
@@ -73,5 +70,5 @@ def replace(node: Any, leaves: dict[Path, Any], in_place: bool, path: Path = ())
     return result
 
 
-def spell(path: Path) -> str:
+def format_path(path: Path) -> str:
     return repr(path[0]) + "".join(f"[{key!r}]" for key in path[1:])

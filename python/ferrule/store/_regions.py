@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from itertools import product
+from typing import NamedTuple, TypeAlias
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Sequence
-    from typing import TypeAlias
+Shape: TypeAlias = tuple[int, ...]
+#: The indices that a shard holds of one dimension, in its own order: (first, count) for each
+#: run. A plain shard has one run, and a strided shard several.
+Runs: TypeAlias = tuple[tuple[int, int], ...]
+Region: TypeAlias = tuple[Runs, ...]
 
-    Shape: TypeAlias = tuple[int, ...]
-    #: The indices that a shard holds of one dimension, in its own order: (first, count) for each
-    #: run. A plain shard has one run, and a strided shard several.
-    Runs: TypeAlias = tuple[tuple[int, int], ...]
-    Region: TypeAlias = tuple[Runs, ...]
-    #: A block's first index within the source, its first within the destination, and its shape.
-    Copy: TypeAlias = tuple[Shape, Shape, Shape]
+
+class Copy(NamedTuple):
+    """A block to copy: its first index in the source and in the destination, and its shape."""
+
+    source: Shape
+    target: Shape
+    shape: Shape
 
 
 def box(offsets: Sequence[int], shape: Sequence[int]) -> Region:
@@ -37,7 +40,8 @@ def packed_strides(shape: Sequence[int], itemsize: int) -> list[int]:
     return strides
 
 
-def _meetings(held: Runs, wanted: Runs) -> list[tuple[int, int, int]]:
+def _overlaps(held: Runs, wanted: Runs) -> list[tuple[int, int, int]]:
+    """Each common run, as its local index in `held`, that in `wanted`, and its length."""
     found = []
     source = 0
     for start, count in held:
@@ -54,11 +58,11 @@ def _meetings(held: Runs, wanted: Runs) -> list[tuple[int, int, int]]:
 def plan(held: Region, wanted: Region) -> list[Copy]:
     """The copies that bring each element of `wanted` that `held` has, once, and no other."""
     if not held:
-        return [] if wanted else [((), (), ())]
+        return [] if wanted else [Copy((), (), ())]
     along = []
     for have, want in zip(held, wanted, strict=True):
-        meetings = _meetings(have, want)
-        if not meetings:
+        overlaps = _overlaps(have, want)
+        if not overlaps:
             return []
-        along.append(meetings)
-    return [tuple(zip(*block, strict=True)) for block in product(*along)]  # type: ignore[misc]
+        along.append(overlaps)
+    return [Copy(*zip(*block, strict=True)) for block in product(*along)]

@@ -3,52 +3,33 @@
 from __future__ import annotations
 
 import os
-from _pickle import dumps
+from collections.abc import Callable, Iterable
 from functools import partial
+from pickle import dumps
+from typing import Any
 
 from ferrule._messaging import is_remote, peer_host
 from ferrule._native import segment
 from ferrule._native import tensor as bridge
+from ferrule._threads import in_thread
 from ferrule._torch import tensors
 from ferrule.actor import SupervisionError
-from ferrule.buffer import BufferDroppedError, OwnerLostError, RDMAAction
-from ferrule.store import _sharing
-from ferrule.store._arrays import TENSOR, cut, over
-from ferrule.store._errors import StoreError, VolumeLostError, listing
-from ferrule.store._plan import packed_strides
+from ferrule.buffer import BufferDroppedError, OwnerLostError, RDMAAction, RDMABuffer
+from ferrule.store._client.arrays import TENSOR, Format, LocalArray, cut, over
+from ferrule.store._client.connection import Client, Mapped, SegmentMemory
+from ferrule.store._client.runner import long_work, until
+from ferrule.store._errors import StoreError, VolumeLostError, listing, no_answer
+from ferrule.store._protocol import Location
+from ferrule.store._regions import Copy, Shape, packed_strides
 from ferrule.store._settings import SHARED_MEMORY, TIMEOUT
+from ferrule.store._tracker import Trace
+from ferrule.store._volume import SegmentMapping, fetch_mappings
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable, Iterable
-    from typing import Any, TypeAlias
-
-    from ferrule.buffer import RDMABuffer
-    from ferrule.store._arrays import Form, Local
-    from ferrule.store._client import Client
-    from ferrule.store._operation import Steps
-    from ferrule.store._plan import Copy, Shape
-    from ferrule.store._pool import Location
-    from ferrule.store._tracker import Trace
-
-    Memory: TypeAlias = "Mapped | RDMABuffer"
-
-#: Less is copied sooner than another thread could be woken to do it.
+#: From this many bytes on a copy is long work. A smaller one takes less time than a thread hop.
 LONG_FROM = 1 << 20
-
-
-class Mapped:
-    __slots__ = ("mapping", "view", "written")
-
-    def __init__(self, mapping: _sharing.Mapping) -> None:
-        self.mapping, self.view = mapping, bridge.describe(mapping)
-        #: The offsets of the large extents whose pages this process has faulted in.
-        self.written: set[int] = set()
-
-    def __del__(self) -> None:
-        # Unmapping lets go of the GIL. A daemon thread that does so inside native code, such as
-        # the view's destructor, aborts an interpreter that is exiting. So the mapping goes last.
-        del self.view
+#: Seconds that a volume gets to hand over a segment before the wait moves to its own thread. So a
+#: stalled volume cannot occupy the workers that every other call needs.
+_QUICK_FETCH = 0.01
 
 
 class Access:
@@ -56,15 +37,19 @@ class Access:
 
     def __init__(self, client: Client, trace: Trace | None) -> None:
         self._client, self._trace = client, trace
-        self._memory: dict[int, Memory] = {}
+        self._memory: dict[int, SegmentMemory] = {}
         self._keys: list[tuple[str, Location]] = []
         self.backends: set[str] = set()
         self._reset()
 
     def _reset(self) -> None:
+        #: Native copies to or from mapped segments.
         self._blocks: list[Any] = []
+        #: The destination and source of each copy that torch must make.
         self._by_torch: list[tuple[Any, Any]] = []
+        #: By volume: what to add to its `RDMAAction`.
         self._actions: dict[int, list[Callable[[RDMAAction], object]]] = {}
+        #: Like `_by_torch`, for casts that follow a transfer.
         self._unstage: list[tuple[Any, Any]] = []
         self._nbytes = 0
 
@@ -72,62 +57,65 @@ class Access:
         info = self._client.store.volumes[volume]
         return info.host == self._client.host and info.user == os.geteuid() and SHARED_MEMORY.get()
 
-    def _address_of(self, volume: int) -> str | None:
-        """The IP address at which this process reaches a volume's host, if that is another."""
-        host_id = self._client.store.volumes[volume].proc._only("A volume").host_id
-        return peer_host(host_id).wait() if is_remote(host_id) else None
-
     def _lost(self, volume: int, cause: BaseException) -> VolumeLostError:
-        keys = dict.fromkeys(repr(key) for key, place in self._keys if place[0] == volume)
+        keys = dict.fromkeys(repr(key) for key, place in self._keys if place.volume == volume)
         name = self._client.store.volumes[volume].name
         return VolumeLostError(f"Cannot reach {name}, which holds {listing(keys)}: {cause}")
 
-    def _fetch(self, volume: int, segments: dict[int, int], private: bool) -> dict[int, Any]:
+    async def _map(
+        self, volume: int, segments: dict[int, int], private: bool
+    ) -> dict[int, SegmentMapping]:
         info = self._client.store.volumes[volume]
+        fetch = partial(fetch_mappings, info.socket, segments, private)
         try:
-            mappings = _sharing.fetch(info.socket, list(segments.items()), private, TIMEOUT.get())
-        except (ConnectionError, TimeoutError) as error:
+            try:
+                return fetch(_QUICK_FETCH)
+            except TimeoutError:
+                await until(slow := in_thread("store-map", partial(fetch, TIMEOUT.get())))
+                return slow.get()
+        except TimeoutError:
+            raise no_answer(info.name, TIMEOUT.get(), "The call was given up.") from None
+        except ConnectionError as error:
             raise self._lost(volume, error) from None
         except OSError as error:
             raise StoreError(f"Cannot map the memory of {info.name}: {error}.") from None
-        return dict(zip(segments, mappings, strict=True))
 
-    def map_privately(self, places: list[tuple[str, Location]]) -> dict[int, _sharing.Mapping]:
-        """Copy-on-write mappings, by segment."""
+    async def map_privately(self, places: list[tuple[str, Location]]) -> dict[int, SegmentMapping]:
+        """Copy-on-write mappings, by segment. `places` pairs each location with its key."""
         self._keys += places
         mappings = {}
         for volume, segments in _by_volume(place for _, place in places).items():
-            mappings.update(self._fetch(volume, segments, True))
+            mappings.update(await self._map(volume, segments, private=True))
         return mappings
 
-    def reach(self, places: list[tuple[str, Location]]) -> Steps[None]:
+    async def reach(self, places: list[tuple[str, Location]]) -> None:
+        """Makes these locations usable in `read` and `write`. Each is paired with its key."""
         self._keys += places
         known, unknown = self._client.memory, []
         for _, place in places:
-            memory = known.get(place[1])
+            memory = known.get(place.segment)
             if memory is None:
                 unknown.append(place)
             else:
-                self._memory[place[1]] = memory
+                self._memory[place.segment] = memory
         if unknown:
-            yield None
-            yield from self._open(_by_volume(unknown))
+            await long_work()
+            await self._open(_by_volume(unknown))
 
-    def _open(self, volumes: dict[int, dict[int, int]]) -> Steps[None]:
-        client = self._client
-        opened: dict[int, Memory] = {}
-        replies = {
-            volume: client.store.volumes[volume].actor.expose.call_one(
-                list(segments), self._address_of(volume)
-            )
-            for volume, segments in volumes.items()
-            if not self.can_map(volume)
-        }
+    async def _open(self, volumes: dict[int, dict[int, int]]) -> None:
+        client, infos = self._client, self._client.store.volumes
+        opened: dict[int, SegmentMemory] = {}
+        replies = {}
+        for volume, segments in volumes.items():
+            if not self.can_map(volume):
+                address = await _address_of(infos[volume].job_host)
+                replies[volume] = infos[volume].actor.expose.call_one(list(segments), address)
         for volume in volumes.keys() - replies.keys():
-            mappings = self._fetch(volume, volumes[volume], False)
+            mappings = await self._map(volume, volumes[volume], private=False)
             opened.update((id, Mapped(mapping)) for id, mapping in mappings.items())
         for volume, reply in replies.items():
-            yield reply
+            if not await until(reply, TIMEOUT.get()):
+                raise no_answer(infos[volume].name, TIMEOUT.get(), "The call was given up.")
             try:
                 handles = reply.get()
             except SupervisionError as error:
@@ -139,32 +127,44 @@ class Access:
             client.memory.update(opened)
 
     def prefault(self, place: Location, nbytes: int) -> None:
-        memory, offset = self._memory[place[1]], place[3]
+        memory, offset = self._memory[place.segment], place.offset
         if isinstance(memory, Mapped) and offset not in memory.written:
             memory.written.add(offset)
             segment.prefault(bridge.describe(memoryview(memory.mapping)[offset : offset + nbytes]))
 
-    def write(self, local: Local, place: Location, offset: int, form: Form) -> None:
-        memory, view, offset = self._memory[place[1]], local.view, place[3] + offset
-        self._nbytes += view.nbytes // view.itemsize * form[2]
-        cast = form is not local.form
+    def write(self, local: LocalArray, place: Location, offset: int, format: Format) -> None:
+        memory, view, offset = self._memory[place.segment], local.view, place.offset + offset
+        self._nbytes += view.nbytes // view.itemsize * format.itemsize
+        cast = format.dtype != local.format.dtype
         if not isinstance(memory, Mapped):
-            self._actions.setdefault(place[0], []).append(
+            self._actions.setdefault(place.volume, []).append(
                 lambda action: action.write_remote(
-                    memory, tensors.converted(local.data, form[1]) if cast else local.data, offset
+                    memory,
+                    tensors.converted(local.data, format.dtype) if cast else local.data,
+                    offset,
                 )
             )
         elif local.direct and not cast:
             self._blocks.append((view, memory.view, offset, None))
         else:
-            self._by_torch.append((over(memory.mapping, offset, form, view.shape), local.data))
+            self._by_torch.append((over(memory.mapping, offset, format, view.shape), local.data))
 
     def read(
-        self, local: Local, place: Location, offset: int, form: Form, held: Shape, copy: Copy | None
+        self,
+        local: LocalArray,
+        place: Location,
+        offset: int,
+        format: Format,
+        held: Shape,
+        copy: Copy | None,
     ) -> None:
         """Reads from a packed array of shape `held`: one block of it, or all of it."""
-        memory, offset, itemsize = self._memory[place[1]], place[3] + offset, form[2]
-        plain = local.form[1] == form[1]
+        memory, offset, itemsize = (
+            self._memory[place.segment],
+            place.offset + offset,
+            format.itemsize,
+        )
+        plain = local.format.dtype == format.dtype
         if copy is None and plain and local.direct and isinstance(memory, Mapped):
             self._nbytes += local.view.nbytes
             self._blocks.append((local.view, memory.view, offset, None))
@@ -177,33 +177,33 @@ class Access:
         if not isinstance(memory, Mapped):
             into = cut(local.data, target, shape)
             if not plain:
-                staged = bridge.empty(shape, form[1])
+                staged = bridge.empty(shape, format.dtype)
                 self._unstage.append((into, staged))
                 into = staged
             block = (first,) if shape == held else (first, shape, strides, itemsize)
-            self._actions.setdefault(place[0], []).append(partial(_read, into, memory, block))
+            self._actions.setdefault(place.volume, []).append(partial(_read, into, memory, block))
         elif plain and local.direct:
             self._blocks.append((local.view, memory.view, first, (target, shape, strides)))
         else:
-            stored = over(memory.mapping, offset, (TENSOR, *form[1:]), held)
+            stored = over(memory.mapping, offset, format._replace(kind=TENSOR), held)
             self._by_torch.append((cut(local.data, target, shape), cut(stored, source, shape)))
 
-    def run(self, writes: bool, fresh: bool, streams: tensors.Streams | None) -> Steps[int]:
-        """Gives the bytes moved. `fresh` says that the destination's pages are new."""
+    async def run(self, writes: bool, fresh: bool, streams: tensors.Streams | None) -> int:
+        """Returns the bytes moved. `fresh` says that the destination's pages are new."""
         try:
             if self._nbytes >= LONG_FROM or self._by_torch or self._actions:
-                yield None
+                await long_work()
             if self._blocks or self._by_torch:
                 self.backends.add("shm")
             if self._by_torch or self._actions:
-                yield from self._run_mixed(writes, fresh, streams or tensors.Streams(()))
+                await self._run_mixed(writes, fresh, streams or tensors.Streams(()))
             else:
                 segment.copy(self._blocks, writes, fresh)
             return self._nbytes
         finally:
             self._reset()
 
-    def _run_mixed(self, writes: bool, fresh: bool, streams: tensors.Streams) -> Steps[None]:
+    async def _run_mixed(self, writes: bool, fresh: bool, streams: tensors.Streams) -> None:
         actions = {volume: RDMAAction() for volume in self._actions}
         with streams.current():
             for volume, action in actions.items():
@@ -217,7 +217,8 @@ class Access:
             streams.assign(self._by_torch)
         finally:
             # Whatever failed, the caller's memory must be left alone once the call has ended.
-            yield from transfers.values()
+            for transfer in transfers.values():
+                await until(transfer)
         for volume, transfer in transfers.items():
             try:
                 transfer.get()
@@ -225,7 +226,7 @@ class Access:
                 raise self._lost(volume, error) from None
             self.backends |= actions[volume].backends
         if self._unstage:
-            yield None
+            await long_work()
             streams.assign(self._unstage)
 
     def backend(self) -> str:
@@ -236,7 +237,17 @@ def _read(into: Any, buffer: RDMABuffer, block: tuple[Any, ...], action: RDMAAct
     action.read_remote(into, buffer, *block)
 
 
+async def _address_of(job_host: str) -> str | None:
+    """The IP address at which this process reaches a host, if that is not its own."""
+    if not is_remote(job_host):
+        return None
+    host = peer_host(job_host)
+    await until(host.reached)
+    return None if host.lost else host.reached.get()[0]
+
+
 def _by_volume(places: Iterable[Location]) -> dict[int, dict[int, int]]:
+    """The size of each segment, by volume and id."""
     volumes: dict[int, dict[int, int]] = {}
     for volume, id, size, _ in places:
         volumes.setdefault(volume, {})[id] = size

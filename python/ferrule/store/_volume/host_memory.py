@@ -7,10 +7,7 @@ and gives no error. So the volume looks first.
 from __future__ import annotations
 
 import os
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Iterator
+from collections.abc import Iterator
 
 # For each version of cgroups: the files of the limit and the usage, and the prefix in memory.stat.
 _V1 = "memory.limit_in_bytes", "memory.usage_in_bytes", "total_"

@@ -2,28 +2,25 @@
 
 from __future__ import annotations
 
+from ferrule.store._controller.directory import Directory
+from ferrule.store._controller.rounds import Rounds
+from ferrule.store._controller.versions import Draft, History, Session, Write
 from ferrule.store._errors import StoreError, StoreFullError, VersionError, amount, listing
-from ferrule.store._rounds import Rounds
-from ferrule.store._versions import Draft, Write
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from ferrule.store._directory import Directory
-    from ferrule.store._versions import History, Item, Session
+from ferrule.store._protocol import PutItem
 
 
 class Admission:
     def __init__(self, directory: Directory) -> None:
         self._directory = directory
 
-    def admit(self, session: Session, items: list[Item]) -> list[tuple[Write, list[bool]]]:
+    def admit(self, session: Session, items: list[PutItem]) -> list[tuple[Write, list[bool]]]:
         """Checks a put, and says which parts of each key are needed."""
         try:
             admitted = [self._admit(session, item) for item in items]
             nbytes = sum(
-                offer[0]
+                offer.nbytes
                 for item, (_, wanted) in zip(items, admitted, strict=True)
-                for offer, needed in zip(item[3], wanted, strict=True)
+                for offer, needed in zip(item.offers, wanted, strict=True)
                 if needed
             )
             self.check_capacity([write for write, _ in admitted], nbytes)
@@ -32,30 +29,33 @@ class Admission:
                     write.rounds.confirm(session)
         except StoreError:
             for key, label, sharding, _ in items:
-                if label is None and sharding and sharding[2] is not None:
-                    self.refused(session, [key], sharding[2], sharding[3])
+                if label is None and sharding and sharding.rank is not None:
+                    self.count_failed_puts(session, [key], sharding.rank, sharding.world)
             raise
         return admitted
 
-    def refused(self, session: Session, keys: list[str], rank: int, world: int) -> None:
-        """An unlabelled put of shards ended before it had memory."""
+    def count_failed_puts(self, session: Session, keys: list[str], rank: int, world: int) -> None:
+        """Counts the round of each unlabelled put of shards that failed before it had memory."""
         for key in keys:
             self._rounds(key, world).refuse(session, rank)
             self._directory.forget_if_empty(key)
 
     def _rounds(self, key: str, world: int) -> Rounds:
-        self.tidy(key)
+        self.forget_abandoned_rounds(key)
         rounds = self._directory.rounds
         return rounds.get(key) or rounds.setdefault(key, Rounds(key, world))
 
-    def tidy(self, key: str) -> None:
-        """Once all its writers have ended, a new job may put a key, unless they left half a
-        round that nobody has been told of."""
+    def forget_abandoned_rounds(self, key: str) -> None:
+        """Lets a new job put a key whose writers have all ended.
+
+        If they left an incomplete round and no error has reported it, the count is kept, so that
+        the next writer is told.
+        """
         rounds = self._directory.rounds.get(key)
         if rounds is not None and rounds.abandoned():
             history = self._directory.peek(key)
             drafts = [draft for draft in history.drafts.values() if draft.label is None]
-            if rounds.doubt or not drafts:
+            if rounds.desync_reason or not drafts:
                 del self._directory.rounds[key]
                 for draft in drafts:
                     history.drop(draft)
@@ -70,10 +70,10 @@ class Admission:
                 "If several ranks hold the same unsharded value, let one of them put it."
             )
 
-    def _admit(self, session: Session, item: Item) -> tuple[Write, list[bool]]:
+    def _admit(self, session: Session, item: PutItem) -> tuple[Write, list[bool]]:
         key, label, sharding, offers = item
-        seat = session if sharding is None or sharding[2] is None else sharding[2]
-        write = Write(key, label, seat, sharding is not None)
+        writer_id = session if sharding is None or sharding.rank is None else sharding.rank
+        write = Write(key, label, writer_id, sharding is not None)
         if sharding is None:
             self.check_label(key, label)
             return write, [True] * len(offers)
@@ -90,13 +90,15 @@ class Admission:
             history.drop_ended_job(session)
             self._directory.forget_if_empty(key)
         if label is not None and history.is_past(label):
-            empty = not any(claim and claim[0] and claim[2] for _, _, claim in offers)
-            if history.is_late(label, seat, layout, empty):
+            empty = not any(claim and claim.group and claim.share for _, _, claim in offers)
+            if history.is_late(label, writer_id, layout, empty):
                 return write, [False] * len(offers)
         self.check_label(key, label)
         draft = write.draft = history.drafts.get((label, round)) or Draft(label, round, sharding)
         draft.check(key, layout, offers)
-        return write, [claim is not None and draft.wants(claim, seat) for _, _, claim in offers]
+        return write, [
+            claim is not None and draft.wants(claim, writer_id) for _, _, claim in offers
+        ]
 
     def _superseded(self, writes: list[Write]) -> list[tuple[History, Draft]]:
         return [
@@ -108,7 +110,7 @@ class Admission:
         ]
 
     def drop_superseded(self, writes: list[Write]) -> None:
-        """An incomplete version must not keep out the later one whose commit would free it."""
+        """Makes room for a put by freeing the drafts that its commit would free anyway."""
         for history, draft in self._superseded(writes):
             history.drop(draft)
         for write in writes:
@@ -118,11 +120,11 @@ class Admission:
         capacity = self._directory.capacity
         if capacity is None or not nbytes:
             return
-        stored = self._directory.stored()
+        stored = self._directory.ledger.stored
         if stored + nbytes <= capacity:
             return
         stale = sum(
-            p.extent.nbytes for _, draft in self._superseded(writes) for p in draft.landed()
+            p.slot.nbytes for _, draft in self._superseded(writes) for p in draft.committed()
         )
         if stored - stale + nbytes <= capacity:
             self.drop_superseded(writes)

@@ -2,44 +2,44 @@
 
 from __future__ import annotations
 
-from itertools import count
-from math import inf
+from collections.abc import Sequence
+from functools import partial
+from itertools import chain
 from time import monotonic
+from typing import Any
 
+from ferrule._future import deadline_after
+from ferrule.store._controller.pool import Ledger, Pool
+from ferrule.store._controller.rounds import Rounds
+from ferrule.store._controller.versions import History, Session, Version
+from ferrule.store._controller.waitlist import NotYet, Topic
 from ferrule.store._errors import MissingKeyError, VolumeLostError, WaitTimeoutError, listing
-from ferrule.store._pool import Pool
-from ferrule.store._versions import History
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable, Sequence
-    from typing import Any
-
-    from ferrule.store._pool import Location
-    from ferrule.store._rounds import Rounds
-    from ferrule.store._versions import Session, Version
-
-
-class NotYet(Exception):
-    """A request must wait for news of `topic`, a key or a segment's id, and then `retry`."""
-
-    def __init__(self, topic: str | int, retry: Callable[[], Any], deadline: float = inf) -> None:
-        self.topic, self.retry, self.deadline = topic, retry, deadline
+from ferrule.store._protocol import StoredPart
 
 
 class Directory:
     def __init__(self, volumes: Sequence[tuple[str, str]], capacity: int | None, keep: int) -> None:
-        ids = count(1)
-        self.pools = [Pool(index, host, name, ids) for index, (host, name) in enumerate(volumes)]
+        """`volumes` has the host and the name of each."""
+        self.ledger = Ledger()
+        self.pools = [Pool(i, host, name, self.ledger) for i, (host, name) in enumerate(volumes)]
         self.capacity, self.keep = capacity, keep
         self.histories: dict[str, History] = {}
         self.rounds: dict[str, Rounds] = {}
         self.sessions: dict[int, Session] = {}
-        #: The topics that have changed since the controller last looked.
-        self.news: list[str | int] = []
+        #: The topics that have changed since the controller last looked, each with its level.
+        self.changed: list[tuple[Topic, int]] = []
 
-    def stored(self) -> int:
-        return sum(pool.stored for pool in self.pools)
+    def trim_pools(self) -> None:
+        """Frees the idle memory that a pool no longer needs, or that `capacity` has no room for."""
+        ledger = self.ledger
+        for pool in ledger.changed:
+            if pool.idle_bytes:
+                pool.trim()
+        if self.capacity is not None and ledger.idle_bytes > max(self.capacity - ledger.stored, 0):
+            room = self.capacity - ledger.stored
+            for pool in self.pools:
+                pool.trim(room)
+                room -= pool.idle_bytes
 
     def history(self, key: str) -> History:
         return self.histories.get(key) or self.histories.setdefault(key, History())
@@ -70,13 +70,9 @@ class Directory:
             "; an incomplete version still lacks shards (see stats())" if history.drafts else ""
         )
 
-    def _missing(
-        self, key: str, what: str, wait: float | None, since: float, retry: Callable[[], Any]
-    ) -> Exception:
+    def _missing(self, key: str, what: str, wait: float | None) -> MissingKeyError:
         if wait is None:
             return MissingKeyError(f"The store has no {what}{self._state(key)}.")
-        if monotonic() < since + wait:
-            return NotYet(key, retry, since + wait)
         return WaitTimeoutError(f"After {wait:g} s the store has no {what}{self._state(key)}.")
 
     def open(
@@ -84,34 +80,49 @@ class Directory:
         session: Session,
         ticket: int,
         keys: list[str],
+        version: int | None,
+        wait: float | None,
+    ) -> list[list[StoredPart]]:
+        """Holds one version of each key for a reader, until `close`."""
+        return self._open(session, ticket, keys, version, wait, deadline_after(wait), 0)
+
+    def _open(
+        self,
+        session: Session,
+        ticket: int,
+        keys: list[str],
         number: int | None,
         wait: float | None,
-        since: float | None = None,
-    ) -> list[list[tuple[Location, bytes]]]:
-        """Holds one version of each key for a reader, until `close`."""
-        versions = []
-        for key in keys:
+        deadline: float | None,
+        first: int,
+    ) -> list[list[StoredPart]]:
+        """A retry starts at `first`, the key that was missing, so a batch's wait costs O(keys)."""
+        found = []
+        for index in chain(range(first, len(keys)), range(first)):
+            key = keys[index]
             version = self._find(key, number, None)
-            if version is None:
-                start = since or monotonic()
+            if version is not None:
+                found.append(version)
+            elif deadline is not None and monotonic() < deadline:
+                retry = partial(self._open, session, ticket, keys, number, wait, deadline, index)
+                raise NotYet(ticket, key, number or 0, deadline, retry)
+            else:
                 what = f"key {key!r}" if number is None else f"version {number} of {key!r}"
-                raise self._missing(
-                    key,
-                    what,
-                    wait,
-                    start,
-                    lambda: self.open(session, ticket, keys, number, wait, start),  # noqa: B023
-                )
-            versions.append(version)
-        self._check_volumes(keys, versions)
+                raise self._missing(key, what, wait)
+        versions = found[-first:] + found[:-first]
+        if self.ledger.deaths:
+            self._check_volumes(keys, versions)
         for version in versions:
             version.holders += 1
         session.reads[ticket] = versions
-        return [[(p.extent.shown_to(session.id), p.table) for p in v.parts] for v in versions]
+        return [
+            [StoredPart(part.slot.location_for(session), part.table) for part in version.parts]
+            for version in versions
+        ]
 
     def _check_volumes(self, keys: list[str], versions: list[Version]) -> None:
         lost = {
-            key: part.extent.segment.pool.name
+            key: part.slot.segment.pool.name
             for key, version in zip(keys, versions, strict=True)
             for part in version.parts
             if part.is_lost()
@@ -130,32 +141,30 @@ class Directory:
         """Forgets a client that has ended, and lets go of what it was reading."""
         session.alive = False
         del self.sessions[session.id]
-        for pool in self.pools:
-            for segment in (*pool.segments, *pool.doomed):
-                segment.users.discard(session.id)
+        for id in session.segments:
+            self.ledger.segments[id].users.remove(session)
         for ticket, versions in list(session.reads.items()):
             if not session.near:
-                # It may only be cut off, and still reading: those bytes must never change.
+                # A far client may be only cut off, and still reading, so its bytes must not change.
                 for part in (part for version in versions for part in version.parts):
-                    part.extent.reusable = part.extent.segment.may_discard = False
+                    part.slot.reusable = part.slot.segment.may_discard = False
             self.close(session, ticket)
 
     def latest(
-        self,
-        session: Session,
-        key: str,
-        newer_than: int | None,
-        wait: float | None,
-        since: float | None = None,
+        self, session: Session, ticket: int, key: str, newer_than: int | None, wait: float | None
     ) -> int:
-        version = self._find(key, None, newer_than)
-        if version is not None:
-            return version.number
-        start = since or monotonic()
-        what = f"key {key!r}" if newer_than is None else f"version of {key!r} above {newer_than}"
-        raise self._missing(
-            key, what, wait, start, lambda: self.latest(session, key, newer_than, wait, start)
-        )
+        deadline, least = deadline_after(wait), 0 if newer_than is None else newer_than + 1
+
+        def attempt() -> int:
+            version = self._find(key, None, newer_than)
+            if version is not None:
+                return version.number
+            if deadline is not None and monotonic() < deadline:
+                raise NotYet(ticket, key, least, deadline, attempt)
+            above = f"version of {key!r} above {newer_than}"
+            raise self._missing(key, f"key {key!r}" if newer_than is None else above, wait)
+
+        return attempt()
 
     def exists(self, session: Session, key: str) -> bool:
         return self._find(key, None, None) is not None
@@ -193,15 +202,15 @@ class Directory:
             {
                 "key": key,
                 "version": draft.label,
-                "shards": len(draft.landed()),
-                "bytes": sum(part.extent.nbytes for part in draft.landed()),
+                "shards": len(draft.committed()),
+                "bytes": sum(part.slot.nbytes for part in draft.committed()),
             }
             for key, history in self.histories.items()
             for draft in history.drafts.values()
         ]
         newest = {key: history.kept[-1] for key, history in self.histories.items() if history.kept}
         return {
-            "bytes_stored": self.stored(),
+            "bytes_stored": self.ledger.stored,
             "bytes_allocated": sum(s.size for pool in self.pools for s in pool.segments),
             "capacity": self.capacity,
             "keys": len(newest),

@@ -9,28 +9,25 @@ import mmap
 import os
 import socket
 import struct
+from collections.abc import Callable, Mapping
 
 from ferrule._native import segment, tensor
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable, Sequence
 
 _ID = struct.Struct("Q")
 _CREDENTIALS = struct.Struct("iII")
 #: Seconds for a client that has connected to say what it wants.
-_PATIENCE = 60
+_REQUEST_TIMEOUT = 60
 
 
-class Mapping(mmap.mmap):
+class SegmentMapping(mmap.mmap):
     """A whole segment. It keeps no descriptor open."""
 
     #: What must live as long as the mapping does.
-    hold: object = None
+    lease: object = None
 
 
-def map_segment(fd: int, size: int, private: bool) -> Mapping:
-    mapping = Mapping(-1, size, flags=mmap.MAP_PRIVATE)
+def map_segment(fd: int, size: int, private: bool) -> SegmentMapping:
+    mapping = SegmentMapping(-1, size, flags=mmap.MAP_PRIVATE)
     segment.map_over(tensor.describe(mapping), fd, private)
     return mapping
 
@@ -59,7 +56,7 @@ def accept(listener: socket.socket) -> socket.socket | None:
 
 def serve(peer: socket.socket, duplicate: Callable[[int], int]) -> None:
     with peer:
-        peer.settimeout(_PATIENCE)
+        peer.settimeout(_REQUEST_TIMEOUT)
         try:
             while request := peer.recv(_ID.size):
                 fd = duplicate(_ID.unpack(request)[0])
@@ -71,17 +68,17 @@ def serve(peer: socket.socket, duplicate: Callable[[int], int]) -> None:
             pass  # The client sees the connection close, and reports it.
 
 
-def fetch(
-    name: str, segments: Sequence[tuple[int, int]], private: bool, timeout: float
-) -> list[Mapping]:
-    """Maps segments, each given by its id and size."""
-    mappings = []
+def fetch_mappings(
+    name: str, segments: Mapping[int, int], private: bool, timeout: float
+) -> dict[int, SegmentMapping]:
+    """Maps segments of the volume that listens at `name`. `segments` has their sizes, by id."""
+    mappings = {}
     with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as peer:
         peer.settimeout(timeout)
         peer.connect(name)
         if not _is_own_user(peer):
             raise ConnectionError("another user's process has taken its socket")
-        for id, size in segments:
+        for id, size in segments.items():
             peer.send(_ID.pack(id))
             # socket.recv_fds ignores its flags before Python 3.14.
             data, extra, _, _ = peer.recvmsg(1, socket.CMSG_LEN(4), socket.MSG_CMSG_CLOEXEC)
@@ -91,7 +88,7 @@ def fetch(
                 raise OSError("this process has too many open files")
             (fd,) = struct.unpack("i", extra[0][2][:4])
             try:
-                mappings.append(map_segment(fd, size, private))
+                mappings[id] = map_segment(fd, size, private)
             finally:
                 os.close(fd)
     return mappings

@@ -3,33 +3,38 @@
 from __future__ import annotations
 
 import sys
-from _pickle import dumps, loads
 from math import prod
+from pickle import dumps, loads
+from typing import Any, NamedTuple
 
 from ferrule._errors import FerruleValueError, UnavailableError
 from ferrule._native import segment
 from ferrule._native import tensor as bridge
 from ferrule._torch import dtensor, tensors
-from ferrule.store._plan import box
+from ferrule.store._regions import Region, Shape, box
 from ferrule.store._slices import LocalShard
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any, TypeAlias
-
-    from ferrule.store._plan import Region, Shape
-
-    #: What a plain get makes, the dtype's name, the size of an element, and a detail: for a tensor
-    #: the dtype that it had before `transfer_dtype`, and for an array its pickled dtype if the
-    #: name does not say all.
-    Form: TypeAlias = tuple[str, str, int, Any]
 
 TENSOR, ARRAY = "tensor", "array"
 BYTES: dict[type, str] = {bytes: "bytes", bytearray: "bytearray", memoryview: "bytes"}
 
 _HUGE_PAGES_FROM = 4 << 20
-_tensor_forms: dict[Any, Form] = {}
-_array_forms: dict[Any, Form] = {}
+
+
+class Format(NamedTuple):
+    """The type of an array and of its elements."""
+
+    #: What a plain get makes: `TENSOR`, `ARRAY`, or a value of `BYTES`.
+    kind: str
+    dtype: str
+    itemsize: int
+    #: For a tensor put with `transfer_dtype`: the other dtype that a destination may have.
+    other_dtype: str | None = None
+    #: For a numpy array whose dtype's name does not say all: that dtype, pickled.
+    pickled_dtype: bytes | None = None
+
+
+_tensor_formats: dict[Any, Format] = {}
+_array_formats: dict[Any, Format] = {}
 
 
 def is_array(value: Any) -> bool:
@@ -42,26 +47,28 @@ def is_array(value: Any) -> bool:
     return type(value) is LocalShard
 
 
-def _form(view: bridge.View) -> Form:
+def _format_of(view: bridge.View) -> Format:
     data = view.obj
     dtype = getattr(data, "dtype", None)
     if dtype is None:
         name = "uint8" if view.dtype == "B" else view.dtype
-        return BYTES.get(type(data), "bytes"), name, view.itemsize, None
-    forms = _tensor_forms if view.is_tensor else _array_forms
-    form = forms.get(dtype)
-    if form is None:
-        detail = None if view.is_tensor or dtype.isbuiltin == 1 else dumps(dtype, 5)
-        form = TENSOR if view.is_tensor else ARRAY, view.dtype, view.itemsize, detail
-        if detail is None:
-            forms[dtype] = form
-    return form
+        return Format(BYTES.get(type(data), "bytes"), name, view.itemsize)
+    formats = _tensor_formats if view.is_tensor else _array_formats
+    format = formats.get(dtype)
+    if format is None:
+        pickled = None if view.is_tensor or dtype.isbuiltin == 1 else dumps(dtype, 5)
+        format = Format(
+            TENSOR if view.is_tensor else ARRAY, view.dtype, view.itemsize, None, pickled
+        )
+        if pickled is None:
+            formats[dtype] = format
+    return format
 
 
-class Local:
+class LocalArray:
     """Memory of the caller's, and the part of the whole value that it is."""
 
-    __slots__ = ("data", "direct", "form", "region", "shape", "shard", "view")
+    __slots__ = ("data", "direct", "format", "region", "shape", "shard", "view")
 
     def __init__(self, value: Any, writable: bool = False, meshes: Any = None) -> None:
         """`meshes` is a cache for the length of one call."""
@@ -75,7 +82,7 @@ class Local:
             self.shard = dtensor.shard_of(value, {} if meshes is None else meshes)
             value, self.region = self.shard.local, self.shard.region
         view = self.view = bridge.describe(value, writable=writable, lazy=True)
-        self.data, self.form = value, _form(view)
+        self.data, self.format = value, _format_of(view)
         #: Whether its bytes are its values and the CPU can reach them. If not, torch must copy.
         self.direct = not view.is_tensor or (view.device == "cpu" and not (view.conj or view.neg))
         self.shape: Shape = view.shape if self.shard is None else self.shard.shape
@@ -88,7 +95,8 @@ class Local:
         """Equal for tied weights."""
         view = self.view
         place = view.address, view.device_index, view.shape, view.strides
-        return *place, self.form, self.region, self.direct or (view.conj, view.neg)
+        # A plain tuple, which the garbage collector need not track.
+        return *place, *self.format, self.region, self.direct or (view.conj, view.neg)
 
 
 def _numpy() -> Any:
@@ -99,28 +107,28 @@ def _numpy() -> Any:
     return numpy
 
 
-def _dtype(form: Form) -> Any:
-    return form[1] if form[3] is None else loads(form[3])
+def _dtype(format: Format) -> Any:
+    return format.dtype if format.pickled_dtype is None else loads(format.pickled_dtype)
 
 
-def empty(form: Form, shape: Shape) -> Local:
-    if form[0] == TENSOR:
-        data = bridge.empty(shape, form[1])
-    elif form[0] == ARRAY:
-        data = _numpy().empty(shape, _dtype(form))
+def empty(format: Format, shape: Shape) -> LocalArray:
+    if format.kind == TENSOR:
+        data = bridge.empty(shape, format.dtype)
+    elif format.kind == ARRAY:
+        data = _numpy().empty(shape, _dtype(format))
     else:
         data = bytearray(prod(shape))
-    local = Local(data)
+    local = LocalArray(data)
     if local.view.nbytes >= _HUGE_PAGES_FROM:
         segment.prefer_huge_pages(local.view)
     return local
 
 
-def over(memory: Any, offset: int, form: Form, shape: Shape) -> Any:
+def over(memory: Any, offset: int, format: Format, shape: Shape) -> Any:
     """A tensor or array that is this memory."""
-    if form[0] == TENSOR:
-        return bridge.from_buffer(memory, form[1], shape, offset)
-    return _numpy().ndarray(shape, _dtype(form), memory, offset)
+    if format.kind == TENSOR:
+        return bridge.from_buffer(memory, format.dtype, shape, offset)
+    return _numpy().ndarray(shape, _dtype(format), memory, offset)
 
 
 def cut(data: Any, start: Shape, shape: Shape) -> Any:

@@ -1,0 +1,343 @@
+"""This process's connection to one store, and the order of its calls.
+
+A call comes after this process's earlier puts and deletes of the same keys. Usually there are none
+under way, and its first message is sent at once. Otherwise it waits for them in the background.
+
+Any thread may use a `Client`. `lock` guards its counters, spares and `last_calls`, and is never
+held across a wait or a message.
+"""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
+from inspect import CORO_CREATED, getcoroutinestate
+from threading import Lock
+from typing import Any, TypeAlias, TypeVar
+
+from ferrule._errors import FerruleValueError
+from ferrule._future import Future, is_settled, resolved, set_exception, set_result
+from ferrule._messaging import job
+from ferrule._native.segment import set_copy_threads
+from ferrule._native.tensor import describe
+from ferrule.actor import SupervisionError
+from ferrule.buffer import RDMABuffer, host_id
+from ferrule.store._client.runner import Operation, Work, background, until
+from ferrule.store._errors import NoStoreError, StoreError, no_answer
+from ferrule.store._protocol import Location, Request, decode_reply, encode_request
+from ferrule.store._registry import FIRST_PROCESS, StoreInfo, find_registry, no_store
+from ferrule.store._settings import COPY_THREADS, TIMEOUT
+from ferrule.store._tracker import Trace
+from ferrule.store._volume import SegmentMapping
+
+T = TypeVar("T")
+
+#: The most spare slots that a client holds. Each one keeps a whole segment from being freed.
+_MOST_SPARES = 4
+
+
+class Mapped:
+    """A segment that this process has mapped."""
+
+    __slots__ = ("mapping", "view", "written")
+
+    def __init__(self, mapping: SegmentMapping) -> None:
+        self.mapping, self.view = mapping, describe(mapping)
+        #: The offsets of the large slots whose pages this process has faulted in.
+        self.written: set[int] = set()
+
+    def __del__(self) -> None:
+        # Unmapping lets go of the GIL. A daemon thread that does so inside native code, such as
+        # the view's destructor, aborts an interpreter that is exiting. So the mapping goes last.
+        del self.view
+
+
+SegmentMemory: TypeAlias = Mapped | RDMABuffer
+
+
+class Client:
+    #: Set once it has connected.
+    store: StoreInfo
+
+    def __init__(
+        self, name: str, after: Future[None] | None, on_close: Callable[[Client], None]
+    ) -> None:
+        """It connects once `after`, an `initialize` or `shutdown` that is under way, has ended."""
+        self.name, self.host = name, host_id()
+        self.closed, self._on_close = False, on_close
+        #: By segment. The controller says when to forget one.
+        self.memory: dict[int, SegmentMemory] = {}
+        #: Slots for the next small put, by the volume asked for and the size class.
+        self._spares: dict[tuple[int, int], Location] = {}
+        #: The tickets that this process is done with, until a message has said so.
+        self._released: set[int] = set()
+        self.bytes_read = self.bytes_written = self.message_bytes = self.round_trips = 0
+        self.lock = Lock()
+        self._session = self._last_ticket = 0
+        self._volume_by_rank: dict[int, int] = {}
+        #: By key: what the next call on that key must wait for.
+        self.last_calls: dict[str, Future[Any]] = {}
+        self._background = background()
+        self._connecting = Operation(self._connect(), after or resolved(None))
+        self._connecting.start()
+
+    async def _connect(self) -> None:
+        try:
+            registry = await self._result(find_registry(), FIRST_PROCESS)
+            if registry is None:
+                raise no_store(self.name, [])
+            found = await self._result(registry.find.call_one(self.name), FIRST_PROCESS)
+            if not isinstance(found, StoreInfo):
+                raise no_store(self.name, found)
+            self.store, controller = found, found.controller
+            joined = controller.join.call_one(job().address.host_id, _process_age())
+            # Unlike an endpoint, the link never blocks on a full queue, which has no deadline.
+            [self._link] = controller._links()
+            session = await self._result(joined, self._controller())
+            if threads := COPY_THREADS.get():
+                set_copy_threads(threads)
+            self._session = session
+        except BaseException as error:
+            self.close()
+            if isinstance(error, SupervisionError):
+                raise self._store_ended(error) from None
+            raise
+        self._link.ended.add_done_callback(lambda _: self.close())
+
+    async def _result(self, reply: Future[T], who: str) -> T:
+        if not await until(reply, TIMEOUT.get()):
+            raise no_answer(who, TIMEOUT.get(), "The call was given up.")
+        return reply.get()
+
+    def check_connected(self) -> None:
+        """Raises the error of a connection that failed."""
+        if not self._session:
+            self._connecting.get()
+
+    def close(self) -> None:
+        self.closed = True
+        self._on_close(self)
+        self.memory.clear()
+
+    def _controller(self) -> str:
+        return f"the controller of the store {self.name!r}"
+
+    def _store_ended(self, cause: SupervisionError) -> NoStoreError:
+        if cause.stopped:
+            return NoStoreError(f"The store {self.name!r} has been shut down.")
+        return NoStoreError(
+            f"The store {self.name!r} has lost its controller, and with it all keys. Call "
+            f"shutdown(), and initialize() again. {cause}"
+        )
+
+    def start(
+        self, work: Work[T], keys: Sequence[str], changes: bool = False, tickets: Sequence[int] = ()
+    ) -> Future[T]:
+        """Starts a call in its turn. If it fails, `tickets` are released.
+
+        Later calls on `keys` wait for its end if it `changes` them, and else for its first message.
+        """
+        call = None
+        try:
+            with self.lock:
+                last = self.last_calls
+                earlier = [last[key] for key in keys if key in last] if last else []
+                if not self._session:
+                    earlier.append(self._connecting)
+                call = _Call(self, work, keys, changes, tickets, earlier)
+                if call.blocker is not None:
+                    last.update(dict.fromkeys(keys, call.blocker))
+            call.start()
+        except BaseException:
+            if call is None:
+                work.close()
+            else:
+                call.cancel()
+            raise
+        return call
+
+    def unblock(self, keys: Sequence[str], blocker: Future[Any]) -> None:
+        with self.lock:
+            for key in keys:
+                if self.last_calls.get(key) is blocker:
+                    del self.last_calls[key]
+
+    def new_ticket(self) -> int:
+        with self.lock:
+            self._last_ticket += 1
+            return self._last_ticket
+
+    def take_spare(self, kind: tuple[int, int]) -> Location | None:
+        with self.lock:
+            return self._spares.pop(kind, None)
+
+    def keep_spare(self, kind: tuple[int, int], spare: Location) -> tuple[int, int] | None:
+        """Returns the kind of an older spare that must now be returned to the controller."""
+        with self.lock:
+            self._spares[kind] = spare
+            if len(self._spares) <= _MOST_SPARES:
+                return None
+            oldest = next(iter(self._spares))
+            del self._spares[oldest]
+            return oldest
+
+    def volume_for(self, rank: int) -> int:
+        volume = self._volume_by_rank.get(rank)
+        if volume is None:
+            self.check_connected()
+            strategy, hosts = self.store.strategy, [volume.host for volume in self.store.volumes]
+            volume = strategy.choose(rank, self.host, hosts)
+            if type(volume) is not int or not 0 <= volume < len(hosts):
+                raise FerruleValueError(
+                    f"{type(strategy).__name__}.choose gave {volume!r}, which is not the index "
+                    f"of one of the {len(hosts)} volumes."
+                )
+            self._volume_by_rank[rank] = volume
+        return volume
+
+    def count_messages(self, trace: Trace | None, nbytes: int, round_trips: int) -> None:
+        with self.lock:
+            self.message_bytes += nbytes
+            self.round_trips += round_trips
+        if trace:
+            trace.message_bytes += nbytes
+            trace.round_trips += round_trips
+
+    async def ask(self, request: Request[T], trace: Trace | None = None, wait: float = 0.0) -> T:
+        """One round trip. The controller may take `wait` seconds beyond the usual time limit."""
+        self.check_connected()
+        released = tuple(self._released.copy()) if self._released else ()
+        message = encode_request(self._session, released, request)
+        reply = self._link.ask("request", message)
+        if released:
+            self._released.difference_update(released)
+        timeout = TIMEOUT.get() + wait
+        if not await until(reply, timeout):
+            effect = "The call was given up, though a put or delete may yet take effect."
+            raise no_answer(self._controller(), timeout, effect)
+        try:
+            answer: bytes = reply.get()
+        except SupervisionError as error:
+            self.close()
+            raise self._store_ended(error) from None
+        self.count_messages(trace, len(message) + len(answer), 1)
+        outcome, freed = decode_reply(request, answer)
+        for segment in freed:
+            self.memory.pop(segment, None)
+        if isinstance(outcome, Exception):
+            if isinstance(outcome, NoStoreError):
+                self.close()
+            raise outcome
+        return outcome
+
+    def release(self, ticket: int, trace: Trace | None = None, lazily: bool = False) -> None:
+        """Gives up what a ticket holds, without waiting.
+
+        A message of its own would add a third to a small get. With `lazily` the ticket travels
+        with the next request, or else after a millisecond.
+        """
+        self._released.add(ticket)
+        if lazily:
+            self._background.defer(self)
+        else:
+            self._send_released(trace)
+
+    def release_from_finalizer(self, ticket: int) -> None:
+        """Takes no lock. In a forked child it does nothing, since no worker reads this queue."""
+        self._released.add(ticket)
+        self._background.tasks.put(self._send_released)
+
+    def on_tick(self) -> None:
+        self._send_released()
+
+    def _send_released(self, trace: Trace | None = None) -> None:
+        # Tickets stay listed until they are sent. So no request can overtake a release, and an
+        # interrupt loses none. The controller does not mind getting one twice.
+        released = tuple(self._released.copy())
+        if released and self._session and not self.closed:
+            message = encode_request(self._session, released, None)
+            self._link.tell("release", message)
+            self.count_messages(trace, len(message), 0)
+        self._released.difference_update(released)
+
+
+class _Call(Operation[T]):
+    """An operation that waits for `earlier` calls, and that later ones may have to wait for."""
+
+    __slots__ = ("_cancelled", "_client", "_keys", "_sent", "_start_after", "_tickets")
+
+    def __init__(
+        self,
+        client: Client,
+        work: Work[T],
+        keys: Sequence[str],
+        changes: bool,
+        tickets: Sequence[int],
+        earlier: list[Future[Any]],
+    ) -> None:
+        ready: Future[None] | None = Future() if earlier else None
+        super().__init__(work, ready)
+        self._client, self._tickets, self._cancelled = client, tickets, False
+        self._keys = keys if changes or earlier else ()
+        self._start_after = None if ready is None else partial(_settle_after, earlier, ready)
+        #: For a read that has to wait its turn: later changes must not overtake its request.
+        self._sent: Future[None] | None = Future() if earlier and not changes else None
+
+    @property
+    def blocker(self) -> Future[Any] | None:
+        """What later calls on the same keys must wait for."""
+        return self._sent or (self if self._keys else None)
+
+    def start(self) -> None:
+        if self._start_after:
+            self._start_after()
+        super().start()
+
+    def cancel(self) -> None:
+        """After an interrupt in `Client.start`. The call ends in its turn, and unless it has
+        begun it does nothing, since later calls may not know that they must wait for it."""
+        self._cancelled = True
+        if self._start_after:
+            self._start_after()
+        self.recover()
+
+    def _step(self) -> None:
+        if self._cancelled and getcoroutinestate(self._work) == CORO_CREATED:
+            self._work.close()
+            self._on_end(True)
+            set_exception(self, StoreError("The call was interrupted before it began."))
+        else:
+            super()._step()
+        if self._sent is not None:
+            sent, keys = self._sent, self._keys
+            self._sent, self._keys = None, ()
+            self._client.unblock(keys, sent)
+            set_result(sent, None)
+
+    def _on_end(self, failed: bool) -> None:
+        if failed:
+            for ticket in self._tickets:
+                self._client.release(ticket)
+        if self._keys:
+            self._client.unblock(self._keys, self)
+        self._start_after = None
+
+
+def _settle_after(
+    earlier: list[Future[Any]], ready: Future[None], first: int = 0, _: object = None
+) -> None:
+    """Settles `ready` once all of `earlier` have ended, whether or not they failed."""
+    for index in range(first, len(earlier)):
+        if not is_settled(earlier[index]):
+            earlier[index].add_done_callback(partial(_settle_after, earlier, ready, index + 1))
+            return
+    set_result(ready, None)
+
+
+def _process_age() -> float:
+    """Seconds since this process started."""
+    with open("/proc/self/stat", "rb") as file:
+        ticks = int(file.read().rpartition(b")")[2].split()[19])
+    return time.clock_gettime(time.CLOCK_BOOTTIME) - ticks / os.sysconf("SC_CLK_TCK")

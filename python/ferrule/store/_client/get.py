@@ -1,0 +1,165 @@
+"""The client's side of a get: hold a version, match it with the destination, copy, and release."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from math import prod
+from typing import Any, TypeVar
+
+from ferrule._future import Future
+from ferrule._torch import tensors
+from ferrule.store._checks import checked_version, checked_wait
+from ferrule.store._client.access import LONG_FROM, Access
+from ferrule.store._client.arrays import ARRAY, TENSOR, cut, empty, over
+from ferrule.store._client.connection import Client
+from ferrule.store._client.runner import long_work
+from ferrule.store._client.unpacking import Fetch, KeyRead
+from ferrule.store._protocol import SMALL, Location, Open
+from ferrule.store._tracker import Trace, active
+
+T = TypeVar("T")
+
+#: What must be imported to make each kind of array.
+_MODULES = {TENSOR: "torch", ARRAY: "numpy"}
+
+
+def start_get(
+    call: str,
+    client: Client,
+    keys: list[str],
+    make_reads: Callable[[], list[KeyRead]],
+    version: int | None,
+    wait: float | None,
+    copy: bool,
+    finish: Callable[[list[Any]], T],
+) -> Future[T]:
+    """`call` is the public function's name. `finish` makes its result from each key's value."""
+    trace = Trace(call, keys) if active else None
+    request = Open(client.new_ticket(), keys, checked_version(version), checked_wait(wait))
+    get = _Get(client, trace, request, make_reads())
+    if trace:
+        trace.end("planning")
+    return client.start(get.run(copy, finish), keys, tickets=[request.ticket])
+
+
+class _ViewLease:
+    """Keeps a version's memory from reuse for as long as a view of it lives."""
+
+    def __init__(self, client: Client, ticket: int) -> None:
+        self._client, self._ticket = client, ticket
+
+    def __del__(self) -> None:
+        self._client.release_from_finalizer(self._ticket)
+
+
+class _Get:
+    def __init__(
+        self, client: Client, trace: Trace | None, request: Open, reads: list[KeyRead]
+    ) -> None:
+        self._client, self._trace, self._request, self._reads = client, trace, request, reads
+        self._access = Access(client, trace)
+        #: Set if views have taken over the ticket.
+        self._lease: _ViewLease | None = None
+        by_torch = [a.data for read in reads for a in read.destinations.values() if not a.direct]
+        self._streams = tensors.Streams(by_torch) if by_torch else None
+
+    async def run(self, copy: bool, finish: Callable[[list[Any]], T]) -> T:
+        trace, request, reads = self._trace, self._request, self._reads
+        versions = await self._client.ask(request, trace, request.wait or 0.0)
+        if trace:
+            trace.end("metadata")
+        for read, parts in zip(reads, versions, strict=True):
+            read.set_parts(parts)
+        pickles = await self._read_skeletons() if any(read.skeleton for read in reads) else {}
+        for read in reads:
+            read.match(pickles.pop(read, None))
+        if trace:
+            trace.end("planning")
+        if not copy:
+            await long_work()
+            await self._make_views()
+        nbytes = await self._read_arrays()
+        if self._lease is None:
+            self._client.release(request.ticket, trace, lazily=nbytes <= SMALL)
+        result = finish([read.result() for read in reads])
+        if trace:
+            trace.end("commit")
+        return result
+
+    async def _read_skeletons(self) -> dict[KeyRead, bytearray]:
+        access, pickles = self._access, {}
+        stored = [
+            (read, read.skeleton, read.locations[part], offset)
+            for read in self._reads
+            if read.skeleton
+            for part, offset, _, _ in read.skeleton.reads(None)
+        ]
+        await access.reach([(read.key, location) for read, _, location, _ in stored])
+        for read, skeleton, location, offset in stored:
+            local = empty(skeleton.format, skeleton.shape)
+            access.read(local, location, offset, skeleton.format, skeleton.shape, None)
+            pickles[read] = local.data
+        await self._transfer(fresh=True)
+        await long_work()  # Unpickling may import.
+        return pickles
+
+    async def _read_arrays(self) -> int:
+        access, allocated, must_import = self._access, 0, False
+        places: list[tuple[str, Location]] = []
+        for read in self._reads:
+            parts = set()
+            for fetch in read.fetches:
+                for part, _, _, _ in fetch.reads:
+                    parts.add(part)
+                if fetch.into is None and fetch.value is None:
+                    allocated += prod(fetch.shape) * fetch.format.itemsize
+                    must_import |= _MODULES.get(fetch.format.kind, "sys") not in sys.modules
+            places += [(read.key, read.locations[part]) for part in parts]
+        await access.reach(places)
+        if must_import or allocated >= LONG_FROM:
+            await long_work()
+        for read in self._reads:
+            for fetch in read.fetches:
+                into = fetch.into
+                if into is None and fetch.value is None:
+                    into = empty(fetch.format, fetch.shape)
+                    fetch.value = into.data
+                if into is not None:
+                    for part, offset, held, block in fetch.reads:
+                        access.read(into, read.locations[part], offset, fetch.format, held, block)
+        if self._trace:
+            self._trace.end("allocation", allocated)
+        return await self._transfer(fresh=allocated > 0)
+
+    async def _transfer(self, fresh: bool) -> int:
+        nbytes = await self._access.run(writes=False, fresh=fresh, streams=self._streams)
+        with self._client.lock:
+            self._client.bytes_read += nbytes
+        if self._trace:
+            self._trace.end("transfer", nbytes, self._access.backend())
+            self._access.backends.clear()
+        return nbytes
+
+    async def _make_views(self) -> None:
+        """Gives a view to each array that lies in one piece on this host. The rest are copied."""
+        access = self._access
+        views: list[tuple[str, Location, Fetch]] = []
+        for read in self._reads:
+            for fetch in read.fetches:
+                if len(fetch.reads) == 1 and fetch.into is None and fetch.format.kind in _MODULES:
+                    [(part, _, _, _)] = fetch.reads
+                    if access.can_map(read.locations[part].volume):
+                        views.append((read.key, read.locations[part], fetch))
+        if not views:
+            return
+        mappings = await access.map_privately([(key, location) for key, location, _ in views])
+        self._lease = _ViewLease(self._client, self._request.ticket)
+        for mapping in mappings.values():
+            mapping.lease = self._lease
+        for _, location, fetch in views:
+            [(_, offset, held, block)] = fetch.reads
+            view = over(mappings[location.segment], location.offset + offset, fetch.format, held)
+            fetch.value = view if block is None else cut(view, block.source, block.shape)
+            fetch.reads = ()
+        access.backends.add("view")

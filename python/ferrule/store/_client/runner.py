@@ -1,0 +1,292 @@
+"""Runs a store call, which is a coroutine, on the thread that waits for it.
+
+An asyncio loop on a thread of its own would be less code, but every call would then cross two
+threads. docs/performance.md has what that costs. These coroutines are not asyncio's, and may await
+only each other and these two:
+
+- `until(future, timeout)`, to wait for a reply, a transfer or any other future;
+- `long_work()`, before anything that may take more than about a millisecond.
+
+| Thread | Runs |
+|---|---|
+| The caller | the call up to its first `await`, so its first message is sent in program order |
+| A thread in `future.get()` | the rest; with a timeout, only up to a `long_work()` |
+| `store`, four of them | the calls that nobody runs, and those with callbacks or earlier calls |
+| `store-timer` | no call: it passes them to `store` after a millisecond, or at their deadline |
+
+`KeyboardInterrupt` can come between any two bytecodes of the first two. Each entry point
+therefore ends in `except BaseException: recover()`, which leaves the rest to a `store` thread.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Callable, Coroutine, Generator
+from contextlib import suppress
+from inspect import CORO_CLOSED, getcoroutinestate
+from math import inf
+from queue import Empty, SimpleQueue
+from threading import TIMEOUT_MAX, Lock, RLock
+from time import monotonic, sleep
+from types import coroutine
+from typing import Any, Protocol, TypeAlias, TypeVar
+
+from ferrule._future import (
+    Future,
+    deadline_after,
+    is_settled,
+    set_exception,
+    set_result,
+    time_left,
+    wait_for,
+)
+from ferrule._threads import start_thread
+from ferrule.store._errors import StoreError
+
+T = TypeVar("T")
+Work: TypeAlias = Coroutine[Any, Any, T]
+#: What a suspended call waits for, and its deadline. With no future it is about to do long work.
+_Pause: TypeAlias = tuple[Future[Any] | None, float | None]
+
+_WORKERS = 4
+#: Seconds for which a new call is left for its caller to run.
+_TICK = 0.001
+#: The least time between two searches for calls whose deadline has passed.
+_DEADLINE_RESOLUTION = 0.05
+#: Without the GIL, an object is freed only once the thread that made it runs again. A view that a
+#: sleeping worker made would hold its version for ever, so there the workers wake regularly.
+_IDLE_WAKEUP = 1.0 if "t" in sys.abiflags else None
+
+
+@coroutine
+def until(future: Future[Any], timeout: float | None = None) -> Generator[_Pause, None, bool]:
+    """Suspends the call until `future` is settled or the time is up, and says which."""
+    deadline = deadline_after(timeout)
+    while not is_settled(future):
+        yield future, deadline
+        if deadline is not None and not is_settled(future) and monotonic() >= deadline:
+            return future.done()
+    return True
+
+
+@coroutine
+def long_work() -> Generator[_Pause, None, None]:
+    """Moves the call to a thread that may block for as long as it takes."""
+    yield None, None
+
+
+class Deferred(Protocol):
+    def on_tick(self) -> None:
+        """Runs on the timer's thread, so it must not block."""
+
+
+class Background:
+    """The threads that all stores of this process share."""
+
+    def __init__(self) -> None:
+        #: For the workers. `put` is safe even in a finalizer.
+        self.tasks: SimpleQueue[Callable[[], object]] = SimpleQueue()
+        #: What gets `on_tick` at the timer's next round, unless it has been removed by then.
+        self.pending: dict[Deferred, None] = {}
+        #: Suspended calls, which get `on_tick` at their deadline.
+        self.deadlines: dict[Deferred, float] = {}
+        self.unstarted = [("store-timer", self._run_timer), *[("store", self._work)] * _WORKERS]
+        self._next_deadline = inf
+        self._wakeups: SimpleQueue[None] = SimpleQueue()
+        #: Guards `unstarted` and `_next_deadline`.
+        self._lock = Lock()
+
+    def start(self) -> None:
+        with self._lock:
+            while self.unstarted:
+                try:
+                    start_thread(*self.unstarted[-1])
+                except RuntimeError as error:
+                    raise StoreError(
+                        f"The store cannot start its threads: {error}. Check `ulimit -u` and the "
+                        "cgroup's pids.max, and make the first call before Python begins to exit."
+                    ) from None
+                self.unstarted.pop()
+
+    def defer(self, item: Deferred) -> None:
+        self.pending[item] = None
+        if self._wakeups.empty():
+            self._wakeups.put(None)
+
+    def set_deadline(self, item: Deferred, deadline: float) -> None:
+        with self._lock:
+            self.deadlines[item] = deadline
+            if deadline < self._next_deadline:
+                self._next_deadline = deadline
+                self._wakeups.put(None)
+
+    def _run_timer(self) -> None:
+        while True:
+            with suppress(Empty):
+                self._wakeups.get(timeout=min(time_left(self._next_deadline), TIMEOUT_MAX))
+            sleep(_TICK)
+            _report_errors(self._tick)
+
+    def _tick(self) -> None:
+        for item in self.pending.copy():
+            self.pending.pop(item, None)
+            _report_errors(item.on_tick)
+        now = monotonic()
+        if now >= self._next_deadline:
+            with self._lock:
+                deadlines = self.deadlines.copy()
+                later = min((at for at in deadlines.values() if at > now), default=inf)
+                self._next_deadline = max(later, now + _DEADLINE_RESOLUTION)
+            for item, deadline in deadlines.items():
+                if deadline <= now:
+                    item.on_tick()
+
+    def _work(self) -> None:
+        while True:
+            with suppress(Empty):
+                _report_errors(self.tasks.get(timeout=_IDLE_WAKEUP))
+
+
+def _report_errors(task: Callable[[], object]) -> None:
+    try:
+        task()
+    except BaseException as error:
+        sys.excepthook(type(error), error, error.__traceback__)
+
+
+_background = Background()
+
+
+def background() -> Background:
+    """This process's threads, which the first call starts."""
+    if _background.unstarted:
+        _background.start()
+    return _background
+
+
+def _after_fork() -> None:
+    global _background
+    _background = Background()
+
+
+os.register_at_fork(after_in_child=_after_fork)
+
+
+class Operation(Future[T]):
+    """The future of one call. Nothing of `work` runs before `ready` is settled."""
+
+    __slots__ = ("_background", "_in_background", "_interrupted", "_pause", "_run_lock", "_work")
+
+    def __init__(self, work: Work[T], ready: Future[None] | None = None) -> None:
+        super().__init__()
+        self._work, self._background = work, background()
+        self._pause: _Pause = ready, None
+        #: Held by the thread that runs `_work`. It is an RLock because that knows its owner.
+        self._run_lock = RLock()
+        #: Once this is set, only the workers run the call.
+        self._in_background = ready is not None
+        self._interrupted = False
+
+    def start(self) -> None:
+        """Runs the call up to its first `await`. If this raises, call `recover`."""
+        with self._run_lock:
+            if not self._in_background:
+                self._step()
+        if self._in_background:
+            self._submit()
+        elif not self._done:
+            self._background.defer(self)
+
+    def recover(self) -> None:
+        """After an interrupt of the calling thread: has a worker finish the call, or fail it."""
+        self._interrupted = True
+        with suppress(RuntimeError):
+            self._run_lock.release()
+        self._submit()
+
+    def on_tick(self) -> None:
+        self._submit()
+
+    def _on_end(self, failed: bool) -> None:
+        """Runs before the future is settled. After an interrupt it may run twice."""
+
+    def _step(self) -> None:
+        try:
+            self._pause = self._work.send(None)
+        except StopIteration as end:
+            self._on_end(False)
+            set_result(self, end.value)
+        except Exception as error:
+            self._on_end(True)
+            set_exception(self, error)
+
+    def _run(self, deadline: float | None, may_block: bool) -> None:
+        """Steps the call until it ends, or would have to wait beyond `deadline`."""
+        while not self._done:
+            awaited, own_deadline = self._pause
+            if awaited is None:
+                if not may_block:
+                    return
+            elif deadline is None or (own_deadline is not None and own_deadline <= deadline):
+                wait_for(awaited, time_left(own_deadline))
+            elif not wait_for(awaited, time_left(deadline)):
+                return
+            self._step()
+        self._pause = None, None
+
+    def _wait(self, timeout: float | None) -> bool:
+        self._check_process()
+        deadline = deadline_after(timeout)
+        try:
+            self._background.pending.pop(self, None)
+            if not self._in_background and self._run_lock.acquire(False):
+                self._run(deadline, timeout is None)
+                self._run_lock.release()
+                if not self._done:
+                    self._submit()
+        except BaseException:
+            self.recover()
+            raise
+        return self._done or super()._wait(time_left(deadline))
+
+    def _watch(self) -> None:
+        self._check_process()
+        if not self._in_background:
+            self._submit()
+
+    def _check_process(self) -> None:
+        if self._background is not _background:
+            raise StoreError("This future was inherited through fork(). Make the call again here.")
+
+    def _submit(self, _: object = None) -> None:
+        self._in_background = True
+        self._background.tasks.put(self._resume)
+
+    def _resume(self) -> None:
+        """On a worker. If another thread has the run lock, that one submits the call again."""
+        background = self._background
+        if not self._run_lock.acquire(False):
+            return
+        try:
+            background.deadlines.pop(self, None)
+            if not self._interrupted or getcoroutinestate(self._work) != CORO_CLOSED:
+                # With nothing else to do, wait a moment: a quick reply then needs no callback.
+                self._run(monotonic() + (_TICK if background.tasks.empty() else 0), True)
+        except BaseException:
+            # An interrupt that the call held back while it waited for its transfers to end.
+            if getcoroutinestate(self._work) != CORO_CLOSED:
+                raise
+        finally:
+            ended = getcoroutinestate(self._work) == CORO_CLOSED
+            if ended and not self._done:
+                self._on_end(True)
+                set_exception(self, StoreError("The call was interrupted, and has been given up."))
+            awaited, deadline = self._pause
+            self._run_lock.release()
+        if ended:
+            self._run_callbacks()
+        elif awaited is not None:
+            if deadline is not None:
+                background.set_deadline(self, deadline)
+            awaited.add_done_callback(self._submit)

@@ -1,0 +1,84 @@
+"""A part's table of contents: which arrays of a value lie where in the part.
+
+A state dict can have tens of thousands of rows. So a row is a plain tuple of numbers, which pickles
+quickly and which the garbage collector does not track. Only this module knows its order.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pickle import dumps, loads
+from typing import TypeAlias
+
+from ferrule.store._client.arrays import Format
+from ferrule.store._protocol import StoredPart
+from ferrule.store._regions import Copy, Region, Shape, plan, shape_of, whole
+
+#: The number under which the pickle of everything but a value's arrays is stored.
+SKELETON = -1
+
+#: The index of a part, a packed block's offset in that part, the block's shape, and what to copy
+#: of it. `None` is all.
+Read: TypeAlias = tuple[int, int, Shape, Copy | None]
+
+
+class TableWriter:
+    __slots__ = ("_formats", "_rows")
+
+    def __init__(self) -> None:
+        self._formats: dict[Format, int] = {}
+        self._rows: list[tuple[int, int, Shape, int, Region | None]] = []
+
+    def add(
+        self, number: int, format: Format, shape: Shape, offset: int, region: Region | None
+    ) -> None:
+        """Records that `region` of the value's array `number` lies packed at `offset`.
+
+        `shape` is the whole array's, and a `region` of `None` is all of it.
+        """
+        index = self._formats.setdefault(format, len(self._formats))
+        self._rows.append((number, index, shape, offset, region))
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def encode(self) -> bytes:
+        return dumps((list(map(tuple, self._formats)), self._rows), 5)
+
+
+class StoredArray:
+    """One array of a version, in as many pieces as it has shards."""
+
+    __slots__ = ("_pieces", "format", "shape")
+
+    def __init__(self, format: Format, shape: Shape) -> None:
+        self.format, self.shape = format, shape
+        self._pieces: list[tuple[int, int, Region | None]] = []
+
+    def reads(self, wanted: Region | None) -> tuple[Read, ...]:
+        """What a reader of this region must fetch, and nothing more (invariant 3)."""
+        if 0 in self.shape:
+            return ()
+        part, offset, held = self._pieces[0]
+        if wanted is None and held is None:
+            return ((part, offset, self.shape, None),)
+        everything = whole(self.shape)
+        return tuple(
+            (part, offset, shape_of(held or everything), copy)
+            for part, offset, held in self._pieces
+            for copy in plan(held or everything, wanted or everything)
+        )
+
+
+def read_tables(parts: Sequence[StoredPart]) -> dict[int, StoredArray]:
+    """A version's arrays, by number."""
+    arrays: dict[int, StoredArray] = {}
+    for part, (_, table) in enumerate(parts):
+        fields, rows = loads(table)
+        formats = list(map(Format._make, fields))
+        for number, format, shape, offset, region in rows:
+            array = arrays.get(number)
+            if array is None:
+                array = arrays[number] = StoredArray(formats[format], shape)
+            array._pieces.append((part, offset, region))
+    return arrays
