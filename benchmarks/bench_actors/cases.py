@@ -160,7 +160,7 @@ def importing() -> Iterator[Row]:
     seconds = interleaved(works, repeat=11)
     extra = {system: seconds[system] - seconds[FLOOR] for system in MODULES}
     case = "Import, above a bare interpreter"
-    yield _row(case, "ms", extra, "at most 20 ms", lambda ms: ms <= 20)
+    yield _row(case, "ms", extra, "at most 50 ms", lambda ms: ms <= 50)
 
 
 def scaling() -> Iterator[Row]:

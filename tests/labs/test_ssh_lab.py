@@ -173,5 +173,5 @@ def test_the_docs_programs_run(network, python):
         (host.home / ".ssh").mkdir()
         (host.home / ".ssh/environment").write_text(f"PATH={os.path.dirname(python)}:/usr/bin\n")
     assert run_program(network, block("hosts.md", "class Greeter")) == "a a b b\n"
-    assert run_program(network, block("ssh.md", "engine = SSH")) == ""
+    assert run_program(network, block("ssh.md", "launcher = SSH")) == ""
     assert any(network.hosts[1].home.glob(".cache/ferrule/hosts/workspace-*/mine.py"))

@@ -125,6 +125,12 @@ def address_toward(ip: str) -> str:
         probe.close()
 
 
+def free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("", 0))
+        return int(probe.getsockname()[1])
+
+
 def _bound(ip: str, port: int) -> socket.socket:
     listener = socket.socket(_family(ip), socket.SOCK_STREAM)
     try:

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import os
-import socket
 
 from ferrule._errors import FerruleValueError
 from ferrule._future import Future, resolved, wait_for
-from ferrule._messaging import advertised_ip, current_rank, interface_of
+from ferrule._messaging import advertised_ip, current_rank, free_port, interface_of
 from ferrule._runtime import Actor, endpoint
 from ferrule._threads import in_thread
 from ferrule.actor._meshes import ProcMesh
@@ -16,9 +15,7 @@ from ferrule.actor._meshes import ProcMesh
 class _Setup(Actor):
     @endpoint
     def find_port(self) -> tuple[str, int]:
-        with socket.socket() as probe:
-            probe.bind(("", 0))
-            return advertised_ip(), probe.getsockname()[1]
+        return advertised_ip(), free_port()
 
     @endpoint
     def apply(self, host_ids: list[str], address: str, port: int) -> None:
