@@ -100,7 +100,7 @@ def test_a_sound_environment_gets_one_line_and_nothing_is_imported(with_torch, i
     marker = with_torch.site / "imported"
     files = {"demo/__init__.py": f"open({str(marker)!r}, 'w'); import torch, demo._native"}
     install(torch_module([STABLE_2_10, CXX_2_10]), files, requires=["torch==2.13.*"])
-    said = doctor(status=0)
+    said = doctor(status=0).replace(str(with_torch.python), "env/bin/python")
     assert len(said.splitlines()) == 1 and block("doctor.md", ": ok, ").shows(said)
     assert {"demo", "torch", "numpy"} <= {each["package"] for each in doctor("--json", status=0)}
     assert not marker.exists()
@@ -137,7 +137,8 @@ def test_an_extension_for_another_torch(
 
 def test_the_manual_shows_what_is_printed(with_torch, install, doctor):
     install(torch_module([CXX_UNTIL_2_12]), TORCH_FIRST, requires=["torch==2.8.0"])
-    assert block("doctor.md", "cannot load").shows(doctor(status=1))
+    said = doctor(status=1).replace(str(with_torch.python), "env/bin/python")
+    assert block("doctor.md", "cannot load").shows(said)
     usage = doctor_usage()
     assert all(word in usage for word in re.findall("--\\w+", block("doctor.md", "PACKAGE").text))
 
