@@ -2,6 +2,7 @@ import json
 import os
 import subprocess
 import sys
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -56,3 +57,25 @@ def tools():
 def build_environ(tools, checkout):
     """The runtime's compilers and static libraries. The machine may have no compiler."""
     return json.loads(tools("run", "--json", "--project", checkout).stdout)
+
+
+class Site(type(Path())):
+    """An unpacked wheel. `wheel` is its file, and `said` the standard error of its build."""
+
+
+@pytest.fixture
+def build(tools, tmp_path):
+    """Builds a project of these files for the Python of glibc 2.17, and returns its `Site`."""
+    from old_glibc import SERIES
+    from test_small_projects import write
+
+    def run(files, *arguments, **variables):
+        project = write(tmp_path / "demo", files)
+        options = ["-o", tmp_path / "out", "--python", SERIES, *arguments]
+        done = tools("wheel", project, *options, **variables)
+        site = Site(tmp_path / "site")
+        site.said, site.wheel = done.stderr, Path(done.stdout.strip())
+        zipfile.ZipFile(site.wheel).extractall(site)
+        return site
+
+    return run

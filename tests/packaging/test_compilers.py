@@ -5,7 +5,6 @@ import os
 import platform
 import re
 import subprocess
-import zipfile
 from pathlib import Path
 
 import pytest
@@ -13,6 +12,7 @@ from elftools.elf.elffile import ELFFile
 from old_glibc import SERIES
 from test_small_projects import answer, cmake_project, exports, module, pyproject, setup_py, write
 
+from ci.manual import block
 from ferrule_tools.cache import cache_root, evict, file_digest
 from ferrule_tools.elf import open_elf
 from ferrule_tools.toolchain.environment import assemble
@@ -44,25 +44,6 @@ end function
 """
 
 
-@pytest.fixture
-def build(tools, tmp_path):
-    """Builds these files. Returns the unpacked wheel, with the command's `said` and `wheel`."""
-
-    class Site(type(tmp_path)):
-        pass
-
-    def run(files, *arguments, **variables):
-        project = write(tmp_path / "demo", files)
-        options = ["-o", tmp_path / "out", "--python", SERIES, *arguments]
-        done = tools("wheel", project, *options, **variables)
-        site = Site(tmp_path / "site")
-        site.said, site.wheel = done.stderr, Path(done.stdout.strip())
-        zipfile.ZipFile(site.wheel).extractall(site)
-        return site
-
-    return run
-
-
 def c_project(value, top="", options="", **more):
     return {"setup.py": setup_py(options=options), "demo.c": module(value, top), **more}
 
@@ -82,7 +63,7 @@ def forget_wheels(name):
     [
         ("", [], GCC),
         ("strict = true", [], CLANG),
-        ("compiler = 'clang'", [], CLANG),
+        (block("compilers.md", "compiler =").lines[1], [], CLANG),
         ("strict = true\ncompiler = 'clang'", ["--compiler=gcc"], GCC),
     ],
 )
@@ -99,6 +80,28 @@ def test_clang_builds_what_only_it_can_unless_gcc_was_named(build, tools, tmp_pa
     assert "demo was built with clang" in site.said
     named = tools("wheel", tmp_path / "demo", "--compiler=gcc", "-o", tmp_path / "gcc", status=1)
     assert "clang" not in named.stderr
+
+
+@pytest.mark.parametrize("others", ["", "Extension('other', ['other.c']),"], ids=["only", "one"])
+def test_clang_builds_an_optional_extension_that_gcc_cannot(build, others):
+    script = (
+        "from setuptools import *\nsetup(name='demo', version='1',"
+        f" ext_modules=[{others} Extension('demo', ['demo.c'], optional=True)])"
+    )
+    source = module("42", "#ifndef __clang__\n#error needs clang\n#endif")
+    site = build({"setup.py": script, "demo.c": source, "other.c": module(name="other")})
+    assert answer(site) == 42
+    assert "demo was built with clang" in site.said
+
+
+def test_a_setup_script_finds_in_usr_what_the_compiler_has(build):
+    script = """import os, pathlib
+assert not any(os.path.exists("/usr/include/" + name) for name in ("zlib.h", "threads.h", "c++"))
+assert not pathlib.Path("/usr/lib/x86_64-linux-gnu/libz.so").exists()
+assert os.path.isfile("/usr/lib64/libm.so")
+assert "__GLIBC_MINOR__\t17" in open("/usr/include/features.h").read()
+"""
+    assert answer(build({**c_project("1"), "setup.py": script + setup_py()})) == 1
 
 
 def test_gcc_builds_a_strict_project_that_needs_openmp(build):
@@ -273,7 +276,10 @@ def test_debug_files_are_tied_to_the_stripped_binaries_by_build_id(build, compil
         return next(elf.get_section_by_name(".note.gnu.build-id").iter_notes())["n_desc"]
 
     site = build(
-        c_project("42", options="extra_link_args=['-s']"), "--keep-debug", "--compiler", compiler
+        c_project("42", options="extra_link_args=['-s']"),
+        block("compilers.md", "--keep-debug").text.split()[2],
+        "--compiler",
+        compiler,
     )
     assert answer(site) == 42
     with next(site.glob("*.so")).open("rb") as file:

@@ -75,20 +75,6 @@ def exports(library):
 
 
 @pytest.fixture
-def build(tools, tmp_path):
-    """Builds a project of these files, and returns the folder that its wheel is unpacked in."""
-
-    def run(files, *arguments, **variables):
-        project = write(tmp_path / "demo", files)
-        options = ["-o", tmp_path / "out", "--python", SERIES, *arguments]
-        wheel = tools("wheel", project, *options, **variables).stdout.strip()
-        zipfile.ZipFile(wheel).extractall(tmp_path / "site")
-        return tmp_path / "site"
-
-    return run
-
-
-@pytest.fixture
 def refusal(tools, tmp_path):
     def run(files):
         done = tools("wheel", write(tmp_path / "demo", files), "-o", tmp_path / "out", status=1)

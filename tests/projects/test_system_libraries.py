@@ -10,8 +10,8 @@ from pathlib import Path
 
 import pytest
 from old_glibc import SERIES, install_for_old_glibc, run_on_old_glibc
-from test_real_projects import published_sdist
 
+from ci.published import published_sdist
 from ferrule_tools.cache import cache_root
 from ferrule_tools.conda import conda_environment
 

@@ -131,9 +131,22 @@ def _library_sources(tables: Mapping[str, Any], where: str) -> tuple[LibrarySour
         for key, (form, meaning) in forms.items():
             if not re.fullmatch(form, typed(table, key, str, "", here)):
                 raise UsageError(f"{here} has no valid `{key}`.", f"Set it to {meaning}.")
+        _check_license(table["license"], here)
         options = tuple(list_of(table, "options", str, here))
         sources.append(LibrarySource(name, **{**table, "options": options}))
     return tuple(sources)
+
+
+def _check_license(expression: str, where: str) -> None:
+    from packaging.licenses import InvalidLicenseExpression, canonicalize_license_expression
+
+    try:
+        canonicalize_license_expression(expression)
+    except InvalidLicenseExpression as error:
+        raise UsageError(
+            f"{where} has no valid `license`: {error}.",
+            "Set it to an SPDX expression, such as MIT.",
+        ) from None
 
 
 def check_keys(table: Mapping[str, object], known: Collection[str], where: str) -> None:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ferrule_tools.cache import remove_tree
 from ferrule_tools.conda import NoSuchPackageError, Package, conda_environment, installed_packages
-from ferrule_tools.errors import ToolError, UsageError
+from ferrule_tools.errors import UsageError
 from ferrule_tools.libraries.linkage import TooNewError, choose_linkage
 from ferrule_tools.libraries.names import package_for
 from ferrule_tools.libraries.prefix import LIBRARY, Origin, copy_installed, write_origins
@@ -33,7 +33,7 @@ def fill(current: Step, prefix: Path, specs: Sequence[str], target: Target) -> N
     """
     names = [SPEC.sub(r"\1", spec) for spec in specs]
     constraints: list[str] = []
-    root = _install(specs, names, target, constraints)
+    root = _with_headers(specs, names, target, constraints)
     while True:
         try:
             return _fill_from(current, prefix, root, names, target)
@@ -45,7 +45,7 @@ def fill(current: Step, prefix: Path, specs: Sequence[str], target: Target) -> N
             # Some packages have a variant that does without the dependency altogether.
             for constraint in (f"{culprit.name}<0a0", f"{culprit.name}<{culprit.version}"):
                 try:
-                    root = _install(specs, names, target, [*constraints, constraint])
+                    root = _with_headers(specs, names, target, [*constraints, constraint])
                 except UsageError:
                     continue
                 constraints.append(constraint)
@@ -54,6 +54,28 @@ def fill(current: Step, prefix: Path, specs: Sequence[str], target: Target) -> N
                 raise
         remove_tree(prefix)
         prefix.mkdir()
+
+
+def _with_headers(
+    specs: Sequence[str], names: Sequence[str], target: Target, constraints: Sequence[str]
+) -> Path:
+    """A package whose newest version has no `-devel` package yet gets an older version."""
+    root = _install(specs, names, target, constraints)
+    packages = installed_packages(root)
+    with_headers = {p.name for p in packages if any("include/" in file for file in p.files)}
+    # A package with no files of its own may only gather others.
+    named = [each.name for each in packages if each.name in names and each.files]
+    bare = [name for name in named if not with_headers & {name, f"{name}-devel"}]
+    if not bare:
+        return root
+    try:
+        return _install([*specs, *(f"{name}-devel" for name in bare)], names, target, constraints)
+    except UsageError:
+        other = package_for(bare[0])
+        raise UsageError(
+            f"conda-forge's {bare[0]} holds no header, so nothing can be built with it.",
+            f"Ask for {other if other not in (None, bare[0]) else 'the package that has them'}.",
+        ) from None
 
 
 def _install(
@@ -89,11 +111,6 @@ def _fill_from(current: Step, prefix: Path, root: Path, names: list[str], target
     packages = installed_packages(root)
     asked = {name + ending for name in names for ending in ("", *_COMPANIONS)}
     copy_installed(root, prefix, target)
-    if not any((prefix / "include").iterdir()):
-        raise ToolError(
-            f"conda-forge's {', '.join(names)} holds no header, so nothing can be built with it.",
-            f"Ask for {package_for(names[0]) or 'the package with its headers'} instead.",
-        )
     for file in (prefix / "lib").iterdir():
         if file.is_file() and not file.is_symlink():
             _forget_root(file, root)

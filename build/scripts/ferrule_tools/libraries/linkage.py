@@ -18,6 +18,7 @@ from ferrule_tools.errors import ToolError, UsageError
 from ferrule_tools.libraries.prefix import LIBRARY
 from ferrule_tools.progress import Step
 from ferrule_tools.toolchain.gcc import gcc_compiler, install_gcc
+from ferrule_tools.toolchain.programs import install_programs
 from ferrule_tools.toolchain.setup import Setup
 from ferrule_tools.toolchain.target import Target
 
@@ -87,13 +88,22 @@ def choose_linkage(
     for name in sorted(reached - static):
         if shared := libraries[name].shared:
             _check_versions(shared, libraries[name].versions, machine, target)
-            current.run([install_gcc(target).program("strip"), "--strip-unneeded", shared])
+            _tidy(current, shared, target)
     scripts = {name: _inputs(lib, name, libraries) for name in static}
     for name, inputs in scripts.items():
         (lib / f"lib{name}.so").unlink(missing_ok=True)
         (lib / f"lib{name}.so").write_text(f"GROUP({lib}/lib{name}.a {inputs})\n")
     archives = static | {name for name in reached if not libraries[name].shared}
     return sorted(f"lib{name}.a" for name in archives)
+
+
+def _tidy(current: Step, shared: Path, target: Target) -> None:
+    """Strips a library that may be bundled, and has it look for its needs only beside itself."""
+    current.run([install_gcc(target).program("strip"), "--strip-unneeded", shared])
+    with open_elf(shared) as elf:
+        paths = [*(elf.rpath or ()), *(elf.runpath or ())]
+    if not all(path.startswith("$ORIGIN") for path in paths):
+        current.run([install_programs().by_name()["patchelf"], "--set-rpath", "$ORIGIN", shared])
 
 
 def _read(lib: Path, target: Target) -> dict[str, _Library]:
@@ -162,11 +172,23 @@ def _links_whole(
         done = subprocess.run(
             command, cwd=scratch, env={"TMPDIR": scratch}, capture_output=True, text=True
         )
-    undefined = re.findall(r"undefined reference to [`'](\w+)", done.stderr)
-    since, symbol = max(((glibc_symbols().get(s, (0, 0)), s) for s in undefined), default=((), ""))
-    if since > target.glibc_release and not library.shared:
-        raise TooNewError(library.archive.name, f"glibc's {symbol}", target, since[1])
+    if not library.shared:
+        _check_symbols(library.archive, done.stderr, target)
     return done.returncode == 0
+
+
+def _check_symbols(archive: Path, errors: str, target: Target) -> None:
+    """Refuses an archive that calls a newer glibc's function, unless another one supplies it."""
+    undefined = set(re.findall(r"undefined reference to [`'](\w+)", errors))
+    if newer := {
+        name for name in undefined if glibc_symbols().get(name, ()) > target.glibc_release
+    }:
+        nm = str(install_gcc(target).program("nm"))
+        command = [nm, "-jgU", *map(str, archive.parent.glob("*.a"))]
+        newer -= set(subprocess.run(command, capture_output=True, text=True).stdout.split())
+    if newer:
+        since, name = max((glibc_symbols()[name], name) for name in newer)
+        raise TooNewError(archive.name, f"glibc's {name}", target, since[1])
 
 
 def _check_versions(

@@ -46,6 +46,7 @@ _PACKAGES = {
     "libusb": "usb-1.0",
     "libuv": "",
     "libwebp": "",
+    "libxcb": "",
     "libxcrypt": "crypt",
     "libxml2": "xml xml-2.0",
     "libxslt": "exslt",

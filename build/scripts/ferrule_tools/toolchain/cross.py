@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from ferrule_tools.options import Settings
-from ferrule_tools.toolchain.launchers import FILES, HERE, Launchers
+from ferrule_tools.toolchain.launchers import HERE, Launchers
 from ferrule_tools.toolchain.target import Target
 
 MESON_FILE = "cross.ini"
@@ -15,8 +15,6 @@ MESON_FILE = "cross.ini"
 def add_cross_files(files: Launchers, target: Target, uname: Path) -> dict[str, str]:
     """Adds what Python, `uname`, `configure` and meson read, and returns the variables for it."""
     ours = platform.machine()
-    site = (FILES / "sitecustomize.py.in").read_text()
-    files.texts["site/sitecustomize.py"] = site.replace("@ARCH@", target.arch)
     real = shlex.quote(str(uname))
     files.texts["uname"] = f'#!/bin/sh\n{real} "$@" | sed s/{ours}/{target.arch}/g\n'
     files.texts["config.site"] = (
@@ -27,6 +25,7 @@ def add_cross_files(files: Launchers, target: Target, uname: Path) -> dict[str, 
     host = {"CC": "cc", "CXX": "c++", "FC": "gfortran"}
     return {
         "_PYTHON_HOST_PLATFORM": f"linux-{target.arch}",
+        "FERRULE_CROSS_ARCH": target.arch,
         "CONFIG_SITE": f"{HERE}/config.site",
         **{
             f"{variable}_FOR_BUILD": f"{HERE}/host-{name}"

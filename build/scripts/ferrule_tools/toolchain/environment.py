@@ -66,7 +66,7 @@ def toolchain_digest(compiler: str = "clang") -> str:
     """Changes whenever a pinned tool that `compiler` uses, or the way that it is run, changes."""
     others = _ONE_COMPILER["clang" if compiler == "gcc" else "gcc"]
     files = [file for file in Path(__file__).parent.glob("*.py") if file.name not in others]
-    files += [*FILES.iterdir(), *SCRIPTS]
+    files += [*FILES.iterdir(), *SCRIPTS.values()]
     own = pins.gcc() if compiler == "gcc" else pins.source("libc++")
     return digest(pins.tools(), own, sorted(map(file_digest, files)))
 
@@ -109,6 +109,7 @@ def assemble(
     _add_sysconfig(files, series)
     for name in ("pkg-config", "pkgconf"):
         files.texts[name] = _PKG_CONFIG.format(real=shlex.quote(str(links.pop(name))))
+    searched = ":".join(map(str, [*prefixes, compiler.sysroot / "usr"]))
     variables = {
         **{name: value for name, value in os.environ.items() if INHERITED.fullmatch(name)},
         **{tool.upper(): f"{HERE}/{tool}" for tool in ("ar", "nm", "ranlib", "strip")},
@@ -121,8 +122,9 @@ def assemble(
         "CCACHE_DIR": str(cache_root() / "ccache"),
         "CCACHE_CONFIGPATH": f"{HERE}/ccache.conf",
         "CMAKE_GENERATOR": "Ninja",
-        "CMAKE_PREFIX_PATH": ":".join(map(str, [*prefixes, compiler.sysroot / "usr"])),
+        "CMAKE_PREFIX_PATH": searched,
         "CMAKE_TOOLCHAIN_FILE": f"{HERE}/toolchain.cmake",
+        "FERRULE_PREFIXES": searched,
         "PKG_CONFIG_LIBDIR": ":".join(f"{each}/lib/pkgconfig" for each in prefixes),
         "PKG_CONFIG_ALLOW_CROSS": "1",
         "SOURCE_DATE_EPOCH": str(EPOCH),

@@ -10,7 +10,10 @@ from ferrule_tools.toolchain.programs import Programs
 from ferrule_tools.toolchain.setup import Compiler, Setup
 
 FILES = Path(__file__).with_name("files")
-SCRIPTS = [Path(__file__).parent.parent / "scripts" / name for name in ("linker.py", "slot.py")]
+SCRIPTS = {
+    name: Path(__file__).parent.parent / "scripts" / Path(name).name
+    for name in ("linker.py", "slot.py", "site/sitecustomize.py")
+}
 HERE = "@HERE@"
 
 
@@ -19,7 +22,7 @@ class Launchers:
 
     def __init__(self, programs: Programs, python: Path, source: Path, setup: Setup) -> None:
         self.programs, self.python, self.source, self.setup = programs, python, source, setup
-        self.texts = {script.name: script.read_text() for script in SCRIPTS}
+        self.texts = {name: script.read_text() for name, script in SCRIPTS.items()}
         self._add_script("ferrule-launch", "launch.sh", ccache=programs.ccache, here=HERE)
 
     def add_command(self, name: str, command: Sequence[str | Path]) -> None:

@@ -2,8 +2,8 @@
 
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
-from typing import TypeVar
 
 from ferrule_tools.config import Config
 from ferrule_tools.errors import BuildError, ToolError
@@ -11,8 +11,8 @@ from ferrule_tools.progress import say
 from ferrule_tools.toolchain.setup import Setup
 from ferrule_tools.wheel.explain import LIBSTDCXX, missing_from_both_compilers, needs_gcc
 from ferrule_tools.wheel.project import Project
+from ferrule_tools.wheel.result import Built
 
-_Result = TypeVar("_Result")
 _RUSTC_ERROR = re.compile(r"(?m)^\s*error\[E\d+\]|requires rustc \d")
 
 
@@ -31,35 +31,53 @@ def with_compiler(project: Project, compiler: str) -> Project:
     return replace(project, config=replace(project.config, compiler=compiler))
 
 
-def with_either_compiler(project: Project, build: Callable[[Project], _Result]) -> _Result:
+def with_either_compiler(project: Project, build: Callable[[Project], Built]) -> Built:
     """Calls `build`, and again with the other compiler if none was named and that may help.
 
     Raises:
         ToolError: GCC's error, if both fail.
     """
-    first = compiler_of(project.config)
-    other = "clang" if first == "gcc" else "gcc"
-    try:
+    if project.config.compiler:
         return build(project)
-    except ToolError as error:
-        if project.config.compiler or not _other_may_help(first, error):
-            raise
-        problem = error
-    say(f"> {first} cannot build {project.name}, so {other} is tried")
-    say(problem.detail)
+    first = compiler_of(project.config)
     try:
-        result = build(with_compiler(project, other))
-    except ToolError:
-        if other == "gcc":
+        built = build(project)
+    except ToolError as error:
+        if not _other_may_help(first, error):
             raise
-        problem.message += " Nor can clang: `--compiler clang` shows why."
-        raise problem from None
-    say(f"> {project.name} was built with {other}. `--compiler {other}` goes straight to it.")
-    return result
+        say(error.detail)
+        if first == "clang":
+            return _announced(project, "gcc", build(_turn_to("gcc", project)))
+        with suppress(ToolError):
+            return _announced(project, "clang", build(_turn_to("clang", project)))
+        error.message += " Nor can clang: `--compiler clang` shows why."
+        raise
+    lost = [loss for loss in built.losses if loss.rule == "extension"]
+    if first == "gcc" and any(_clang_may_help(loss.message) for loss in lost):
+        with suppress(ToolError):
+            other = build(_turn_to("clang", project))
+            if {loss.name for loss in other.losses} < {loss.name for loss in built.losses}:
+                return _announced(project, "clang", other)
+        say("> clang does no better, so GCC's wheel is kept")
+    return built
+
+
+def _turn_to(compiler: str, project: Project) -> Project:
+    say(f"> {compiler_of(project.config)} failed on {project.name}, so {compiler} is tried")
+    return with_compiler(project, compiler)
+
+
+def _announced(project: Project, compiler: str, built: Built) -> Built:
+    say(f"> {project.name} was built with {compiler}. `--compiler {compiler}` goes straight to it.")
+    return built
+
+
+def _clang_may_help(output: str) -> bool:
+    return not (missing_from_both_compilers(output) or _RUSTC_ERROR.search(output))
 
 
 def _other_may_help(failed: str, error: ToolError) -> bool:
     output = error.output if isinstance(error, BuildError) else ""
     if failed == "clang":
         return error.fix == LIBSTDCXX or needs_gcc(output)
-    return bool(output) and not (missing_from_both_compilers(output) or _RUSTC_ERROR.search(output))
+    return bool(output) and _clang_may_help(output)

@@ -12,7 +12,7 @@ from ferrule_tools.cache import file_digest
 from ferrule_tools.errors import BuildError, ToolError, UsageError
 from ferrule_tools.wheel import variables
 from ferrule_tools.wheel.loss import Loss
-from ferrule_tools.wheel.losses import find_losses, is_allowed
+from ferrule_tools.wheel.losses import LOG, find_losses, is_allowed
 from ferrule_tools.wheel.project import Project
 
 _REACHES_ABOVE = re.compile(
@@ -75,11 +75,12 @@ def check_whole(wheel: Path, project: Project) -> tuple[Loss, ...]:
         first = losses[0]
         why = "holds no native code" if first.rule == "binary" else f"lacks {first.name}"
         name = "" if first.rule == "binary" else f'file = "{first.name}", '
-        raise ToolError(
+        raise BuildError(
             f"{wheel.name} {why}, so it was not delivered.",
             f"{first.fix} If the wheel is meant to be so, add to `allow` in [tool.ferrule]: "
             f'{{ rule = "{first.rule}", {name}reason = "..." }}.',
             detail=_account(losses, ()).rstrip(),
+            output=wheel.with_name(LOG).read_text("utf-8", "replace"),
         )
     return losses
 
