@@ -74,7 +74,8 @@ def delivered(folder):
 
 
 def test_the_manuals_commands_and_grid(project, tools):
-    folder = project()
+    sources = {"pytest.ini": "[pytest]\npythonpath = lib", "lib/answer/__init__.py": "value = 0"}
+    folder = project(**sources)
     dry, whole, two = (
         shlex.split(line.replace("x86_64", CPU), comments=True)[1:]
         for line in block("release.md", "--dry-run").lines

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import sys
 from pathlib import Path
 
 from ferrule_tools.commands.build_options import add_options, read_options
@@ -45,11 +46,16 @@ def run(args: argparse.Namespace) -> int:
     )
     if args.dry_run:
         plan = plan_release(request)
-        print(
+        _show(
             json.dumps(reports.plan_json(plan), indent=2) if args.json else reports.plan_grid(plan)
         )
         return 0
     with showing_output(request.options.verbose):
         result = release(request, args.out.absolute())
-    print(json.dumps(reports.to_json(result), indent=2) if args.json else reports.grid(result))
+    _show(json.dumps(reports.to_json(result), indent=2) if args.json else reports.grid(result))
     return 0 if result.ok else 1
+
+
+def _show(text: str) -> None:
+    encoding = sys.stdout.encoding or "utf-8"
+    print(text.encode(encoding, "backslashreplace").decode(encoding))

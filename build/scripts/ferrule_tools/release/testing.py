@@ -246,6 +246,11 @@ class _Trial:
             return current.run(command, env=variables, cwd=folder, fix=fix, timeout=self._timeout)
 
         modules = self._wheel.modules
+        # pytest's `pythonpath`, or a conftest.py, may put a folder such as src/ first.
+        for folder in self._copy.folder.iterdir():
+            plain = not folder.is_symlink() and not (folder / "__init__.py").exists()
+            if folder.is_dir() and plain and folder.name not in _USUAL_NAMES:
+                hide_sources(folder, self._wheel)
         if tests.command:
             for source in tests.sources:
                 (empty / source).parent.mkdir(parents=True, exist_ok=True)
