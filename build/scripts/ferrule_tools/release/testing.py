@@ -106,9 +106,9 @@ def find_tests(project: Project, table: Table, identifier: str) -> Tests:
         return tests
     if not (tests.requires or tests.extras or tests.groups):
         extras = document.get("project", {}).get("optional-dependencies", {})
-        group = tuple(name for name in _USUAL_NAMES if name in groups)[:1]
+        usual = tuple(name for name in _USUAL_NAMES if name in groups)[:1]
         extra = tuple(name for name in _USUAL_NAMES if name in extras)[:1]
-        tests = replace(tests, groups=group, extras=() if group else extra)
+        tests = replace(tests, groups=usual, extras=() if usual else extra)
     return replace(tests, folder=folder, requires=("pytest", *tests.requires))
 
 
@@ -156,7 +156,8 @@ def run_tests(
         ToolError: The environment cannot be made, the wheel does not import, or a test failed.
     """
     said = []
-    for torch in _torch_releases(wheel) or [None]:
+    torches: Sequence[str | None] = _torch_releases(wheel)
+    for torch in torches or [None]:
         place = f"Python {python}, {arch}" + (f", torch {torch}" if torch else "")
         (parent := cache_root() / "matrix").mkdir(exist_ok=True)  # uv links from its cache
         with tempfile.TemporaryDirectory(dir=parent) as name:
