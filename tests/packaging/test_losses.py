@@ -101,6 +101,8 @@ def test_cmakes_probes(build, compiler, lost):
         ("ld: cannot find -lsocket\nld: cannot find -lsnappy: No such file", {}, ["snappy"]),
         ("a.c:1:10: fatal error: sys/event.h: No such file or directory", {}, []),
         ("cc1plus: fatal error: /cmake/C-DetectStdlib.h: No such file or directory", {}, []),
+        ("Package 'numpy' not found\nRun-time dependency numpy found: YES 2.4", {}, []),
+        ("Package 'zlib' not found\n-- Could NOT find ZLIB (missing: ZLIB_LIBRARY)", {}, ["ZLIB"]),
         ("optional Rust extension pkg._fast failed", {}, ["pkg._fast"]),
         ("building 'pkg.kept' extension\nerror: once\nbuilding 'pkg.kept' extension", {}, []),
     ],

@@ -34,6 +34,7 @@ _OPENMP_FAILED = re.compile(
     r"|dependency OpenMP.* found: NO",
     re.IGNORECASE | re.MULTILINE,
 )
+_OPENMP_FOUND = re.compile(r"Found OpenMP|dependency OpenMP.* found: YES")
 _CUDA_FAILED = re.compile(
     r"CUDA compiler - NOTFOUND|Could NOT find CUDA|(Program nvcc|dependency cuda.*) found: NO"
     r"|nvcc: (command )?not found|cuda\w*\.h(: No such|' file not)",
@@ -44,6 +45,7 @@ _ASKS_FOR_CUDA = re.compile(r"nvcc|CUDA_(HOME|PATH)|CUDAExtension|cuda\.is_avail
 _PROBES = {
     # With a line number: without one, it is a source file that is missing.
     r"\d: fatal error: (?:([^\s:']+): No such file|'([^']+)' file not found)": "the header {}",
+    r'Has header "([^"]+)".*: NO': "the header {}",
     r"(?:cannot find|unable to find library) -l([\w.+-]+)": "the library lib{}",
     r"Could NOT find (\w+)|package configuration file provided by \"([^\"]+)\"": "the package {}",
     r"(?:[Dd]ependency|Library) ([\w.+-]+)(?: for \w+ machine)? found: NO": "the package {}",
@@ -67,6 +69,7 @@ _NOT_A_LIBRARY = re.compile(
     r"ccache|(pkg|llvm|python[\d.]*|pybind11|numpy)-config|threads|appleframeworks",
     re.IGNORECASE,
 )
+_FOUND = re.compile(r"(?:[Dd]ependency|Library) (\S+).* found: YES|-- Found (\w+):")
 _OWN_RULE = re.compile(r"(?i)g?omp(\.h)?|iomp5|OpenMP\w*|CUDA\w*(\.h)?")
 _LIBRARY_FIX = "If the wheel should use it, supply it with --library."
 _ERROR = re.compile(r"^.*\berror(\[\w+\])?: .*$", re.MULTILINE)
@@ -159,7 +162,7 @@ def _extensions(text: str, contents: _Contents) -> Iterator[Loss]:
 
 def _features(text: str, contents: _Contents, project: Project) -> Iterator[Loss]:
     """A project may try several ways, so a failed probe counts only if the wheel lacks the code."""
-    if not contents.openmp and _OPENMP_FAILED.search(text) and not _found_openmp(text):
+    if not contents.openmp and _OPENMP_FAILED.search(text) and not _OPENMP_FOUND.search(text):
         yield Loss(
             "probe",
             "OpenMP",
@@ -176,10 +179,6 @@ def _features(text: str, contents: _Contents, project: Project) -> Iterator[Loss
         )
 
 
-def _found_openmp(text: str) -> bool:
-    return bool(re.search(r"Found OpenMP|dependency OpenMP.* found: YES", text))
-
-
 def _skipped_kernels(contents: _Contents, project: Project) -> bool:
     """A script that finds no nvcc on the PATH runs nothing and may print nothing."""
     shipped = {Path(name).name for name in contents.names}
@@ -188,12 +187,22 @@ def _skipped_kernels(contents: _Contents, project: Project) -> bool:
     return bool(kernels - shipped) and any(map(_ASKS_FOR_CUDA.search, scripts))
 
 
+def _library(name: str) -> str:
+    """One word for a library's header, package and file."""
+    return re.sub(r"^lib|\.h$", "", name.lower())
+
+
 def _probes(text: str) -> Iterator[Loss]:
+    # CMake and meson try several ways to find one thing, and only their verdict counts.
+    settled = {_library(match[1] or match[2]) for match in _FOUND.finditer(text)}
     for pattern, subject in _PROBES.items():
         for match in re.finditer(pattern, text):
             name = match[match.lastindex or 0]
             if _NOT_A_LIBRARY.fullmatch(name) or _OWN_RULE.fullmatch(name):
                 continue
+            if _library(name) in settled:
+                continue
+            settled.add(_library(name))
             start, end = text.rfind("\n", 0, match.start()) + 1, text.find("\n", match.end())
             yield Loss(
                 "probe",
