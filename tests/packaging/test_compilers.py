@@ -80,6 +80,8 @@ def test_clang_builds_what_only_it_can_unless_gcc_was_named(build, tools, tmp_pa
     assert "demo was built with clang" in site.said
     named = tools("wheel", tmp_path / "demo", "--compiler=gcc", "-o", tmp_path / "gcc", status=1)
     assert "clang" not in named.stderr
+    again = tools("wheel", tmp_path / "demo", "-o", tmp_path, "--python", SERIES, "--json")
+    assert json.loads(again.stdout)["compiler"] == "clang"
 
 
 @pytest.mark.parametrize("others", ["", "Extension('other', ['other.c']),"], ids=["only", "one"])
@@ -176,10 +178,14 @@ def test_the_result_computes_what_a_plain_gcc_build_would(build, compiler):
     #ifdef __x86_64__
     #define HAS(feature) (__builtin_cpu_init(), !!__builtin_cpu_supports(feature))
     #define CPU (HAS("sse2") + 2 * HAS("avx2"))
+    __attribute__((target_clones("avx2", "default"))) int cloned(int n) { return n + 1; }
     #else
+    #define cloned(n) (n + 1)
     #define CPU 1
     #endif"""
-    files = c_project("table() + CPU + 100 * (gettid() > 0)", top, "extra_compile_args=['-Werror']")
+    files = c_project(
+        "table() + CPU + cloned(99) * (gettid() > 0)", top, "extra_compile_args=['-Werror']"
+    )
     site = build(files, "--compiler", compiler)
     assert answer(site) == 131 + 2 * ("avx2" in Path("/proc/cpuinfo").read_text().split())
     assert b"read from the file" in next(site.glob("*.so")).read_bytes()

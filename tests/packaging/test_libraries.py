@@ -77,6 +77,14 @@ def test_a_prefix_without_an_archive_is_bundled(build, tmp_path, compiler):
     assert not [p for p in site.rglob("*.so") if bytes(cache_root()) in p.read_bytes()]
 
 
+def test_a_project_that_names_places_in_usr_gets_the_librarys_files(build, tmp_path):
+    prefix = installed(tmp_path / "prefix", "a")
+    write(prefix, {"include/answer2/inner.h": HEADER})
+    options = "include_dirs=['/usr/include/answer2'], extra_objects=['/usr/lib/libanswer.a']"
+    files = c_project("the_answer()", "#include <inner.h>", options)
+    assert answer(build(files, "--library", prefix)) == 42
+
+
 def is_static(prefix):
     return (prefix / "lib/libanswer.so").read_bytes().startswith(b"GROUP(")
 

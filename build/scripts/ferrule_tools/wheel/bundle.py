@@ -1,5 +1,6 @@
 """Copies the shared libraries that a wheel needs into it, with auditwheel."""
 
+import os
 import sys
 import tempfile
 from collections.abc import Iterable
@@ -48,6 +49,7 @@ def repair(
         options.append(f"--ldpaths={':'.join(map(str, toolchain.shared))}")
         options += [f"--exclude={name}" for name in sorted(others)]
         # With the build's PATH it finds our patchelf, and no package manager of this machine.
-        env = {"PATH": toolchain.variables["PATH"], "TMPDIR": out}
+        env = {name: value for name, value in os.environ.items() if name.startswith("PYTHON")}
+        env |= {"PATH": toolchain.variables["PATH"], "TMPDIR": out}
         current.run([sys.executable, "-m", "auditwheel", "repair", *options, wheel], env=env)
         return next(Path(out).glob("*.whl")).read_bytes()

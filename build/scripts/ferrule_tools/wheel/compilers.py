@@ -37,13 +37,11 @@ def with_either_compiler(project: Project, build: Callable[[Project], Built]) ->
     Raises:
         ToolError: GCC's error, if both fail.
     """
-    if project.config.compiler:
-        return build(project)
     first = compiler_of(project.config)
     try:
-        built = build(project)
+        built = replace(build(project), compiler=first)
     except ToolError as error:
-        if not _other_may_help(first, error):
+        if project.config.compiler or not _other_may_help(first, error):
             raise
         say(error.detail)
         if first == "clang":
@@ -53,7 +51,11 @@ def with_either_compiler(project: Project, build: Callable[[Project], Built]) ->
         error.message += " Nor can clang: `--compiler clang` shows why."
         raise
     lost = [loss for loss in built.losses if loss.rule == "extension"]
-    if first == "gcc" and any(_clang_may_help(loss.message) for loss in lost):
+    if (
+        first == "gcc"
+        and not project.config.compiler
+        and any(_clang_may_help(loss.message) for loss in lost)
+    ):
         with suppress(ToolError):
             other = build(_turn_to("clang", project))
             if {loss.name for loss in other.losses} < {loss.name for loss in built.losses}:
@@ -69,7 +71,7 @@ def _turn_to(compiler: str, project: Project) -> Project:
 
 def _announced(project: Project, compiler: str, built: Built) -> Built:
     say(f"> {project.name} was built with {compiler}. `--compiler {compiler}` goes straight to it.")
-    return built
+    return replace(built, compiler=compiler)
 
 
 def _clang_may_help(output: str) -> bool:

@@ -31,6 +31,7 @@ class Built:
         losses: Extensions that did not compile and probes that failed, unless `allow` has them.
         withheld: The shell's variables and the project's files that the build was not given.
         log: The output of the build, which stays in the cache as long as the wheel does.
+        compiler: The one that built it: `gcc` or `clang`.
     """
 
     wheel: Path
@@ -38,6 +39,7 @@ class Built:
     losses: tuple[Loss, ...]
     withheld: tuple[Loss, ...]
     log: Path
+    compiler: str = ""
 
     def to_json(self) -> dict[str, Any]:
         """What `ferrule-tools wheel --json` prints."""
@@ -49,6 +51,7 @@ class Built:
             "audit": self.report.to_json(),
             "losses": [loss.to_json() for loss in self.losses],
             "withheld": [loss.to_json() for loss in self.withheld],
+            "compiler": self.compiler,
             "log": str(self.log),
         }
 

@@ -11,24 +11,50 @@ foreign() {
     return 1
 }
 
+# Sets `found` to the sysroot's or a named library's version of a header folder or a library in /usr.
+in_target() {
+    case $1 in
+        /usr/include/?* | /usr/local/include/?*) inside=include/${1#*/include/} ;;
+        /*.a | /*.so) inside=lib/${1##*/} ;;
+        *) return 1 ;;
+    esac
+    rest=$FERRULE_PREFIXES:
+    while [ -n "${rest#:}" ]; do
+        found=${rest%%:*}/$inside
+        [ ! -e "$found" ] || return 0
+        rest=${rest#*:}
+    done
+    return 1
+}
+
 option=
 compiles=
 for word do
     shift
     if [ -n "$option" ]; then
-        foreign "$word" || set -- "$@" "$option" "$word"
+        if ! foreign "$word"; then
+            set -- "$@" "$option" "$word"
+        elif in_target "$word"; then
+            set -- "$@" "$option" "$found"
+        fi
         option=
         continue
     fi
     case $word in
-        -I | -L | -isystem | -idirafter) option=$word; continue ;;
-        -I* | -L*) foreign "${word#-?}" && continue ;;
-        -isystem*) foreign "${word#-isystem}" && continue ;;
+        -I | -L | -isystem | -idirafter | -iquote) option=$word; continue ;;
+        -I/* | -L/* | -isystem/* | -idirafter/* | -iquote/*)
+            path=/${word#*/}
+            if foreign "$path"; then
+                in_target "$path" || continue
+                word=${word%%/*}$found
+            fi ;;
         -c) compiles=yes ;;
         -march=native | -mtune=native | -mcpu=native) continue ;;
         -stdlib=* | -fuse-ld=* | -static-libstdc++ | -static-libgcc) continue ;;
         /*.a | /*.so | /*.so.*)
-            if foreign "$word"; then
+            if foreign "$word" && in_target "$word"; then
+                word=$found
+            elif foreign "$word"; then
                 echo "error: the build links this machine's library $word" >&2
                 exit 1
             fi ;;
