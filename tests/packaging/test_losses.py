@@ -115,6 +115,13 @@ def test_what_a_log_shows(tmp_path, log, files, lost):
     assert [loss.name for loss in find_losses(wheel, project)] == lost
 
 
+@pytest.mark.parametrize(("version", "lost"), [("1980.1.1", 1), ("2+d19800101", 1), ("1.1980", 0)])
+def test_a_version_made_from_the_fixed_date_is_named(tmp_path, version, lost):
+    project = load_project(write(tmp_path, {LOG: "", PROBES: "", "setup.py": ""}))
+    zipfile.ZipFile(wheel := tmp_path / f"demo-{version}-py3-none-any.whl", "w").close()
+    assert [loss.rule for loss in find_losses(wheel, project)] == ["version"] * lost
+
+
 @pytest.mark.slow
 def test_env_reaches_the_build_and_its_key_and_what_is_withheld_is_named(build):
     script = "import os, setuptools\n"

@@ -70,6 +70,24 @@ def test_a_large_ignored_folder_is_named_and_a_tracked_one_is_copied(tmp_path, m
     assert left_out(project) == ["data", "model.pt"]
     assert "src/3" in survey(project, Options()).files
     assert "data/3" in survey(project, Options(include=("data",))).files
+    assert [n for n in survey(project, Options(include=("data/2",))).files if "data" in n] == [
+        "data/2"
+    ]
+
+
+@pytest.mark.parametrize("out", [".", "wheel [house]", "../beside"])
+def test_a_delivered_wheel_is_no_input_of_the_next_build(tmp_path, out):
+    project = repository(tmp_path, {"py/setup.py": ""}) / "py"
+    write(project / out, {"demo-1-cp312-cp312-manylinux_2_17_x86_64.whl": ""})
+    options = Options(exclude=tree.delivered_to(project / out, project))
+    assert list(survey(project, options).files) == ["py/setup.py"]
+
+
+def test_all_of_an_sdist_is_seen(tmp_path):
+    files = {"setup.py": "", "tests/env/pyvenv.cfg": "", "data/CACHEDIR.TAG": ""}
+    with tarfile.open(tmp_path / "demo-1.tar.gz", "w:gz") as sdist:
+        sdist.add(write(tmp_path / "demo-1", files), "demo-1")
+    assert load_project(tmp_path / "demo-1.tar.gz").snapshot.files.keys() == files.keys()
 
 
 def test_the_root_is_the_repository_or_what_is_named(tmp_path, monkeypatch):

@@ -72,6 +72,7 @@ _NOT_A_LIBRARY = re.compile(
 _FOUND = re.compile(r"(?:[Dd]ependency|Library) (\S+).* found: YES|-- Found (\w+):")
 _OWN_RULE = re.compile(r"(?i)g?omp(\.h)?|iomp5|OpenMP\w*|CUDA\w*(\.h)?")
 _LIBRARY_FIX = "If the wheel should use it, supply it with --library."
+_EPOCH_DATE = re.compile(r"(?<!\d)(19800101|1980\.1)")
 _ERROR = re.compile(r"^.*\berror(\[\w+\])?: .*$", re.MULTILINE)
 
 
@@ -100,6 +101,10 @@ def find_losses(wheel: Path, project: Project) -> list[Loss]:
     )
     contents = _read(wheel)
     losses = [*_extensions(text, contents), *_features(text, contents, project), *_probes(text)]
+    if _EPOCH_DATE.search(version := wheel.name.split("-")[1]):
+        message = f"The version {version} holds the fixed date that makes builds reproducible."
+        fix = "For today's date, add --env SOURCE_DATE_EPOCH=$(date +%s)."
+        losses.append(Loss("version", version, message, fix))
     if not contents.native and not wheel.name.endswith("-any.whl"):
         message = f"{wheel.name} is tagged for a platform, but holds no native code."
         fix = explain_output(text) or "Find in the log why the project fell back to pure Python."

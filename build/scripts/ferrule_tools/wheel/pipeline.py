@@ -21,6 +21,7 @@ from ferrule_tools.wheel.plan import plan
 from ferrule_tools.wheel.preparation import Preparation
 from ferrule_tools.wheel.project import Project, load_project
 from ferrule_tools.wheel.result import Built, check_whole, explaining, withheld
+from ferrule_tools.wheel.tree import delivered_to
 from ferrule_tools.wheel.variants import compile_job
 
 
@@ -50,6 +51,7 @@ def build(
         raise UsageError(f"{out} is not a folder.", "Give -o the folder for the wheel.")
     project = with_options(load_project(path), options or Options())
     project = replace(project, preparation=preparation or project.preparation)
+    project = with_options(project, Options(exclude=delivered_to(out, project.folder)))
     check_allowances(project.config.allow)
     variables.passed(project.config)
     with showing_output(project.config.verbose), explaining(project), recognising(project, path):

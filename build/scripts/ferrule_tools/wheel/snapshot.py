@@ -16,6 +16,7 @@ LINK = "link "
 EDITABLE_RECORD = ".ferrule-editable"
 """Lists the built files that an editable install has put into a project."""
 
+_DELIVERED = (".whl", ".tar.gz", "SUMS", ".debug")
 _TOOL_FOLDERS = {".git", ".hg", ".jj", ".svn", ".nox", ".tox", ".hypothesis", "__pycache__"}
 _ENVIRONMENT_MARKS = ("pyvenv.cfg", "conda-meta")
 _BUILD_MARKS = ("CACHEDIR.TAG", "CMakeCache.txt", "meson-private")
@@ -45,10 +46,12 @@ class Snapshot:
         has changed.
         """
         destination.mkdir(parents=True, exist_ok=True)
-        folders = {str(parent) for name in self.files for parent in Path(name).parents}
+        parents = {Path(os.path.dirname(name)) for name in self.files}
+        folders = {str(folder) for parent in parents for folder in (parent, *parent.parents)}
         for parent, subfolders, names in os.walk(destination):
-            for path in (Path(parent, name) for name in (*subfolders, *names)):
-                name = str(path.relative_to(destination))
+            inside = Path(parent).relative_to(destination)
+            for entry in (*subfolders, *names):
+                path, name = Path(parent, entry), str(inside / entry)
                 if path.is_dir() and not path.is_symlink():
                     if name not in folders:
                         remove_tree(path)
@@ -91,8 +94,9 @@ def _list(folder: Path, root: Path) -> Iterator[Path]:
     listed = []
     if not (folder / "PKG-INFO").exists() and git(folder, "check-ignore", ".") is None:
         listed = listed_files(folder, "--cached", "--others", "--exclude-standard")
+    cache = cache_root()
     for path in [folder / name for name in listed] or _walk(folder):
-        if is_own_output(path, root):
+        if is_own_output(path, root) or (cache in path.parents and cache not in root.parents):
             continue
         if not path.is_dir() or is_inner_link(path, root):
             yield path
@@ -111,12 +115,10 @@ def _walk(folder: Path) -> Iterator[Path]:
 
 
 def is_own_output(path: Path, project: Path) -> bool:
-    """Whether `path` is the toolchain's cache, or something that it has delivered."""
-    if path.parent == project / "dist":
-        return path.name.endswith((".whl", ".tar.gz", "SUMS", ".debug", ".debug.zip"))
-    if path == project / EDITABLE_RECORD:
-        return True
-    return path.is_relative_to(cache_root()) and not project.is_relative_to(cache_root())
+    """Whether `path` is something that the toolchain has delivered into the project."""
+    if path.name.endswith(_DELIVERED):
+        return path.parent == project / "dist"
+    return path.name == EDITABLE_RECORD
 
 
 def is_tool_folder(folder: Path) -> bool:

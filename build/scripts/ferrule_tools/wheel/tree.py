@@ -14,7 +14,7 @@ from pathlib import Path
 
 from pathspec import GitIgnoreSpec
 
-from ferrule_tools.cache import digest
+from ferrule_tools.cache import cache_root, digest
 from ferrule_tools.errors import UsageError
 from ferrule_tools.options import Options
 from ferrule_tools.wheel.git_state import Repository, git, listed_files, top_of
@@ -134,6 +134,13 @@ def survey(project: Path, options: Options) -> Tree:
     )
 
 
+def delivered_to(out: Path, project: Path) -> tuple[str, ...]:
+    """Patterns for `exclude`, so that one build's result in `out` is no input of the next."""
+    relative = os.path.relpath(out.resolve(), project)
+    folder = "" if relative == "." else "/" + re.sub(r"([][*?\\])", r"\\\1", relative)
+    return tuple(f"{folder}/*{end}" for end in ("-manylinux*.whl", "-any.whl", ".debug"))
+
+
 def _repository_around(project: Path) -> Path | None:
     """Not one that only happens to lie around an sdist, an ignored folder or a user's home."""
     top = top_of(project)
@@ -172,6 +179,11 @@ class _Walk:
         self.project, self.base = project, base
         self.include = _patterns(options.include, "include")
         self.exclude = _patterns(options.exclude, "exclude")
+        self.included_paths = [line.lstrip("/") for line in options.include]
+        self.cache = cache_root()
+        # An unpacked sdist holds only what its author packed.
+        self.takes_all = self.cache / "sdists" in project.parents
+        self.project_and_above = {project, *project.parents}
         self.wants_git = not options.no_git
         record = project / EDITABLE_RECORD
         built = record.read_text("utf-8").splitlines() if record.exists() else []
@@ -186,7 +198,7 @@ class _Walk:
         self.left_out: list[Loss] = []
 
     def name(self, path: Path) -> str:
-        return str(path.relative_to(self.base))
+        return str(path)[len(str(self.base)) :].lstrip("/") or "."
 
     def learn(self, folder: Path) -> None:
         """Asks git which files under `folder` it tracks, and which it does not ignore."""
@@ -212,14 +224,18 @@ class _Walk:
                 self.tops.append(folder)
                 self.learn(folder)
                 in_git = True
-            elif self.wants_git and self.project.is_relative_to(folder):
+            elif self.wants_git and folder in self.project_and_above:
                 reason = "git is not installed, or cannot read it"
                 self.leave_out(folder / ".git", reason, "`git status` there says why.")
+        if folder / ".hg" in entries and self.wants_git and folder in self.project_and_above:
+            fix = "If the version comes from it, pass that with --env. --no-git ends this."
+            self.leave_out(folder / ".hg", "Mercurial's state is not copied", fix)
         for path in entries:
             if self._is_never_copied(path):
                 continue
             is_ignored = ignored or (in_git and path not in self.unignored)
             if path not in self.tracked and not self._is_wanted(path, is_ignored, ignored):
+                yield from self._included_within(path)
                 continue
             if not os.path.isdir(path) or is_inner_link(path, self.base):
                 if is_ignored:
@@ -235,7 +251,7 @@ class _Walk:
     def fingerprints(self, paths: list[Path]) -> dict[str, str]:
         """A link stays one if the copy has what it leads to. Otherwise it is followed."""
         present = {*paths, *self.empty}
-        present |= {parent for path in present for parent in path.parents}
+        present |= {above for p in {path.parent for path in present} for above in (p, *p.parents)}
         found: dict[str, str] = {}
         for path in paths:
             link = is_inner_link(path, self.base)
@@ -247,20 +263,27 @@ class _Walk:
             found[self.name(path)] = fingerprint(path, as_link=link)
         return {name: mark for name, mark in sorted(found.items()) if mark}
 
+    def _included_within(self, folder: Path) -> Iterator[Path]:
+        """The files that `include` names by a path that leads into a folder that is left out."""
+        prefix = f"{os.path.relpath(folder, self.project)}/"
+        if any(line.startswith(prefix) for line in self.included_paths):
+            files = (Path(parent, name) for parent, _, names in os.walk(folder) for name in names)
+            yield from (file for file in files if self._matches(self.include, file))
+
     def _matches(self, patterns: GitIgnoreSpec, path: Path) -> bool:
         if not patterns.patterns:
             return False
         return patterns.match_file(os.path.relpath(path, self.project) + "/" * os.path.isdir(path))
 
     def _is_never_copied(self, path: Path) -> bool:
-        if self.project.is_relative_to(path):
+        if path in self.project_and_above:
             return False
-        own = path in self.from_editable or is_own_output(path, self.project)
+        own = path == self.cache or path in self.from_editable or is_own_output(path, self.project)
         return own or path.name == ".git" or self._matches(self.exclude, path)
 
     def _is_wanted(self, path: Path, ignored: bool, parent_ignored: bool) -> bool:
         """Decides about a file or folder that git does not track."""
-        if self.project.is_relative_to(path) or self._matches(self.include, path):
+        if self.takes_all or path in self.project_and_above or self._matches(self.include, path):
             return True
         is_folder = os.path.isdir(path)
         if is_folder and is_tool_folder(path):
