@@ -65,6 +65,7 @@ def test_a_stable_extension_serves_its_release_and_later_ones(audit, cpu):
         "cannot_load": between("2.0", "2.9"),
         "may_load": between("2.10"),
         "unknown": [],
+        "builds": [],
         "newest_known": releases()[-1],
     }
     assert f"unknown: releases after {releases()[-1]}" in render(report)
@@ -125,7 +126,7 @@ def test_nvidias_libraries_come_with_torch_but_its_driver_does_not(audit):
     report = audit([STABLE_2_10, "cudaMalloc"], ["torch==2.10.0"], libraries)
     assert (report.findings, report.torch.cuda, report.torch.cuda_torch) == ((), 12, True)
     (warning,) = audit([STABLE_2_10], ["torch>=2.10"], libraries).findings
-    assert "CUDA 12, and that brings CUDA 13" in warning.message
+    assert "CUDA 12, but PyPI's torch 2.11 to" in warning.message
     (error,) = audit([STABLE_2_10], ["torch==2.10.0"], [*libraries, "libcuda.so.1"]).findings
     assert (error.rule, error.names) == ("needed", ("libcuda.so.1",))
 
@@ -135,7 +136,7 @@ def test_both_string_abis(audit):
     assert (old.findings, list(old.torch.cannot_load)) == ((), between("2.7"))
     new = audit([NEW_STRINGS], ["torch==2.4.1"])
     (warning,) = new.findings
-    assert (warning.severity, "old string ABI" in warning.message) == ("warning", True)
+    assert (warning.severity, "has the old one" in warning.message) == ("warning", True)
     assert (old.torch.string_abi, new.torch.string_abi) == ("old", "new")
     # The table has no build of 2.2 with the new ABI, though such builds exist.
     assert (new.torch.cannot_load, new.torch.unknown) == ((), ("2.2",))
@@ -211,6 +212,27 @@ def test_other_wheels_with_a_file_for_each_release_need_only_one_to_load(tmp_pat
         files = {f"demo/{names[0]}.so": old, f"demo/{names[1]}.so": new}
         report = audit_wheel(make_wheel(tmp_path, files, requires=["torch==2.10.0"]))
         assert (report.ok, "2.10" in report.torch.may_load) == (loads, loads)
+
+
+def test_a_folder_for_each_release(tmp_path):
+    files = {
+        f"demo/torch-{release}/libops.so": torch_module([CXX_2_10]) for release in ("2.10", "2.11")
+    }
+    files["demo/torch-2.10/libstream.so"] = torch_module(
+        [CXX_UNTIL_2_12], ["libc10.so", "libcudart.so.12"]
+    )
+    report = audit_wheel(make_wheel(tmp_path, files, requires=["torch>=2.10,<2.12"]))
+    assert report.findings == ()
+    assert report.torch.may_load == report.torch.builds == ("2.10", "2.11")
+    assert "2.12" in report.torch.unknown
+    assert "has builds for: 2.10, 2.11" in render(report)
+
+
+def test_openmp_comes_with_torch_unless_torch_has_renamed_it(audit):
+    libraries = ["libtorch.so", "libgomp.so.1"]
+    assert audit([], ["torch==2.10.0"], libraries).findings == ()
+    (warning,) = audit([], ["torch==2.4.1"], libraries).findings
+    assert (warning.severity, "libgomp1" in warning.fix) == ("warning", True)
 
 
 @given(st.lists(st.sampled_from(Loads), min_size=len(versions()), max_size=len(versions())))

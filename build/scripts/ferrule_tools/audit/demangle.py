@@ -1,6 +1,9 @@
 """Spells C++ symbols as they were written."""
 
 import re
+from collections.abc import Sequence
+
+from ferrule_tools.audit.report import some
 
 _STRING = re.compile(
     r"(std::(?:__\w+::)?)basic_string(_view)?<char, std::(?:__\w+::)?char_traits<char>"
@@ -21,3 +24,12 @@ def demangled(name: str) -> str:
         return _STRING.sub(r"\1string\2", cxxfilt.demangle(name))
     except cxxfilt.Error:
         return name
+
+
+def some_symbols(names: Sequence[str], limit: int) -> str:
+    """As `some`, with C++ functions by name alone. A name may end in `@VERSION`."""
+    parts = (name.partition("@") for name in names[:limit])
+    short = [
+        re.sub(r"(?<=\S)\(.*", "()", demangled(name)) + at + version for name, at, version in parts
+    ]
+    return some([*short, *names[limit:]], limit)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from ferrule_tools.audit import torch_abi, torch_rule, torch_verdict
 from ferrule_tools.audit.binary import PREFIX, SITE, Binary
-from ferrule_tools.audit.demangle import demangled
+from ferrule_tools.audit.demangle import demangled, some_symbols
 from ferrule_tools.audit.loader import from_origin
 from ferrule_tools.audit.policy import Platform, Version, dotted, glibc_release, glibc_symbols
 from ferrule_tools.audit.report import Finding, Severity, some
@@ -21,7 +21,7 @@ _ADVICE = (
     (r"libc\.(so|musl)", "Build against the C library that the tag names, or change the tag."),
     (
         r"",
-        "Link it statically or bundle it (`auditwheel repair`). "
+        "Link any other library statically, or bundle it (`auditwheel repair`). "
         f"If a dependency of the wheel supplies it, {_ALLOW}.",
     ),
 )
@@ -74,14 +74,17 @@ def needed(subject: Subject) -> Iterator[Finding]:
             if load.root.is_program:  # it starts in a process of its own, where nothing is loaded
                 fatal = not subject.contents.sets_search_path
             astray[binary][name] = astray[binary].get(name, False) or fatal
+    machines = subject.platform.tag if subject.platform.cpu else "every machine"
     for binary, wanted in absent.items():
         names = tuple(wanted)
         fixes = (_advice(name, subject) for name in names)
         message = (
-            f"needs {some(names, 6)}, which neither the wheel nor {subject.platform.tag} "
+            f"needs {some(names, 6)}, which neither the wheel nor {machines} "
             "provides: it fails to load on a machine that lacks one"
         )
-        yield Finding("needed", "error", binary.name, message, " ".join(sorted(set(fixes))), names)
+        yield Finding(
+            "needed", "error", binary.name, message, "\n".join(dict.fromkeys(fixes)), names
+        )
     for binary, fatality in astray.items():
         yield Finding(
             "needed",
@@ -98,7 +101,8 @@ def _advice(library: str, subject: Subject) -> str:
     if subject.torch and (
         torch_abi.is_torch_library(library) or torch_abi.is_nvidia_library(library)
     ):
-        return f"A torch extension gets these from torch. {torch_rule.advice(subject.torch)}"
+        advice = torch_rule.advice(subject.torch)
+        return f"A torch extension gets torch's and NVIDIA's libraries from torch. {advice}"
     return next(fix for like, fix in _ADVICE if re.match(like, library))
 
 
@@ -144,11 +148,20 @@ def glibc(subject: Subject) -> Iterator[Finding]:
             "glibc",
             "error",
             binary.name,
-            f"uses {some(names, 6)}, newer than {platform.tag} allows: it fails to load on {where}",
-            f"Build with `ferrule-tools wheel --glibc {dotted(platform.version)}`, "
-            "or give the wheel a newer tag.",
+            f"uses {some_symbols(names, 4)}, newer than {platform.tag} allows: "
+            f"it fails to load on {where}",
+            _build_for(platform.version, subject),
             tuple(names),
         )
+
+
+def _build_for(version: Version, subject: Subject) -> str:
+    option, oldest = f"--glibc {dotted(version)}", (2, 17)
+    if subject.torch:
+        option, oldest = "--torch RELEASE", (2, 28)
+    if version < oldest:
+        return "Give the wheel a newer tag."
+    return f"Build with `ferrule-tools wheel {option}`, or give the wheel a newer tag."
 
 
 def _asked_of_libc(subject: Subject) -> Iterator[Finding]:

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 
 from ferrule_tools.audit.binary import Sample
+from ferrule_tools.audit.demangle import some_symbols
 from ferrule_tools.audit.report import Finding, some
 from ferrule_tools.audit.subject import Subject
 from ferrule_tools.elf import KNOWN_CPUS
@@ -132,7 +133,7 @@ def exports(subject: Subject) -> Iterator[Finding]:
 
 def _sampled(sample: Sample) -> str:
     more = sample.count - 3
-    return some(sample.names[:3]) + (f" and {more:,} more" if more > 0 else "")
+    return some_symbols(sample.names[:3], 3) + (f" and {more:,} more" if more > 0 else "")
 
 
 def build_paths(subject: Subject) -> Iterator[Finding]:

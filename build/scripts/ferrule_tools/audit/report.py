@@ -38,6 +38,7 @@ class TorchNeeds:
     cannot_load: tuple[str, ...]
     may_load: tuple[str, ...]
     unknown: tuple[str, ...]  # as is every release after `newest_known`
+    builds: tuple[str, ...]  # the releases that it has a build for, if it has several
     newest_known: str
 
     def to_json(self) -> dict[str, Any]:

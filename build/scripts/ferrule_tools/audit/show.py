@@ -85,6 +85,8 @@ def _torch(needs: TorchNeeds) -> Iterator[Line]:
     facts += [f"CUDA {needs.cuda}"] if needs.cuda else []
     facts += ["has files that need a CUDA build of torch"] if needs.cuda_torch else []
     yield 1, "torch", "; ".join(facts)
+    if needs.builds:
+        yield 2, "has builds for", spans(needs.builds)
     if needs.may_load:
         caveat = " (its symbols resolve, which for the C++ ABI is no proof)" * (needs.abi == "c++")
         yield 2, "may load on", spans(needs.may_load) + caveat
@@ -107,7 +109,8 @@ def _group(findings: list[Finding], limit: int) -> Iterable[Line]:
             yield 2, "", f"each of {some(names, max(limit, 2))} {message}"
     if rest := len(findings) - sum(len(names) for _, names in shown):
         yield 2, "", f"and {counted(rest, 'more file')} (--all lists them)"
-    for fix in list(dict.fromkeys(finding.fix for finding in findings))[: max(limit, 3)]:
+    fixes = dict.fromkeys(fix for finding in findings for fix in finding.fix.split("\n"))
+    for fix in list(fixes)[: max(limit, 4)]:
         yield 2, "fix", fix
 
 

@@ -1,6 +1,7 @@
 """The `torch` rule: the wheel loads on every torch that its requirement admits."""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from packaging.version import Version
 
@@ -21,7 +22,14 @@ from ferrule_tools.audit.torch_verdict import (
     versions,
 )
 
+_IMPORT_IT = "Install it beside its torch, and run `ferrule-tools doctor`, which needs no table."
 _REBUILD = "Build it against a release of torch, with `ferrule-tools wheel --torch RELEASE`."
+
+
+class Misfit(NamedTuple):
+    needs: str
+    has: str  # what the build of torch does instead
+    fix: str = "Tell users which build of torch to install, or require only releases that fit."
 
 
 def torch(subject: Subject) -> Iterator[Finding]:
@@ -53,6 +61,7 @@ def torch_needs(subject: Subject) -> TorchNeeds | None:
         cannot_load=tuple(release for release, loads in verdicts.items() if loads == Loads.NO),
         may_load=tuple(release for release, loads in verdicts.items() if loads == Loads.MAYBE),
         unknown=tuple(release for release, loads in verdicts.items() if loads == Loads.UNKNOWN),
+        builds=tuple(use.builds),
         newest_known=releases()[-1],
     )
 
@@ -96,7 +105,7 @@ def _in_no_release(use: TorchUse) -> Iterator[Finding]:
 
 def _admits_too_much(use: TorchUse) -> Iterator[Finding]:
     for family in use.families:
-        bad = [v for v in use.admitted if all(part.loads_on(v) == Loads.NO for part in family)]
+        bad = [v for v in use.admitted if use.loads_on(family, v) == Loads.NO]
         if not bad:
             continue
         # The example comes from the newest version, which is the one that installers choose.
@@ -122,7 +131,7 @@ def advice(use: TorchUse) -> str:
     right = requirement_for(use.verdicts, use.abi, use.admitted)
     if right is None:
         return _REBUILD
-    if use.abi == "c++" and "==" not in right and not any(part.choice for part in use.parts):
+    if use.abi == "c++" and "==" not in right and not use.builds:
         return f"Require `{right}`, or better only the release that it was built against."
     return f"Require `{right}`."
 
@@ -136,23 +145,23 @@ def _unproven(use: TorchUse) -> Iterator[Finding]:
             f"was not checked: {stated} admits no version in the audit's table, which runs from "
             f"{min(versions())} to {max(versions())}"
         )
-        yield Finding("torch", "warning", file, message, "Upgrade ferrule-tools, or import it.")
+        yield Finding("torch", "warning", file, message, _IMPORT_IT)
     elif len(unknown) == len(use.admitted):
         message = (
             f"was not checked: the table has no build of torch {spelled(unknown)} that fits it"
         )
-        yield Finding("torch", "warning", file, message, "Import it beside the torch it is for.")
+        yield Finding("torch", "warning", file, message, _IMPORT_IT)
     elif use.abi == "c++":
         several = len(set(map(release_of, use.admitted))) > 1
-        chooses = all(len(family) > 1 or family[0].choice for family in use.families)
-        if admits_later(use.requirement) or (several and not chooses):
+        unbuilt = set(map(release_of, use.admitted)) - set(use.builds)
+        if admits_later(use.requirement) or (several and unbuilt):
             yield Finding(
                 "torch",
                 "warning",
                 file,
-                f"uses the C++ ABI, which changes with each release, but {stated} admits several: "
-                "where it loads, it can still crash",
-                "Require only the release that it was built against, or build for each with "
+                f"uses the C++ ABI, which changes with each release, but {stated} admits more "
+                "than it was built for: where it loads, it can still crash",
+                "Require only the releases that it was built against, or build for more with "
                 "`ferrule-tools wheel --torch`.",
             )
 
@@ -160,38 +169,37 @@ def _unproven(use: TorchUse) -> Iterator[Finding]:
 def _other_builds(use: TorchUse) -> Iterator[Finding]:
     """Versions on which it may load, though not on the build that `pip install torch` gives."""
     for family in use.families:
-        reasons: dict[str, list[Version]] = {}
+        reasons: dict[tuple[str, Misfit], list[Version]] = {}
         for version in use.admitted:
-            parts = [part for part in family if part.loads_on(version) == Loads.MAYBE]
+            parts = [
+                p for p in use.meant_for(family, version) if p.loads_on(version) == Loads.MAYBE
+            ]
             for build in versions()[version].values():
                 if parts and build.source == "pypi" and build.arch == parts[0].imports.cpu:
-                    misfits = [misfit(part, build) for part in parts]
-                    if all(misfits):
-                        reasons.setdefault(str(misfits[0]), []).append(version)
-        for reason, affected in reasons.items():
-            yield Finding(
-                "torch",
-                "warning",
-                family[0].file,
-                f"is not served by PyPI's build of torch {spelled(affected)}: {reason}",
-                "Leave those releases out of the requirement, or say which build to install.",
-            )
+                    misfits = [found for part in parts if (found := misfit(part, build))]
+                    if len(misfits) == len(parts):
+                        reasons.setdefault((parts[0].file, misfits[0]), []).append(version)
+        for (file, reason), affected in reasons.items():
+            message = f"needs {reason.needs}, but PyPI's torch {spelled(affected)} {reason.has}"
+            yield Finding("torch", "warning", file, message, reason.fix)
 
 
-def misfit(part: Part, build: Build) -> str | None:
-    """Why a part does not load beside this build, of a version on which it may load."""
+def misfit(part: Part, build: Build) -> Misfit | None:
+    """What a part needs that this build of torch does not give it."""
     if build not in part.imports.verdicts[build.version].builds:
         if part.imports.needs_cuda and not build.cuda:
-            return "it needs CUDA torch, and that is a CPU build"
+            return Misfit("a CUDA build of torch", "is a CPU build")
         if part.imports.string_abi == "new" and not build.new_strings:
-            return "that has the old string ABI"
-        return "that lacks symbols which other builds have"
+            return Misfit("the new string ABI", "has the old one")
+        return Misfit("symbols that only other builds of torch have", "lacks them")
     if (major := torch_abi.cuda_major(part.libraries)) and major != build.cuda:
         brought = f"CUDA {build.cuda}" if build.cuda else "none"
-        return f"it needs the libraries of CUDA {major}, and that brings {brought}"
+        return Misfit(f"the libraries of CUDA {major}", f"brings {brought}")
     if torch_abi.OPENMP in part.libraries - build.libraries:
-        return (
-            f"it needs the machine's {torch_abi.OPENMP}, since that has its own under another name"
+        return Misfit(
+            torch_abi.OPENMP,
+            "renames its own copy, so the machine has to have one",
+            "Tell users to install it (Debian: libgomp1), or use `ferrule-tools wheel --torch`.",
         )
     return None
 

@@ -16,7 +16,14 @@ from packaging.version import Version
 from ferrule_tools.audit import torch_abi
 from ferrule_tools.audit.torch_manifest import Choice
 from ferrule_tools.audit.torch_table import release_of
-from ferrule_tools.audit.torch_verdict import Imports, Loads, admitted_by, family_of, versions
+from ferrule_tools.audit.torch_verdict import (
+    Imports,
+    Loads,
+    admitted_by,
+    family_of,
+    named_in,
+    versions,
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,6 +34,11 @@ class Part:
     imports: Imports
     libraries: frozenset[str]  # all that it needs from outside the package
     choice: Choice | None = None
+
+    @property
+    def made_for(self) -> str | None:
+        """The release that its selector, or else its path, names."""
+        return self.choice.release if self.choice and self.choice.pinned else named_in(self.file)
 
     @property
     def family(self) -> str:
@@ -55,11 +67,28 @@ class TorchUse:
         return list(found.values())
 
     @cached_property
+    def builds(self) -> list[str]:
+        """The releases that it has a build for, if it has several."""
+        found = sorted(filter(None, {part.made_for for part in self.parts}), key=Version)
+        return found if len(found) > 1 else []
+
+    def meant_for(self, family: Sequence[Part], version: Version) -> list[Part]:
+        """The parts of a family that the package would choose from beside that version."""
+        release = release_of(version)
+        return [part for part in family if not self.builds or part.made_for in (None, release)]
+
+    def loads_on(self, family: Sequence[Part], version: Version) -> Loads:
+        meant = self.meant_for(family, version)
+        if not meant and release_of(version) in self.builds:  # its build has no such file
+            return Loads.MAYBE
+        if any(part.loads_on(version) == Loads.MAYBE for part in meant):
+            return Loads.MAYBE
+        # Whether a package falls back on the build for another release is up to its Python.
+        return min(Loads.UNKNOWN, max(part.loads_on(version) for part in family))
+
+    @cached_property
     def verdicts(self) -> dict[Version, Loads]:
-        return {
-            version: min(max(part.loads_on(version) for part in family) for family in self.families)
-            for version in versions()
-        }
+        return {v: min(self.loads_on(family, v) for family in self.families) for v in versions()}
 
     @cached_property
     def admitted(self) -> list[Version]:

@@ -19,6 +19,7 @@ from ferrule_tools.audit.torch_table import Build, Export, release_of
 
 # What tells apart the builds of one library, in wheels that carry several and choose at run time.
 _VARIANT = re.compile(r"\d+(?:[._]\d+)*|cpu|cuda|cu(?=\d)|rocm|xpu")
+_NAMED_RELEASE = re.compile(r"(?:torch|pt)[-_.]?2[._]?(\d{1,2})(?!\d)")
 
 
 class Loads(IntEnum):
@@ -138,6 +139,12 @@ def releases() -> list[str]:
 def family_of(path: str) -> str:
     """The same for `_C_torch27.so` and `_C_torch28.so`, of which a package loads only one."""
     return _VARIANT.sub("", path)
+
+
+def named_in(path: str) -> str | None:
+    """The release in a path such as `torch-2.10/libops.so` or `_C_torch27.so`."""
+    match = _NAMED_RELEASE.search(path)
+    return f"2.{int(match[1])}" if match else None
 
 
 def by_release(verdicts: Mapping[Version, Loads]) -> dict[str, Loads]:

@@ -13,7 +13,7 @@ from packaging.utils import canonicalize_name
 from ferrule_tools.audit import torch_abi
 from ferrule_tools.audit.report import Finding
 from ferrule_tools.audit.scan import LOADING_CALLS
-from ferrule_tools.audit.torch_verdict import family_of
+from ferrule_tools.audit.torch_verdict import family_of, named_in
 from ferrule_tools.config import suggest
 from ferrule_tools.doctor.causes import Explainer, Fault
 from ferrule_tools.doctor.imports import imported_at_once
@@ -184,6 +184,10 @@ class _Examination:
         package = self._package
         files = {f.name: f for f in package.native_files if f.name not in self._doctor.never_loaded}
         yield from self._selected(files)
+        # With a build for this release of torch, it has no use for the others.
+        named = {name: release for name in files if (release := named_in(name))}
+        if named and (torch := self._doctor.torch) and torch.release in named.values():
+            files = {n: f for n, f in files.items() if named.get(n) in (None, torch.release)}
         plain: list[tuple[File, Library]] = []
         for file in files.values():
             try:

@@ -57,10 +57,8 @@ class TorchFit:
         return [build.version for build in builds if build.source == "pypi" and self._fits(build)]
 
     def _fits(self, build: Build) -> bool:
-        return all(
-            any(part.serves(build.version) and not misfit(part, build) for part in family)
-            for family in self.use.families
-        )
+        meant = (self.use.meant_for(family, build.version) for family in self.use.families)
+        return all(any(not misfit(part, build) for part in parts) for parts in meant if parts)
 
     def _other_strings(self, torch: InstalledTorch) -> str | None:
         if self.use.string_abi != ("old" if torch.new_strings else "new"):
