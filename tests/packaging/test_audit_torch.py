@@ -176,12 +176,16 @@ def test_libtorch_does_not_hide_what_it_cannot_provide(audit, symbol):
     assert (finding.rule, finding.names) == ("undefined", (symbol,))
 
 
-def several_builds(folder, requirement, manifest=None):
+def several_builds(folder, requirement, manifest=None, last_abi="c++"):
     """A wheel laid out as `wheel --torch 2.6,2.10` lays it out."""
-    libraries = {"2.6": [NEW_STRINGS], "2.10": [CXX_2_10]}
+    libraries = {"2.6": [NEW_STRINGS], "2.10": [CXX_2_10 if last_abi == "c++" else STABLE_2_10]}
     paths = {release: f"demo.torch/{release}/_native-ab.so" for release in libraries}
     builds = [
-        {"release": release, "libraries": [{"selector": MODULE, "library": path}]}
+        {
+            "torch": f"{release}.0",
+            "abi": last_abi if release == "2.10" else "c++",
+            "libraries": [{"selector": MODULE, "library": path}],
+        }
         for release, path in paths.items()
     ]
     files = {paths[release]: torch_module(symbols) for release, symbols in libraries.items()}
@@ -198,6 +202,13 @@ def test_a_wheel_with_several_builds_serves_exactly_their_releases(tmp_path):
     assert finding.fix == f"Require `{right}`."
     report = audit_wheel(several_builds(tmp_path, right))
     assert report.ok and report.torch.may_load == ("2.6", "2.10")
+
+
+def test_a_last_build_on_the_stable_abi_serves_later_releases(tmp_path):
+    report = audit_wheel(several_builds(tmp_path, "torch>=2.6", last_abi="stable"))
+    assert list(report.torch.may_load) == ["2.6", *between("2.10")]
+    assert report.errors[0].fix == "Require `torch>=2.6,!=2.7.*,!=2.8.*,!=2.9.*`."
+    assert audit_wheel(several_builds(tmp_path, "torch>=2.10", last_abi="stable")).findings == ()
 
 
 @pytest.mark.parametrize("manifest", ["{", "[]", '{"version": 2}', '{"version": 1, "builds": [1]}'])
@@ -238,8 +249,8 @@ def test_openmp_comes_with_torch_unless_torch_has_renamed_it(audit):
 @given(st.lists(st.sampled_from(Loads), min_size=len(versions()), max_size=len(versions())))
 def test_the_suggested_requirement_admits_all_that_may_load_and_none_that_cannot(outcomes):
     verdicts = dict(zip(versions(), outcomes, strict=True))
-    for abi in ("stable", "c++"):
-        if (text := requirement_for(verdicts, abi)) is None:
+    for open_ended in (True, False):
+        if (text := requirement_for(verdicts, open_ended)) is None:
             assert Loads.MAYBE not in outcomes
             continue
         admitted = Requirement(text).specifier

@@ -119,7 +119,7 @@ def test_a_sound_environment_gets_one_line_and_nothing_is_imported(with_torch, i
         ([], ["libtorch_cuda.so"], ["torch"], "needs CUDA", "--force-reinstall torch==2.13.0"),
         ([ON_CUDA], ["libtorch.so"], [], "needs CUDA torch", "--force-reinstall torch==2.13.0"),
         ([], ["libc10.so", "libcudart.so.11.0"], [], "built for CUDA 11", "torch==2.0.1"),
-        ([LIBCXX_STRINGS], ["libc10.so"], [], "libc++", "--no-build-isolation demo"),
+        ([LIBCXX_STRINGS], ["libc10.so"], [], "libc++", "--no-build-isolation demo==1.0"),
         ([IN_PYTHON], ["libc10.so"], [], "does not link libtorch_python.so", "--no-binary=demo"),
         ([INVENTED], ["libc10.so"], [], "at::invented(): it was built for no", "--no-binary=demo"),
     ],
@@ -153,8 +153,27 @@ def test_all_files_of_a_package_get_one_cause_and_one_fix(with_torch, install, d
     files = {"demo/libops.so": torch_module([CXX_2_10, CXX_UNTIL_2_12], ["libtorch_cuda.so"])}
     install(torch_module([CXX_UNTIL_2_12]), files)
     said = doctor("demo", status=1)
-    assert said.count("built for torch 2.10 to 2.12, and this is 2.13") == 2
+    assert said.count("built for a torch from 2.10 to 2.12, and this is 2.13") == 2
     assert said.count("fix:") == 1 and "torch==2.12.1" in said
+
+
+@pytest.mark.parametrize(
+    ("tag", "origin", "keep"),
+    [
+        ("manylinux_2_28", None, "install the release of demo that was made for torch 2.13"),
+        ("linux", None, "--no-binary=demo --no-build-isolation demo==1.0`"),
+        ("linux", {"url": "file:///my%20demo", "dir_info": {"editable": True}}, "-e '/my demo'`"),
+        (
+            "linux",
+            {"url": "ssh://h/d", "vcs_info": {"vcs": "git", "commit_id": "1"}},
+            "git+ssh://h/d@1`",
+        ),
+    ],
+)
+def test_a_rebuild_is_offered_where_there_is_source(with_torch, install, doctor, tag, origin, keep):
+    files = {"demo-1.0.dist-info/direct_url.json": json.dumps(origin)} if origin else {}
+    install(torch_module([CXX_UNTIL_2_12]), files, tag=f"cp310-abi3-{tag}_{CPU}")
+    assert keep in only_finding(doctor)["fix"].partition("to keep this torch")[2]
 
 
 def test_resolving_beside_a_torch_that_it_excludes_is_a_warning(with_torch, install, doctor):
@@ -172,7 +191,7 @@ def test_a_wheel_with_builds_for_other_releases(with_torch, doctor, tmp_path):
         wheel.extractall(with_torch.site)
     assert "built for torch 2.6, 2.10, and this is 2.13" in only_finding(doctor)["message"]
     manifest = with_torch.site / "demo-1.0.dist-info/ferrule-torch.json"
-    manifest.write_text(manifest.read_text().replace('"2.10"', '"2.13"'))
+    manifest.write_text(manifest.read_text().replace('"2.10.0"', '"2.13.0"'))
     doctor("demo", status=0)
 
 
@@ -241,7 +260,9 @@ def test_a_module_for_another_python(env, install, doctor):
     install(files={f"demo/_old.cpython-38-{CPU}-linux-gnu.so": compile_c(EXTENSION)})
     assert "1 optional file" in doctor(status=0)
     (env.site / "demo/__init__.py").write_text("from . import _old")
-    assert "built for Python cp38" in only_finding(doctor)["message"]
+    finding = only_finding(doctor)
+    assert "built for Python cp38" in finding["message"]
+    assert "another release" in finding["fix"]  # the wheel is for this Python, and would come again
 
 
 def test_the_loaders_search(env, install, doctor, tmp_path, monkeypatch):

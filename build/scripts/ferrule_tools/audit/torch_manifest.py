@@ -15,10 +15,18 @@ class Choice:
     """A library that a selector may load in its own place."""
 
     selector: str
-    release: str
-    pinned: bool  # whether the selector refuses it to every other release
+    torch: Version  # what it was built against
+    stable: bool
     library: str
     without_cuda: str | None  # is loaded instead beside a CPU torch
+
+    @property
+    def release(self) -> str:
+        return release_of(self.torch)
+
+    def serves(self, version: Version) -> bool:
+        """Whether the selector offers it to that version."""
+        return version >= self.torch and (self.stable or release_of(version) == self.release)
 
     @property
     def files(self) -> list[str]:
@@ -38,8 +46,8 @@ def read_manifest(text: str) -> list[Choice]:
         return [
             Choice(
                 str(entry["selector"]),
-                release_of(Version(build["release"])),
-                manifest["abi"] == "c++",
+                Version(Version(build["torch"]).base_version),
+                build["abi"] == "stable",
                 str(entry["library"]),
                 str(entry["without_cuda"]) if entry.get("without_cuda") else None,
             )

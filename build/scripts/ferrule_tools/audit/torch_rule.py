@@ -128,7 +128,7 @@ def _admits_too_much(use: TorchUse) -> Iterator[Finding]:
 
 def advice(use: TorchUse) -> str:
     """The requirement that the wheel should have."""
-    right = requirement_for(use.verdicts, use.abi, use.admitted)
+    right = requirement_for(use.verdicts, use.serves_later_releases, use.admitted)
     if right is None:
         return _REBUILD
     if use.abi == "c++" and "==" not in right and not use.builds:
@@ -151,7 +151,7 @@ def _unproven(use: TorchUse) -> Iterator[Finding]:
             f"was not checked: the table has no build of torch {spelled(unknown)} that fits it"
         )
         yield Finding("torch", "warning", file, message, _IMPORT_IT)
-    elif use.abi == "c++":
+    elif not use.serves_later_releases:
         several = len(set(map(release_of, use.admitted))) > 1
         unbuilt = set(map(release_of, use.admitted)) - set(use.builds)
         if admits_later(use.requirement) or (several and unbuilt):

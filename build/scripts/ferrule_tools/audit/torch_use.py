@@ -38,7 +38,7 @@ class Part:
     @property
     def made_for(self) -> str | None:
         """The release that its selector, or else its path, names."""
-        return self.choice.release if self.choice and self.choice.pinned else named_in(self.file)
+        return self.choice.release if self.choice else named_in(self.file)
 
     @property
     def family(self) -> str:
@@ -46,8 +46,7 @@ class Part:
 
     def serves(self, version: Version) -> bool:
         """Whether its selector, if it has one, would offer it to that version."""
-        choice = self.choice
-        return not (choice and choice.pinned) or release_of(version) == choice.release
+        return self.choice is None or self.choice.serves(version)
 
     def loads_on(self, version: Version) -> Loads:
         return self.imports.verdicts[version].loads if self.serves(version) else Loads.NO
@@ -74,13 +73,14 @@ class TorchUse:
 
     def meant_for(self, family: Sequence[Part], version: Version) -> list[Part]:
         """The parts of a family that the package would choose from beside that version."""
-        release = release_of(version)
-        return [part for part in family if not self.builds or part.made_for in (None, release)]
+        if family[0].choice or not self.builds:
+            return [part for part in family if part.serves(version)]
+        return [part for part in family if part.made_for in (None, release_of(version))]
 
     def loads_on(self, family: Sequence[Part], version: Version) -> Loads:
         meant = self.meant_for(family, version)
-        if not meant and release_of(version) in self.builds:  # its build has no such file
-            return Loads.MAYBE
+        if not (meant or family[0].choice) and release_of(version) in self.builds:
+            return Loads.MAYBE  # the build for that release has no such file
         if any(part.loads_on(version) == Loads.MAYBE for part in meant):
             return Loads.MAYBE
         # Whether a package falls back on the build for another release is up to its Python.
@@ -99,6 +99,11 @@ class TorchUse:
     def abi(self) -> torch_abi.Abi:
         names = (name for part in self.parts for name in part.imports.symbols)
         return torch_abi.abi_of_symbols(names) or "stable"
+
+    @property
+    def serves_later_releases(self) -> bool:
+        """Whether it, or its newest build, is on the stable ABI."""
+        return self.abi == "stable" or any(p.choice and p.choice.stable for p in self.parts)
 
     @property
     def string_abi(self) -> torch_abi.StringAbi | None:

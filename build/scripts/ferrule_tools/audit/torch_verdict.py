@@ -166,7 +166,7 @@ def admits_later(requirement: SpecifierSet) -> bool:
 
 
 def requirement_for(
-    verdicts: Mapping[Version, Loads], abi: torch_abi.Abi, among: Collection[Version] = ()
+    verdicts: Mapping[Version, Loads], open_ended: bool, among: Collection[Version] = ()
 ) -> str | None:
     """The widest requirement that admits nothing ruled out. It stays within `among` if it can."""
     good = [version for version, loads in verdicts.items() if loads == Loads.MAYBE]
@@ -174,7 +174,7 @@ def requirement_for(
     if not good:
         return None
     first, last, whole = good[0], good[-1], by_release(verdicts)
-    if abi == "stable" and last == max(verdicts):
+    if open_ended and last == max(verdicts):
         parts, spanned = [f">={release_of(first)}"], None
     elif release_of(first) == release_of(last):
         parts, spanned = [f"=={release_of(first)}.*"], last

@@ -45,7 +45,13 @@ def _lines(name: str, diagnoses: Sequence[Diagnosis], everything: bool) -> Itera
         findings = diagnosis.findings if everything else diagnosis.findings[:_SHOWN]
         optional = diagnosis.optional if everything else ()
         if findings or optional:
-            verdict = "cannot load" if not diagnosis.ok else "may crash" if findings else "loads"
+            verdict = (
+                "its native code cannot load"
+                if not diagnosis.ok
+                else "may crash"
+                if findings
+                else "loads"
+            )
             yield f"{' '.join(filter(None, (diagnosis.package, diagnosis.version)))}: {verdict}"
             yield from _findings(findings, "", len(diagnosis.findings) - len(findings))
             yield from _findings(optional, "optional: ", 0)

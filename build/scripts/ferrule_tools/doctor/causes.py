@@ -9,9 +9,10 @@ from pathlib import Path
 from packaging.specifiers import SpecifierSet
 
 from ferrule_tools.audit import torch_abi, torch_table
-from ferrule_tools.audit.demangle import demangled
+from ferrule_tools.audit.demangle import demangled, some_symbols
 from ferrule_tools.audit.policy import dotted, glibc_release, glibc_symbols
 from ferrule_tools.audit.report import Finding, some
+from ferrule_tools.audit.torch_manifest import Choice
 from ferrule_tools.audit.torch_use import torch_requirement
 from ferrule_tools.audit.torch_verdict import spans
 from ferrule_tools.doctor.installed_torch import InstalledTorch
@@ -19,12 +20,15 @@ from ferrule_tools.doctor.packages import Installation, Package
 from ferrule_tools.doctor.process import Attempt, Library
 from ferrule_tools.doctor.torch_fit import TorchFit
 
+_LONGEST_SYMBOL = 120  # past this, a function is shown without its parameters
+
 
 @dataclass(frozen=True)
 class Fault:
     finding: Finding
     # Whether sound packages also have such files, for hardware or libraries that a user may lack.
     may_be_optional: bool = False
+    foreign: bool = False  # whether the file is for another Python or CPU
 
 
 class Explainer:
@@ -62,7 +66,15 @@ class Explainer:
     def foreign(self, file: str, made_for: str, this: str) -> Fault:
         """A file for another CPU or another Python."""
         message = f"cannot be loaded: it was built for {made_for}, and this is {this}"
-        return Fault(_error("machine", file, message, f"Run {self._reinstall}."), True)
+        python, fix = self._installation.python, f"Run {self._reinstall}."
+        tags = (tag.split("-") for tag in self._package.tags)
+        ours = ("any", python.markers.get("platform_machine", ""))
+        if any(t[1:2] in (["abi3"], ["none"], [python.abi]) and t[-1].endswith(ours) for t in tags):
+            upgrade = self._install("--upgrade", self._package.name)
+            fix = (
+                f"Its wheel is tagged for this Python all the same. Try another release: {upgrade}."
+            )
+        return Fault(_error("machine", file, message, fix), may_be_optional=True, foreign=True)
 
     def executable_stack(self, file: str, library: Library) -> Fault:
         message = f"needs an executable stack for {library.place.name}: glibc 2.41 and later refuse"
@@ -73,12 +85,17 @@ class Explainer:
         message = "needs torch, which cannot load itself"
         return Fault(_error("torch", file, message, "Mend torch first: `doctor torch` says how."))
 
-    def no_build(self, file: str, built: Sequence[str]) -> Fault:
-        """For a wheel with a build for each of several releases."""
-        found = f"this is {self._torch.release}" if self._torch else "torch is not installed"
-        message = f"has no library to load: it was built for torch {spans(built)}, and {found}"
-        fix = f"Run {self._install(f'torch=={built[-1]}.*')}."
-        return Fault(_error("torch", file, message, fix))
+    def no_build(self, file: str, offered: Sequence[Choice]) -> Fault:
+        """For a wheel whose selector refuses this torch."""
+        torch, last = self._torch, offered[-1]
+        found = f"this is {torch.release}" if torch else "torch is not installed"
+        built = spans(choice.release for choice in offered) + " or later" * last.stable
+        for choice in (choice for choice in offered if torch and choice.release == torch.release):
+            built, found, last = str(choice.torch), f"this is {torch and torch.version}", choice
+        message = f"has no library to load: it was built for torch {built}, and {found}"
+        return Fault(
+            _error("torch", file, message, f"Run {self._install(f'torch=={last.torch}')}.")
+        )
 
     def unproven(self, file: str, torch: InstalledTorch) -> Finding:
         message = (
@@ -140,7 +157,7 @@ class Explainer:
             prefix = library.place.resolve().parent.parent
             if name == "libstdc++.so.6" and (prefix / "conda-meta").is_dir():
                 words = ["conda", "install", "-p", str(prefix), "-c", "conda-forge", "libstdcxx"]
-                fix = f"Run {_quoted(*words)}, or {self._rebuild}."
+                fix = f"Run {_quoted(*words)}. Or run {self._rebuild}."
         return Fault(_error("glibc", file, f"needs {lacking[0]} of {name}: {cause}", fix, lacking))
 
     def _torch_symbols(self, file: str, names: list[str], torch: InstalledTorch) -> Fault:
@@ -186,19 +203,30 @@ class Explainer:
         torch, offered = self._torch, self._fit.on_pypi()
         if torch is None:
             return f"Run {self._install(f'torch=={offered[-1]}' if offered else 'torch')}."
-        keep = self._rebuild
-        # An installer finds the release of a pinned package that goes with this torch.
-        pinned = self.requirement is not None and torch.version not in self.requirement
-        if pinned and (torch.has_cuda or not self._fit.use.needs_cuda_torch):
-            keep = self._install("--upgrade", self._package.name, f"torch=={torch.version}")
         if not offered:
-            return f"Run {keep}."
+            return f"Run {self._rebuild}."
         if torch.version in offered:
             change = self._install("--force-reinstall", f"torch=={torch.version}")
         else:  # the last patch of the nearest release
             nearest = min(reversed(offered), key=lambda v: abs(v.minor - torch.version.minor))
             change = self._install(f"torch=={nearest}")
-        return f"Run {change}. Or, to keep this torch, {keep}."
+        return f"Run {change}. Or, to keep this torch, {self._keep_torch(torch)}."
+
+    def _keep_torch(self, torch: InstalledTorch) -> str:
+        name = self._package.name
+        if self._was_built_here:
+            return self._rebuild
+        if self._fit.use.needs_cuda_torch and not torch.has_cuda:
+            return f"install a build of {name} without CUDA, from where this torch came"
+        # An installer finds the release of a pinned package that goes with this torch.
+        if self.requirement is not None and torch.version not in self.requirement:
+            return self._install("--upgrade", name, f"torch=={torch.version}")
+        return f"install the release of {name} that was made for torch {torch.release}"
+
+    @property
+    def _was_built_here(self) -> bool:
+        """Indexes refuse wheels tagged `linux_*`, so those come from source."""
+        return bool(self._package.source) or any("-linux_" in tag for tag in self._package.tags)
 
     @property
     def _reinstall(self) -> str:
@@ -209,11 +237,17 @@ class Explainer:
 
     @property
     def _rebuild(self) -> str:
-        name = self._package.name
-        options = ["--force-reinstall", "--no-deps", "--no-cache-dir", f"--no-binary={name}"]
-        if self._torch and (self.requirement is not None or self._package.mentions(b"torch")):
+        package = self._package
+        options = [
+            "--force-reinstall",
+            "--no-deps",
+            "--no-cache-dir",
+            f"--no-binary={package.name}",
+        ]
+        if self._torch and self._fit.use.parts:
             options.append("--no-build-isolation")  # so that it is built against this torch
-        return self._install(*options, name)
+        command = self._install(*options, *(package.source or [self._pinned(package)]))
+        return command if self._was_built_here else f"{command}, if its source is published"
 
     def _pinned(self, package: Package) -> str:
         return f"{package.name}=={package.version}" if package.version else package.name
@@ -234,7 +268,11 @@ def _quoted(*words: str) -> str:
 
 
 def _symbols(names: Sequence[str]) -> str:
-    return demangled(min(names, key=len))[:400] + f" and {len(names) - 1:,} more" * (len(names) > 1)
+    shortest = min(names, key=len)
+    shown = demangled(shortest)
+    if len(shown) > _LONGEST_SYMBOL:
+        shown = some_symbols([shortest], 1)
+    return shown + f" and {len(names) - 1:,} more" * (len(names) > 1)
 
 
 def _needs_cuda(torch: InstalledTorch) -> str:

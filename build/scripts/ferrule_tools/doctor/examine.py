@@ -165,13 +165,23 @@ class _Examination:
             families.setdefault(family, []).append((file, fault))
         # A package with several builds of one library needs only one of them to load.
         failed = [
-            min(faults, key=lambda pair: (pair[1].may_be_optional, len(pair[1].finding.names)))
+            min(
+                faults,
+                key=lambda pair: (
+                    pair[1].foreign,
+                    pair[1].may_be_optional,
+                    len(pair[1].finding.names),
+                ),
+            )
             for tried in families.values()
             if len(faults := [(file, fault) for file, fault in tried if fault]) == len(tried)
         ]
         errors, optional = [], []
+        # Python never looks at a file for another Python or CPU, if it has any other.
+        has_own = any(not fault.foreign for _, fault in failed)
         for file, fault in failed:
-            spare = fault.may_be_optional and len(failed) < len(families)
+            others = len(failed) < len(families) or (fault.foreign and has_own)
+            spare = fault.may_be_optional and others
             if spare and not imported_at_once(self._package, file):
                 optional.append(replace(fault.finding, severity="warning"))
             else:
@@ -213,18 +223,16 @@ class _Examination:
         torch = self._doctor.torch if choices else None
         for selector in dict.fromkeys(choice.selector for choice in choices):
             offered = [choice for choice in choices if choice.selector == selector]
-            fitting = [c for c in offered if torch and (c.release == torch.release or not c.pinned)]
-            if torch and fitting:
-                spare = None if torch.has_cuda else fitting[0].without_cuda
-                file = File(self._package.root, spare or fitting[0].library)
+            fitting = [choice for choice in offered if torch and choice.serves(torch.version)]
+            for name in fitting[0].files if fitting else ():
+                file = File(self._package.root, name)
                 if library := self._doctor.readable(file):
                     yield selector, files[selector], self._try(file, library)
                 else:
                     why = "it is missing or unreadable"
                     yield selector, file, self._explain.damaged(selector, file.place, why)
-            else:
-                built = [choice.release for choice in offered]
-                yield selector, files[selector], self._explain.no_build(selector, built)
+            if not fitting:
+                yield selector, files[selector], self._explain.no_build(selector, offered)
         for name in {name for choice in choices for name in (choice.selector, *choice.files)}:
             files.pop(name, None)
 

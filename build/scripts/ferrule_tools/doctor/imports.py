@@ -34,7 +34,7 @@ def _imports(package: Package, file: File) -> Iterator[str]:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # about its escape sequences
-            statements = ast.parse(package.source_of(file)).body
+            statements = ast.parse(package.text_of(file)).body
     except (SyntaxError, ValueError, RecursionError):  # written for a later Python than ours
         return
     folders = file.name.split("/")[:-1]

@@ -2,6 +2,7 @@
 
 import ast
 import csv
+import json
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -9,6 +10,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
+from urllib.parse import unquote, urlsplit
 
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
@@ -102,7 +104,26 @@ class Package:
             return read_manifest(self._read(MANIFEST))
         return []
 
-    def source_of(self, file: File) -> bytes:
+    @cached_property
+    def tags(self) -> list[str]:
+        """Those of the wheel that it was installed from."""
+        return read_headers(self._read("WHEEL").splitlines())["tag"]
+
+    @cached_property
+    def source(self) -> list[str]:
+        """An installer's arguments for the folder or repository that it was built from, if any."""
+        with suppress(ValueError, KeyError, TypeError, AttributeError):
+            origin = json.loads(self._read("direct_url.json"))
+            if vcs := origin.get("vcs_info"):
+                inside = (
+                    f"#subdirectory={origin['subdirectory']}" if "subdirectory" in origin else ""
+                )
+                return [f"{vcs['vcs']}+{origin['url']}@{vcs['commit_id']}{inside}"]
+            editable = ["-e"] if origin["dir_info"].get("editable") else []
+            return [*editable, unquote(urlsplit(origin["url"]).path)]
+        return []
+
+    def text_of(self, file: File) -> bytes:
         with suppress(OSError):
             return (self.disk.file_of(file.place) or file.place).read_bytes()
         return b""
@@ -110,7 +131,7 @@ class Package:
     def mentions(self, *words: bytes) -> bool:
         """Whether any of its Python files holds one of these."""
         if words not in self._mentions:
-            sources = (self.source_of(file) for file in self.files if file.name.endswith(".py"))
+            sources = (self.text_of(file) for file in self.files if file.name.endswith(".py"))
             self._mentions[words] = any(word in source for source in sources for word in words)
         return self._mentions[words]
 

@@ -31,12 +31,12 @@ class TorchFit:
         later = self.use.abi == "stable" and built[-1:] == releases()[-1:]
         if not built or torch.release in built or (later and torch.version > max(versions())):
             return None
-        which = " or ".join(built) if len(built) <= 2 else spans(built)
+        which = f"torch {' or '.join(built)}" if len(built) <= 2 else f"a torch from {spans(built)}"
         if later:
-            which = f"{built[0]} or later"
+            which = f"torch {built[0]} or later"
         strings = self._other_strings(torch)
         also = f" with {strings}" if strings else ""
-        return f"it was built for torch {which}{also}, and this is {torch.release}"
+        return f"it was built for {which}{also}, and this is {torch.release}"
 
     def mismatch(self, torch: InstalledTorch) -> str:
         """The cause of symbols that this torch lacks."""
