@@ -83,11 +83,13 @@ def test_a_delivered_wheel_is_no_input_of_the_next_build(tmp_path, out):
     assert list(survey(project, options).files) == ["py/setup.py"]
 
 
-def test_all_of_an_sdist_is_seen(tmp_path):
-    files = {"setup.py": "", "tests/env/pyvenv.cfg": "", "data/CACHEDIR.TAG": ""}
+def test_all_of_an_sdist_is_seen_and_nothing_above_it(tmp_path):
+    files = {"pyproject.toml": "[tool.ferrule]\nroot = '..'", "PKG-INFO": ""}
+    files |= {"tests/env/pyvenv.cfg": "", "data/CACHEDIR.TAG": ""}
     with tarfile.open(tmp_path / "demo-1.tar.gz", "w:gz") as sdist:
         sdist.add(write(tmp_path / "demo-1", files), "demo-1")
     assert load_project(tmp_path / "demo-1.tar.gz").snapshot.files.keys() == files.keys()
+    assert load_project(tmp_path / "demo-1").snapshot.files.keys() <= files.keys()
 
 
 def test_the_root_is_the_repository_or_what_is_named(tmp_path, monkeypatch):

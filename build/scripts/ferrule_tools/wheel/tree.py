@@ -103,7 +103,13 @@ def survey(project: Path, options: Options) -> Tree:
         ToolError: git cannot read a repository that it has found.
     """
     top = _repository_around(project)
-    root = (project / options.root).resolve() if options.root else top or project
+    root = top or project
+    # An sdist stands alone: the `root` that it carries described the repository that it came from.
+    is_sdist = (project / "PKG-INFO").exists() and not top
+    if options.root and (not is_sdist or (os.path.isabs(options.root) and not _is_cached(project))):
+        root = (project / options.root).resolve()
+    if not root.is_dir():
+        raise UsageError(f"The root {options.root} is not a folder.", "Check --root, or `root`.")
     if not project.is_relative_to(root):
         raise UsageError(
             f"The root {root} does not hold the project, {project}.",
@@ -139,6 +145,10 @@ def delivered_to(out: Path, project: Path) -> tuple[str, ...]:
     relative = os.path.relpath(out.resolve(), project)
     folder = "" if relative == "." else "/" + re.sub(r"([][*?\\])", r"\\\1", relative)
     return tuple(f"{folder}/*{end}" for end in ("-manylinux*.whl", "-any.whl", ".debug"))
+
+
+def _is_cached(project: Path) -> bool:
+    return cache_root() / "sdists" in project.parents
 
 
 def _repository_around(project: Path) -> Path | None:
@@ -182,7 +192,7 @@ class _Walk:
         self.included_paths = [line.lstrip("/") for line in options.include]
         self.cache = cache_root()
         # An unpacked sdist holds only what its author packed.
-        self.takes_all = self.cache / "sdists" in project.parents
+        self.takes_all = _is_cached(project)
         self.project_and_above = {project, *project.parents}
         self.wants_git = not options.no_git
         record = project / EDITABLE_RECORD
