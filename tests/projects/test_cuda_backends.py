@@ -69,7 +69,7 @@ WITHOUT_TORCH = {
 def project(folder, backend, files):
     pyproject = f"""
         build-system = {{ requires = ["{backend}"], build-backend = "{BACKENDS[backend]}" }}
-        project = {{ name = "demo", version = "1.0" }}
+        project = {{ name = "demo-ops", version = "1.0" }}
     """
     (folder / "demo").mkdir()
     for name, text in {"pyproject.toml": pyproject, **files}.items():
@@ -95,6 +95,9 @@ def result_of(wheel, folder):
         ("scikit-build-core", "12.9"),
         ("meson-python", "12.9"),
         ("scikit-build-core", "12.4"),
+        ("scikit-build-core", "13.0"),
+        ("meson-python", "12.6"),
+        ("meson-python", "13.1"),
         ("meson-python", "13.2"),
     ],
 )

@@ -87,6 +87,7 @@ def with_cuda(job: Job, cuda: Cuda) -> Job:
     setup = replace(
         job.setup,
         gcc_release=cuda.gcc_release,
+        provided=(*job.setup.provided, *toolkit.shared_libraries()),
         programs={**job.setup.programs, **programs},
         variables={**job.setup.variables, **variables},
         # Last in every link: some projects leave the runtime out, and count on torch's copy.

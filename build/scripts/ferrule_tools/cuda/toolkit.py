@@ -7,6 +7,7 @@ import shlex
 import shutil
 import subprocess
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from ferrule_tools import pins
@@ -25,9 +26,10 @@ CICC_PATH = $(TOP)/nvvm/bin
 NVVMIR_LIBRARY_DIR = $(TOP)/nvvm/libdevice
 PATH += $(CICC_PATH):$(_HERE_):
 INCLUDES += "-I$(TOP)/include" $(_SPACE_)
-SYSTEM_INCLUDES += "-isystem" "$(TOP)/include/cccl" $(_SPACE_)
 LIBRARIES =+ $(_SPACE_) "-L$(TOP)/lib64/stubs" "-L$(TOP)/lib64"
 """
+# From CUDA 13 on, Thrust and CUB have a folder of their own.
+_CCCL = 'SYSTEM_INCLUDES += "-isystem" "$(TOP)/include/cccl" $(_SPACE_)\n'
 
 
 @dataclass(frozen=True)
@@ -88,24 +90,29 @@ def install_toolkit(release: str) -> Toolkit:
     ]
     packages = conda_environment(f"cuda-{release}", specs, without=[*_LIBRARIES, "libnvjitlink"])
     key = digest(packages, file_digest(Path(__file__)), file_digest(WRAPPER))
-    home = cached("cuda", f"{release}-{key}", lambda folder: _lay_out(packages, folder))
+    home = cached("cuda", f"{release}-{key}", partial(_lay_out, packages, pin["nvcc"]))
     return Toolkit(release, home, packages)
 
 
-def _lay_out(packages: Path, home: Path) -> None:
+def _lay_out(packages: Path, version: str, home: Path) -> None:
     (target,) = packages.glob("targets/*")
     for name in ("bin", "libexec", "lib64/stubs"):
         (home / name).mkdir(parents=True)
     (home / "include").symlink_to(target / "include")
     (home / "nvvm").symlink_to(packages / "nvvm")
     (home / "lib").symlink_to("lib64")
+    # meson looks only here, and reads the release from this file.
+    (home / "targets" / target.name).mkdir(parents=True)
+    for name in ("include", "lib", "lib64"):
+        (home / "targets" / target.name / name).symlink_to(home / name)
+    (home / "version.txt").write_text(f"CUDA Version {version}\n")
     for program in (packages / "bin").iterdir():
         if not program.name.startswith("nvcc"):
             (home / "bin" / program.name).symlink_to(program)
             (home / "libexec" / program.name).symlink_to(program)
     # nvcc reads the profile beside its own file, so a symbolic link would not do.
     os.link(packages / "bin/nvcc", home / "libexec/nvcc")
-    (home / "libexec/nvcc.profile").write_text(_PROFILE)
+    (home / "libexec/nvcc.profile").write_text(_PROFILE + _CCCL * (home / "include/cccl").exists())
     shutil.copy(WRAPPER, home / "libexec")
     command = shlex.join(str(home / "libexec" / name) for name in (WRAPPER.name, "nvcc"))
     (home / "bin/nvcc").write_text(f'#!/bin/sh\nexec "$FERRULE_CUDA_PYTHON" -IS {command} "$@"\n')

@@ -1,6 +1,7 @@
 """Builds a project against each release of torch, joins the builds, and gates the wheel."""
 
 import platform
+import re
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -11,7 +12,7 @@ from ferrule_tools.audit import Report
 from ferrule_tools.audit.torch_abi import OPENMP, abi_of
 from ferrule_tools.cache import cache_root, cached, digest, file_digest
 from ferrule_tools.cuda.build import Cuda, check_kernels, choose_cuda, with_cuda
-from ferrule_tools.errors import ToolError, UsageError
+from ferrule_tools.errors import BuildError, ToolError, UsageError
 from ferrule_tools.package_index import IndexWheel
 from ferrule_tools.progress import say, step
 from ferrule_tools.pytorch.gate import check_beside
@@ -39,6 +40,14 @@ from ferrule_tools.wheel.workspace import Job
 _HOOK = FILES / "ferrule_build_hook.py"
 # A setup.py that does not declare torch is run without isolation, and takes these for granted.
 _TAKEN_FOR_GRANTED = ("packaging", "wheel")
+_COMPILER_ERROR = re.compile(r"^.*[\d)]: (?:fatal )?error\b.*", re.MULTILINE)
+
+
+def _compiler_errors(output: str) -> str:
+    """The end of the log does not show them: `cpp_extension` follows them with a long traceback."""
+    uncoloured = re.sub(r"\x1b\[[\d;]*[mK]", "", output)
+    lines = list(dict.fromkeys(_COMPILER_ERROR.findall(uncoloured)))[:5]
+    return "".join(f"  | {line[:400]}\n" for line in lines) + "  | ...\n" * bool(lines)
 
 
 @contextmanager
@@ -47,6 +56,8 @@ def _naming(wheel: IndexWheel, finished: Sequence[Build] = ()) -> Iterator[None]
         yield
     except ToolError as error:
         error.message = f"For torch {wheel.release}: {error.message}"
+        if isinstance(error, BuildError):
+            error.detail = _compiler_errors(error.output) + error.detail
         kept = ", ".join(build.served.release for build in finished)
         more = f"The finished builds, for torch {kept}, are kept for the next run." * bool(kept)
         error.fix = " ".join(filter(None, [error.fix * (error.fix != LIBTORCH), more]))

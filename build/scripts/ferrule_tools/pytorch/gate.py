@@ -1,6 +1,5 @@
 """Imports a finished wheel beside a release of torch, and runs the project's smoke test there."""
 
-import email.parser
 import json
 import os
 import shutil
@@ -70,8 +69,6 @@ def _plan(wheel: Path, site: Path) -> dict[str, object]:
         names = set(archive.namelist())
         (manifest,) = (name for name in names if name.endswith(f".dist-info/{MANIFEST}"))
         builds = json.loads(archive.read(manifest))["builds"]
-        metadata = archive.read(manifest.replace(MANIFEST, "METADATA"))
-    requires = email.parser.BytesHeaderParser().parsebytes(metadata).get_all("Requires-Dist", [])
     libraries: dict[str, str | None] = {}
     for binary in binaries(site):
         path = binary.relative_to(site)
@@ -87,5 +84,4 @@ def _plan(wheel: Path, site: Path) -> dict[str, object]:
         "packages": sorted(name for name in tops - _NOT_PACKAGES if name.isidentifier()),
         "libraries": libraries,
         "cuda": any(build["cuda"] for build in builds),
-        "has_other_requirements": sum("extra" not in text for text in requires) > 1,
     }

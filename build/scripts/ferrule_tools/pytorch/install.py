@@ -35,6 +35,10 @@ _GPU_PACKAGES = re.compile(r"nvidia-|cuda-|(pytorch-)?triton")
 _LAYOUT = 1
 
 
+def _name(requirement: str) -> str:
+    return canonicalize_name(Requirement(requirement).name)
+
+
 def is_nvidia(library: str) -> bool:
     """Whether a soname is the driver's, or one of the toolkit's."""
     return library == "libcuda.so.1" or is_nvidia_library(library)
@@ -66,8 +70,7 @@ class Torch:
         return [
             text
             for text in fields.get_all("Requires-Dist", [])
-            if "extra" not in str(Requirement(text).marker)
-            and not _GPU_PACKAGES.match(canonicalize_name(Requirement(text).name))
+            if "extra" not in str(Requirement(text).marker) and not _GPU_PACKAGES.match(_name(text))
         ]
 
 
@@ -116,13 +119,16 @@ def importable_torch(
         ToolError: It cannot be downloaded, or does not import on this machine.
     """
     torch = install_torch(wheel, variables, kernels=kernels)
-    try:
-        torch_environment(torch, python)
-    except ImportFailedError:
-        if kernels:
-            raise
+    if not (marker := torch.site / ".needs-kernels").exists():
+        try:
+            torch_environment(torch, python)
+            return torch
+        except ImportFailedError:
+            if kernels:
+                raise
         say(f"  torch {wheel.version} does not import without its kernels, so it gets them")
-        return importable_torch(wheel, variables, python, kernels=True)
+    torch = importable_torch(wheel, variables, python, kernels=True)
+    marker.touch()
     return torch
 
 
@@ -195,11 +201,10 @@ def torch_environment(
         requirements: More to install. Any on torch itself is left out.
         hook: A module that each Python of the environment imports as it starts.
     """
-    wanted = sorted(
-        text
-        for text in {*requirements, *torch.requirements(), "numpy"}
-        if canonicalize_name(Requirement(text).name) != "torch"
-    )
+    # The project's choice of a package outranks torch's, which caps setuptools in some releases.
+    named = set(map(_name, requirements))
+    more = [text for text in (*torch.requirements(), "numpy") if _name(text) not in named]
+    wanted = sorted({text for text in (*requirements, *more) if _name(text) != "torch"})
 
     def make(folder: Path) -> None:
         with step(f"make an environment with torch {torch.wheel.version}") as current:

@@ -8,6 +8,7 @@ import os
 import sys
 from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec, PathFinder
+from types import SimpleNamespace
 from typing import Any
 
 
@@ -33,6 +34,13 @@ def _adjust_torch(torch: Any) -> None:
     def capability(device: object = None) -> tuple[int, int]:
         return divmod(arches[device if isinstance(device, int) else 0], 10)
 
+    def properties(device: object = None) -> SimpleNamespace:
+        major, minor = capability(device)
+        return SimpleNamespace(major=major, minor=minor, name=f"sm_{major}{minor}")
+
+    _answer_projects(torch.cuda, "get_device_properties", properties)
+    _answer_projects(torch.cuda, "get_device_name", lambda device=None: properties(device).name)
+    _answer_projects(torch.cuda, "get_arch_list", lambda: [f"sm_{arch}" for arch in arches])
     _answer_projects(torch.cuda, "is_available", lambda: True)
     _answer_projects(torch.cuda, "device_count", lambda: len(arches))
     _answer_projects(torch.cuda, "current_device", lambda: 0)

@@ -23,22 +23,30 @@ plan = json.loads(Path(sys.argv[2]).read_text())
 
 
 @contextlib.contextmanager
-def without_other_requirements(what: str) -> Iterator[None]:
-    """The wheel's requirements can be gigabytes, and are installed only for a smoke test."""
+def as_far_as_possible(what: str) -> Iterator[None]:
+    """Passes over a need for another package or for a GPU, which is no fault of the build."""
     try:
         yield
-    except ModuleNotFoundError as error:
-        top = (error.name or "").partition(".")[0]
-        if not top or top in ("torch", *plan["packages"]) or not plan["has_other_requirements"]:
+    except Exception as error:
+        top = (error.name or "").partition(".")[0] if isinstance(error, ModuleNotFoundError) else ""
+        frames = traceback.extract_tb(error.__traceback__)
+        if top and top not in ("torch", *plan["packages"]):
+            print(f"note: {what} was not imported to its end: it needs {top}")
+        elif frames[-1].filename == torch.cuda.__file__:
+            print(f"note: {what} was not imported to its end: it needs a GPU")
+        elif plan["cuda"] and torch.version.cuda is None and not isinstance(error, OSError):
+            print(f"note: {what} does not import beside a CPU-only torch: {error!r}")
+        else:
             raise
-        print(f"note: {what} was not imported to its end: it needs {top}")
 
 
 def import_packages() -> None:
+    imported = []
     for name in plan["packages"]:
-        with without_other_requirements(name):
-            importlib.import_module(name)
-    (folder / "loaded").write_bytes(Path("/proc/self/maps").read_bytes())
+        with as_far_as_possible(name):
+            imported.append(importlib.import_module(name))
+    whole = len(imported) == len(plan["packages"])
+    (folder / "loaded").write_bytes(Path("/proc/self/maps").read_bytes() * whole)
 
 
 def load(path: str, module: str | None) -> None:
@@ -46,7 +54,7 @@ def load(path: str, module: str | None) -> None:
     if module:
         spec = importlib.machinery.ModuleSpec(module, None, origin=str(folder / path))
         # A library of operators often has an entry point that makes no module.
-        with without_other_requirements(module), contextlib.suppress(SystemError):
+        with as_far_as_possible(module), contextlib.suppress(SystemError):
             importlib.machinery.ExtensionFileLoader(module, str(spec.origin)).create_module(spec)
 
 
