@@ -113,7 +113,10 @@ def check_auditwheel(
         command.append(f"--ldpaths={scratch}")
     output = current.run(command, env={**os.environ, "TMPDIR": str(scratch)})
     verdict = json.loads(output[output.index("{\n") :])
-    if grafted := [name for name in verdict["external_libs"] if name not in libraries]:
+    # `external_libs` is for the oldest policy. A later one has more, such as glibc's libmvec.
+    upgrade = verdict["policy_upgrades"].get(target.policy, {})
+    outside = upgrade.get("libs_to_eliminate", verdict["external_libs"])
+    if grafted := [name for name in outside if name not in libraries]:
         raise ToolError(
             f"auditwheel would copy {', '.join(grafted)} into {wheel.name}.",
             "Link each statically, through `static` in [tool.ferrule].",
