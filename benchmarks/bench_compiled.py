@@ -1,9 +1,10 @@
 """Compiled code.
 
-Each project is built from PyPI's sdist with the default compiler, and timed beside PyPI's own wheel
-of the same release. The two take turns, in processes of their own, and each figure is the least CPU
-time of 7 rounds. The rebuild is the wall time of `ferrule-tools wheel` on bottleneck after one line
-of one C file has changed, beside the same build with an empty compiler cache.
+Each project is built from PyPI's sdist with the default compiler, and timed beside PyPI's own
+wheel of the same release. The two take turns, in processes of their own, and each figure is the
+least CPU time of 175 calls in 7 rounds. The rebuild is the wall time of `ferrule-tools wheel` on
+bottleneck after one line of one C file has changed, beside the same build with an empty compiler
+cache.
 """
 
 import json
@@ -42,7 +43,7 @@ _CASES = {
     ],
 }
 _TIMER = """import sys, time, timeit
-print(min(timeit.repeat(sys.argv[2], sys.argv[1], time.process_time, repeat=5, number=5)) / 5)"""
+print(min(timeit.repeat(sys.argv[2], sys.argv[1], time.process_time, repeat=25, number=1)))"""
 
 
 def _wheel(project: Path, out: Path, *options: str) -> str:

@@ -16,7 +16,7 @@ from ferrule_tools.audit.policy import Platform, glibc_symbols
 from ferrule_tools.elf import MAGIC, ElfError, open_elf
 from ferrule_tools.errors import ToolError, UsageError
 from ferrule_tools.libraries.prefix import LIBRARY
-from ferrule_tools.progress import Step
+from ferrule_tools.progress import Step, say
 from ferrule_tools.toolchain.gcc import gcc_compiler, install_gcc
 from ferrule_tools.toolchain.programs import install_programs
 from ferrule_tools.toolchain.setup import Setup
@@ -77,6 +77,9 @@ def choose_linkage(
     reached = _reached(libraries, map(name_of, wanted))
     machine = Platform(target.policy, target.arch, version=target.glibc_release)
     static = {name for name in reached if _links_whole(lib, name, libraries, target, others)}
+    for name in sorted(reached - static):
+        if libraries[name].archive and libraries[name].shared:
+            say(f"  lib{name}.a cannot go into a module by itself, so lib{name}.so takes its place")
     # A bundled library brings its own needs, and a second copy of those would split their state.
     while doubled := static & {
         name_of(need)
