@@ -29,14 +29,19 @@ _EXTENSION = re.compile(
     r"""building (?:extension )?['"]([\w.]+)['"] (?:extension|failed)"""
     r"|optional Rust extension ([\w.]+) failed"
 )
+# How build scripts word it, after the name of what they looked for.
+_ABSENT = (
+    r" (?:\w+ )?(?:(?:is|was|were) )?(?:not (?:found|available|detected)|unavailable|missing)\b"
+)
 _OPENMP_FAILED = re.compile(
     r"^failed: .*-[fq]?openmp\b|omp\.h(: No such|' file not)|Could NOT find OpenMP"
-    r"|dependency OpenMP.* found: NO",
+    rf"|dependency OpenMP.* found: NO|\bOpenMP{_ABSENT}|(without|does not support) OpenMP",
     re.IGNORECASE | re.MULTILINE,
 )
 _OPENMP_FOUND = re.compile(r"Found OpenMP|dependency OpenMP.* found: YES")
 _CUDA_FAILED = re.compile(
     r"CUDA compiler - NOTFOUND|Could NOT find CUDA|(Program nvcc|dependency cuda.*) found: NO"
+    rf"|\b(CUDA|nvcc){_ABSENT}|(building|compiling) without CUDA"
     r"|nvcc: (command )?not found|cuda\w*\.h(: No such|' file not)",
     re.IGNORECASE,
 )
@@ -52,6 +57,9 @@ _PROBES = {
     r"Package '?([\w.+-]+)'?(?:, required by '[^']*',| was)? not found": "the package {}",
     r"\b(\w[\w.-]*[-_]config)(?:: (?:command )?not found|'? (?:executable )?not found)"
     r"|No such file or directory: '(\w[\w.-]*[-_]config)'": "the program {}",
+    rf"(?i)\b(\w[\w.+-]*){_ABSENT}\W+(?:\w+ ){{0,3}}(?:disabl|skipp|without|falling back)"
+    r"|\b(?:building|compiling|continuing) without (\w[\w+-]*) support"
+    r"|\b(\w[\w+-]*)(?: \([^)]*\))? support (?:is )?not available": "{}",
 }
 # What a portability check looks for: the parts of other systems, CPUs and compilers, and tools
 # that add nothing to a wheel. No Linux build has the former, so their absence is no loss.
@@ -70,7 +78,7 @@ _NOT_A_LIBRARY = re.compile(
     re.IGNORECASE,
 )
 _FOUND = re.compile(r"(?:[Dd]ependency|Library) (\S+).* found: YES|-- Found (\w+):")
-_OWN_RULE = re.compile(r"(?i)g?omp(\.h)?|iomp5|OpenMP\w*|CUDA\w*(\.h)?")
+_OWN_RULE = re.compile(r"(?i)g?omp(\.h)?|iomp5|OpenMP\w*|nvcc|CUDA\w*(\.h)?")
 _LIBRARY_FIX = "If the wheel should use it, supply it with --library."
 _EPOCH_DATE = re.compile(r"(?<!\d)(19800101|1980\.1)")
 _ERROR = re.compile(r"^.*\berror(\[\w+\])?: .*$", re.MULTILINE)
