@@ -54,6 +54,11 @@ class Config(Options):
 
 
 def read_toml(path: Path) -> dict[str, Any]:
+    """The file's table. A byte-order mark is accepted.
+
+    Raises:
+        UsageError: It cannot be read, or is not TOML in UTF-8.
+    """
     # Slow to import, and most audits read no configuration.
     if sys.version_info >= (3, 11):
         import tomllib
@@ -71,6 +76,11 @@ def read_toml(path: Path) -> dict[str, Any]:
 
 
 def load_config(pyproject: Path) -> Config:
+    """The `[tool.ferrule]` of the file `pyproject`, with a default for each key that it lacks.
+
+    Raises:
+        UsageError: The file cannot be read, or has an unknown key or a wrong value.
+    """
     where = f"[tool.ferrule] in {pyproject}"
     tool = typed(read_toml(pyproject), "tool", dict, {}, str(pyproject))
     table = typed(tool, "ferrule", dict, {}, f"[tool] in {pyproject}")
@@ -150,12 +160,14 @@ def _check_license(expression: str, where: str) -> None:
 
 
 def check_keys(table: Mapping[str, object], known: Collection[str], where: str) -> None:
+    """Raises `UsageError`, which names `where`, if `table` has a key that is not `known`."""
     for key in table:
         if key not in known:
             raise UsageError(f"{where} has an unknown key, {key!r}.", suggest(key, known, "keys"))
 
 
 def suggest(word: str, known: Collection[str], plural: str) -> str:
+    """A sentence with the `known` word nearest to `word`, or with all of them, called `plural`."""
     import difflib
 
     close = difflib.get_close_matches(word.lower(), known, 1)
@@ -178,12 +190,16 @@ _KINDS = {str: "string", list: "list", dict: "table", bool: "boolean"}
 
 
 def typed(table: Mapping[str, Any], key: str, kind: type, default: Any, where: str) -> Any:
+    """`table[key]`, or else `default`. Raises `UsageError`, which names `where`, unless it is a
+    `kind`.
+    """
     if key in table and not isinstance(table[key], kind):
         raise UsageError(f"{where}: `{key}` is {table[key]!r}.", f"Make it a {_KINDS[kind]}.")
     return table.get(key, default)
 
 
 def list_of(table: Mapping[str, Any], key: str, kind: type, where: str) -> list[Any]:
+    """The list `table[key]`, or an empty one. Raises `UsageError` unless each item is a `kind`."""
     items: list[Any] = typed(table, key, list, [], where)
     for item in items:
         if not isinstance(item, kind):

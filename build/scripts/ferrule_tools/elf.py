@@ -56,11 +56,15 @@ class ElfError(ValueError):
 
 
 class Stream(Protocol):
+    """A binary file that can seek."""
+
     def seek(self, offset: int, whence: int = 0, /) -> int: ...
     def read(self, size: int, /) -> bytes: ...
 
 
 class Segment(NamedTuple):
+    """One program header."""
+
     type: int
     flags: int
     offset: int
@@ -70,14 +74,18 @@ class Segment(NamedTuple):
 
     @property
     def executable(self) -> bool:
+        """Whether it has the flag PF_X."""
         return bool(self.flags & 1)
 
     @property
     def writable(self) -> bool:
+        """Whether it has the flag PF_W."""
         return bool(self.flags & 2)
 
 
 class Symbol(NamedTuple):
+    """One entry of the dynamic symbol table."""
+
     name: str
     defined: bool
     weak: bool
@@ -90,6 +98,8 @@ class Symbol(NamedTuple):
 
 @dataclass(frozen=True)
 class Relocations:
+    """What a file's relocations ask of the loader."""
+
     symbols: set[int]  # the numbers of the symbols that the loader has to find
     static_tls: bool
 
@@ -123,6 +133,7 @@ class Header:
             self.segments.append(Segment(*row))
 
     def of_type(self, kind: int) -> list[Segment]:
+        """The segments whose type is `kind`, one of the PT_ numbers."""
         return [segment for segment in self.segments if segment.type == kind]
 
     def _by_class(self, narrow: str, wide: str) -> str:
@@ -207,6 +218,7 @@ class Elf(Header):
                 yield Symbol(string(name), section != 0, weak, version, library, number, retired)
 
     def defined(self) -> Iterator[Symbol]:
+        """The dynamic symbols that the file defines."""
         # A version's own name is listed as a symbol too.
         return (s for s in self.symbols() if s.defined and s.name != s.version)
 
@@ -218,6 +230,7 @@ class Elf(Header):
                     yield self._string(name)
 
     def undefined(self) -> Iterator[Symbol]:
+        """The dynamic symbols that the file needs from others."""
         return (symbol for symbol in self.symbols() if not symbol.defined)
 
     def relocations(self, among: set[int]) -> Relocations:

@@ -41,6 +41,7 @@ DISK_FULL_FIX = "Free some space, or set XDG_CACHE_HOME to a folder on a larger 
 
 
 def from_os_error(error: OSError) -> ToolError:
+    """The same problem with a next step, which for a full disk is how to move the cache."""
     if error.errno in (errno.ENOSPC, errno.EDQUOT):
         return ToolError(f"The disk is full: {error}.", DISK_FULL_FIX)
     return ToolError(

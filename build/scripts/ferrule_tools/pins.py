@@ -13,6 +13,8 @@ PINS_FILE = Path(__file__).with_name("pins.toml")
 
 @dataclass(frozen=True)
 class Source:
+    """A third-party source in `pins.toml`: the hash of its contents, and where it is found."""
+
     name: str
     version: str
     contents: str
@@ -23,6 +25,7 @@ class Source:
 
     @property
     def file_name(self) -> str:
+        """The archive's name in Debian, which mirrors and sdists use too."""
         return PurePosixPath(self.debian).name
 
 
@@ -32,6 +35,7 @@ def _table() -> dict[str, Any]:
 
 
 def tools() -> dict[str, Any]:
+    """The `[tools]` table of `pins.toml`."""
     return dict(_table()["tools"])
 
 
@@ -44,6 +48,7 @@ def cuda() -> dict[str, Any]:
 
 
 def source(name: str) -> Source:
+    """The pinned source called `name`. Raises `UsageError` if there is none."""
     sources = _table()["sources"]
     if name not in sources:
         raise UsageError(

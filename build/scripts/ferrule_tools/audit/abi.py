@@ -15,6 +15,7 @@ _SUFFIX = re.compile(r"(.*)\.cpython-(\d+[a-z]*)(?:-[\w-]+)?\.so")
 
 
 def abi3(subject: Subject) -> Iterator[Finding]:
+    """A module named for another Python than the tag's, or a symbol outside its stable ABI."""
     yield from _suffixes(subject)
     stable = [tag for tag in subject.tags if tag.abi in ("abi3", "abi3t")]
     minors = [int(match[1]) for tag in stable if (match := _CPYTHON.fullmatch(tag.interpreter))]

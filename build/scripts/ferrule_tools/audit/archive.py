@@ -58,16 +58,22 @@ class Archive:
         self._file.close()
 
     def damaged(self, why: str) -> UsageError:
+        """The error to raise for a wheel that cannot be read. `why` completes its sentence."""
         return UsageError(f"{self.name} is damaged: {why}.", _REFETCH)
 
     def too_large(self, what: str) -> UsageError:
+        """The error to raise for a wheel past a limit. `what` completes its sentence."""
         return UsageError(
             f"{self.name} is past a limit: {what}.",
             "No index would accept it either. Split it, or check that it is really a wheel.",
         )
 
     def chunks(self, member: zipfile.ZipInfo) -> Iterator[bytes]:
-        """The member's bytes, checked against its stated size and CRC."""
+        """The member's bytes, checked against its stated size and CRC.
+
+        Raises:
+            UsageError: The member is damaged.
+        """
         size = crc = 0
         try:
             for chunk in self._inflate(member):
@@ -82,6 +88,11 @@ class Archive:
             raise self.damaged(f"{member.filename} does not match its size or checksum")
 
     def text(self, name: str) -> str:
+        """The member `name` as UTF-8, with bad bytes replaced.
+
+        Raises:
+            UsageError: It is damaged, or larger than `MAX_INDEX`.
+        """
         member = self.by_name[name]
         if member.file_size > MAX_INDEX:
             raise self.too_large(f"{name} is over {MAX_INDEX >> 20} MiB")
@@ -89,6 +100,7 @@ class Archive:
 
     @cached_property
     def dist_infos(self) -> list[str]:
+        """The names of the `.dist-info` folders at the wheel's top. A sound wheel has one."""
         tops = {name.partition("/")[0] for name in self.by_name if "/" in name}
         return sorted(top for top in tops if top.endswith(".dist-info"))
 

@@ -37,12 +37,15 @@ class Sample:
     count: int = 0
 
     def add(self, name: str) -> None:
+        """Counts `name`, and keeps it if it is among the first few."""
         self.count += 1
         if self.count <= _SAMPLE:
             self.names.append(name)
 
 
 class Binary:
+    """What the rules need to know about one ELF file of a wheel."""
+
     def __init__(self, name: str, stream: Stream) -> None:
         elf = Elf(stream)
         self.name = name
@@ -67,6 +70,7 @@ class Binary:
         self.required = [s for s in self.imports if not s.weak and s.number in relocations.symbols]
 
     def exports(self) -> Iterator[str]:
+        """The names that it defines, read from the file again on each call."""
         return Elf(self._stream).defined_names()
 
     def _sort_symbols(self, elf: Elf) -> None:
@@ -88,6 +92,7 @@ class Binary:
 
 
 def installed_at(name: str) -> str:
+    """The path that the member `name` gets in an environment, under `SITE` or `PREFIX`."""
     scheme, rest = in_data(name)
     folder = SITE
     if rest:

@@ -40,7 +40,24 @@ def audit_wheel(
     strict: bool = False,
     never_loaded: Collection[str] = (),
 ) -> Report:
-    """Reads the wheel and runs none of it. Raises `UsageError` if it cannot be read."""
+    """Finds what would stop a wheel from loading. It reads the wheel and runs none of it.
+
+    Args:
+        path: The wheel.
+        allow: Findings to accept. They are listed in `Report.allowed`.
+        strict: Whether warnings also make the report not `ok`.
+        never_loaded: Members that are not examined as binaries.
+
+    Returns:
+        The findings, what the wheel needs of a machine, and where its size goes.
+
+    Raises:
+        UsageError: The wheel cannot be read, or `allow` names an unknown rule.
+
+    Example:
+        for finding in audit_wheel("dist/demo-1-py3-none-any.whl").findings:
+            print(finding.file, finding.message)
+    """
     check_allowances(allow)
     with Archive(path) as archive, tempfile.TemporaryDirectory(prefix="ferrule-audit-") as scratch:
         machines = platforms(archive.tags)
@@ -80,6 +97,11 @@ def audit_wheel(
 
 
 def check_allowances(allow: Sequence[Allow]) -> None:
+    """Checks `allow` entries before any work is done.
+
+    Raises:
+        UsageError: One names a rule that does not exist.
+    """
     for entry in allow:
         if entry.rule not in (known := (*RULES, *LOSS_RULES)):
             fix = suggest(entry.rule, known, "rules")

@@ -37,6 +37,7 @@ _TARGETS = (
 
 
 def table() -> str:
+    """The text of `glibc_symbols.txt`: each symbol under the release that brought it."""
     data = (importlib.resources.files("ziglang") / "lib/libc/glibc/abilists").read_bytes()
     first: dict[str, tuple[int, Version]] = {}
     for name, target, release in _inclusions(io.BytesIO(data)):

@@ -21,6 +21,7 @@ class BuildPaths:
         self._found: list[str] = []
 
     def feed(self, chunk: bytes) -> None:
+        """Searches the next part of the file."""
         if len(self._found) < _ENOUGH_PATHS:
             # A path may straddle two chunks, so the last string of one joins the next.
             data = self._tail + chunk
@@ -29,6 +30,7 @@ class BuildPaths:
             self._tail = data[cut:]
 
     def finish(self, last: bytes = b"") -> list[str]:
+        """Searches `last`, the end of the file, and returns all the paths found."""
         data = self._tail + last
         self._search(data, len(data))
         return self._found

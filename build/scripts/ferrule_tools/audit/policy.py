@@ -34,6 +34,7 @@ class Platform:
         return _policy(self.musl, self.version, self.cpu)
 
     def has_library(self, name: str) -> bool:
+        """Whether every such machine has the library with this soname."""
         if _MUSL.fullmatch(name):
             return self.musl or self.version is None
         if _LOADER.fullmatch(name):
@@ -41,10 +42,12 @@ class Platform:
         return name in self._policy["lib_whitelist"]
 
     def has_loader(self, path: str) -> bool:
+        """Whether every such machine has a dynamic loader at `path`."""
         folder, _, name = path.rpartition("/")
         return folder in ("/lib", "/lib64") and self.has_library(name)
 
     def has_version(self, version: str) -> bool:
+        """Whether every such machine has a symbol version, such as `GLIBCXX_3.4.21`."""
         if self.musl or self.version is None:
             return True
         if number := glibc_release(version):
@@ -101,6 +104,7 @@ def glibc_release(version: str) -> Version | None:
 
 
 def dotted(version: Version) -> str:
+    """`(2, 17)` as `2.17`."""
     return ".".join(map(str, version))
 
 

@@ -22,6 +22,8 @@ _REPACK = "Build the wheel again; after editing one, repack it with `wheel pack`
 
 
 class Digest(Protocol):
+    """The part of a `hashlib` object that is used here."""
+
     @property
     def name(self) -> str: ...
     def update(self, data: bytes, /) -> None: ...
@@ -29,15 +31,18 @@ class Digest(Protocol):
 
 
 def hasher(archive: Archive, name: str) -> Digest:
+    """A new hash, of the algorithm that RECORD gives for the member `name`, or else SHA-256."""
     algorithm = (archive.record or {}).get(name, ("", ""))[0].partition("=")[0]
     return hashlib.new(algorithm if algorithm in _ALGORITHMS else "sha256")
 
 
 def spelled(digest: Digest) -> str:
+    """The hash as RECORD writes it, such as `sha256=47DEQ...`."""
     return f"{digest.name}={base64.urlsafe_b64encode(digest.digest()).decode().rstrip('=')}"
 
 
 def check(archive: Archive, digests: Mapping[str, str]) -> Iterator[Finding]:
+    """What would make an installer refuse the wheel. `digests` has each member's real hash."""
     for file, message in (
         *_layout(archive),
         *_places(archive),

@@ -23,6 +23,7 @@ class Finding:
     allowable: bool = True  # False where no reason could make the file work
 
     def to_json(self) -> dict[str, Any]:
+        """The finding as `--json` prints it."""
         fields = {key: value for key, value in vars(self).items() if key != "allowable"}
         return {**fields, "names": list(self.names)}
 
@@ -47,6 +48,8 @@ class TorchNeeds:
 
 @dataclass(frozen=True)
 class Space:
+    """The bytes that one member takes: unpacked, in the zip, and never loaded."""
+
     file: str
     size: int
     compressed: int
@@ -55,6 +58,8 @@ class Space:
 
 @dataclass(frozen=True)
 class Report:
+    """The result of auditing one wheel. `ok` is the verdict, and `findings` the reasons."""
+
     wheel: str
     strict: bool = False
     covered: bool = True
@@ -71,13 +76,16 @@ class Report:
 
     @property
     def errors(self) -> tuple[Finding, ...]:
+        """The findings that are not mere warnings."""
         return tuple(finding for finding in self.findings if finding.severity == "error")
 
     @property
     def ok(self) -> bool:
+        """Whether there is no error, and under `strict` no warning either."""
         return not (self.findings if self.strict else self.errors)
 
     def to_json(self) -> dict[str, Any]:
+        """The report as `--json` prints it."""
         return {
             "wheel": self.wheel,
             "ok": self.ok,

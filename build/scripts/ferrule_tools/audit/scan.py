@@ -26,6 +26,8 @@ _MODULE_NAME = re.compile(r"\.(?:abi3t?|cpython-\d+\w*-[\w-]*linux[\w-]*)\.so$")
 
 @dataclass
 class Contents:
+    """What one pass over a wheel's members has found."""
+
     digests: dict[str, str] = field(default_factory=dict)
     binaries: list[Binary] = field(default_factory=list)
     build_paths: dict[str, list[str]] = field(default_factory=dict)

@@ -27,6 +27,7 @@ _WORTH_A_THREAD = CHUNK // 4
 
 
 def read_all(archive: Archive, read: Reader) -> None:
+    """Runs `read` on every member, the large ones in threads. It raises what `read` raises."""
     members = sorted(archive.members, key=lambda member: -member.file_size)
     cores = min(_MOST_THREADS, len(os.sched_getaffinity(0)))
     shared = cores > 1 and bool(members) and members[0].file_size > 4 * CHUNK

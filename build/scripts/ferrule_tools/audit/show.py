@@ -17,7 +17,15 @@ Line = tuple[int, str, str]  # depth, label, text
 
 
 def render(report: Report, *, everything: bool = False) -> str:
-    """Repeats are grouped, so that it fits a screen, unless `everything` is asked for."""
+    """A report as text for a terminal, with control characters made harmless.
+
+    Args:
+        report: From `audit_wheel`.
+        everything: Lists every file. Otherwise repeats are grouped, so that it fits a screen.
+
+    Returns:
+        The lines, with no newline at the end.
+    """
     lines = [f"{report.wheel}: {_verdict(report)}"]
     for depth, label, text in _lines(report, everything):
         lines.append("  " * depth + " ".join(filter(None, (label and f"{label}:", text))))
@@ -25,6 +33,15 @@ def render(report: Report, *, everything: bool = False) -> str:
 
 
 def render_markdown(report: Report, *, everything: bool = False) -> str:
+    """A report as Markdown, for a pull request or a job's summary.
+
+    Args:
+        report: From `audit_wheel`.
+        everything: Lists every file. Otherwise repeats are grouped.
+
+    Returns:
+        A heading and a list, in which the wheel's own text is escaped.
+    """
     lines = [f"### {literal(report.wheel)}: {_verdict(report)}", ""]
     for depth, label, text in _lines(report, everything):
         parts = (label and f"**{label}:**", literal(text))

@@ -35,9 +35,11 @@ class Layout:
                 self._code.append(span)
 
     def has_tables(self, start: int, end: int) -> bool:
+        """Whether these bytes of the file overlap a table that the audit reads."""
         return any(low < end and start < high for low, high in self._tables)
 
     def is_code(self, start: int, end: int) -> bool:
+        """Whether these bytes of the file lie wholly in machine code."""
         return any(low <= start and end <= high for low, high in self._code)
 
 
@@ -74,10 +76,14 @@ class Spool:
         self._second_pass, self._reached = None, 0
 
     def seek(self, offset: int, whence: int = 0, /) -> int:
+        """Moves to `offset` from the start, or with `os.SEEK_END` from the end, and returns the
+        place.
+        """
         self._at = offset + (self._size if whence == os.SEEK_END else 0)
         return self._at
 
     def read(self, size: int, /) -> bytes:
+        """Up to `size` bytes from the present place, unpacking any that were passed over."""
         descriptor = os.open(self._path, os.O_RDWR)
         try:
             while any(low < self._at + size and self._at < high for low, high in self._gaps):

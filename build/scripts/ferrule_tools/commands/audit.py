@@ -13,6 +13,7 @@ from ferrule_tools.text import plain
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Adds the wheels, and the options of the audit and its output."""
     parser.add_argument("wheels", nargs="+", type=Path, metavar="WHEEL")
     parser.add_argument("--strict", action="store_true", help="fail on warnings too")
     parser.add_argument(
@@ -23,6 +24,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    """Prints each wheel's audit, and returns the exit status.
+
+    Raises:
+        UsageError: The options or the configuration are wrong.
+    """
     if args.json and args.markdown:
         raise UsageError("--json and --markdown were both given.", "Choose one.")
     config = load_config(args.config) if args.config else Config()

@@ -11,6 +11,7 @@ from ferrule_tools.text import plain
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Adds the wheels, the target and the options."""
     parser.add_argument("wheels", nargs="*", type=Path, metavar="WHEEL")
     parser.add_argument("--remove", metavar="NAME", help="take out a package that was injected")
     parser.add_argument("--clean", action="store_true", help="take out what `pip uninstall` left")
@@ -23,6 +24,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    """Injects, removes or cleans, prints the outcome, and returns 0.
+
+    Raises:
+        ToolError: It was refused or it failed.
+    """
     if bool(args.wheels) + bool(args.remove) + args.clean != 1:
         raise UsageError("inject takes either wheels or --remove NAME or --clean.", "Give one.")
     if args.allow and not args.wheels:

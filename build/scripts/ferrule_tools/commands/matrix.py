@@ -13,6 +13,7 @@ from ferrule_tools.progress import say
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Adds the wheels, the suite, the cells and the reports."""
     add = parser.add_argument
     add("wheel", nargs="+", type=Path, metavar="WHEEL", help="one or more, of one project")
     add("--tests", type=Path, metavar="DIR", required=True, help="a pytest suite")
@@ -31,6 +32,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    """Runs the matrix. Returns 0 if every cell passed, and otherwise 1.
+
+    Raises:
+        UsageError: An option is wrong.
+    """
     chosen = cells.select(args.torch, full=args.full)
     try:
         arguments = shlex.split(args.pytest_args)

@@ -15,6 +15,7 @@ from ferrule_tools.wheel.project import load_project
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Adds the project and the command."""
     parser.add_argument("--project", type=Path, default=Path(), help="default: this folder")
     parser.add_argument(
         "command", nargs=argparse.REMAINDER, help="without one, the variables are printed"
@@ -22,6 +23,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    """Runs the command, or prints the variables. Returns 1 if the command failed.
+
+    Raises:
+        ToolError: The environment cannot be made, or the command is not found.
+    """
     job = plan(load_project(args.project))
     folder = job.project.folder
     toolchain = assemble(

@@ -10,6 +10,7 @@ from ferrule_tools.wheel.pipeline import build
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Adds the project, the output folder and every option of a build."""
     add = parser.add_argument
     add("project", nargs="?", type=Path, default=Path(), metavar="PROJECT_DIR | SDIST")
     add("-o", "--out", type=Path, default=Path("dist"), metavar="DIR", help="default: dist")
@@ -17,6 +18,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    """Builds the wheel, prints its path or the result's JSON, and returns 0.
+
+    Raises:
+        ToolError: The build or the gate failed.
+    """
     built = build(args.project, args.out.absolute(), read_options(args))
     print(json.dumps(built.to_json(), indent=2) if args.json else plain(str(built.wheel)))
     return 0

@@ -19,6 +19,8 @@ from ferrule_tools.inject.target import Target
 
 @dataclass(frozen=True)
 class Changes:
+    """The files that one injection removes from a target and adds to it."""
+
     remove: list[Path]
     add: list[tuple[Path, Path]]  # where each is staged, and where it goes
     staged: Path  # the folder that holds all of those, and mirrors the root

@@ -19,6 +19,18 @@ _HOST = Path("/")
 
 
 def find_target(python: str | None, folder: Path | None) -> Target:
+    """Works out what is being injected into.
+
+    Args:
+        python: An interpreter or its prefix. It may be None for a frozen app.
+        folder: Where to install, in place of that Python's own packages.
+
+    Returns:
+        The target.
+
+    Raises:
+        UsageError: They name no Python, or do not fit together.
+    """
     if folder is not None and os.path.lexists(folder) and not folder.is_dir():
         raise UsageError(f"--target {folder} is not a folder.", "Name a folder; it may be new.")
     if python is not None:

@@ -62,6 +62,7 @@ def check_writable(target: Target) -> None:
 
 
 def how_to_use(target: Target) -> str:
+    """The sentence that tells the user how to import from a `--target` folder."""
     folder = shlex.quote(str(target.site))
     return f"To use it, set PYTHONPATH={folder}, or add that folder to sys.path."
 

@@ -82,6 +82,11 @@ class CannotRunError(ToolError):
 
 
 def describe(executable: Path, name: str) -> Target:
+    """Runs the interpreter `executable` to learn about it. `name` is what the user called it.
+
+    Raises:
+        CannotRunError: It does not run on this machine.
+    """
     _check_is_python(executable)
     try:
         status, output = _run(executable, _DESCRIBE, [])
@@ -123,6 +128,11 @@ def describe(executable: Path, name: str) -> Target:
 
 
 def try_import(target: Target, executable: Path, modules: Sequence[str]) -> None:
+    """Imports `modules` in a new process of the target's interpreter, `executable`.
+
+    Raises:
+        ToolError: An import failed, or crashed the interpreter.
+    """
     first = str(target.site) if target.redirected else ""
     sites = [str(target.scheme["purelib"]), str(target.scheme["platlib"])]
     flags = ["-S"] if target.frozen else []

@@ -61,6 +61,7 @@ class Journal:
 
     @property
     def pending(self) -> bool:
+        """Whether a run has left a journal of changes that it did not finish."""
         return self._file.exists()
 
     def recover(self) -> None:

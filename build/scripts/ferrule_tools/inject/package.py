@@ -27,6 +27,8 @@ _NOT_THE_PRODUCT = frozenset({"benchmarks", "doc", "docs", "examples", "setup", 
 
 
 class Wheel:
+    """A wheel's name, tags, requirements and RECORD. Raises `UsageError` if it cannot be read."""
+
     def __init__(self, path: Path, *, from_index: bool = False) -> None:
         self.path, self.from_index = path, from_index
         with Archive(path) as archive:
@@ -46,6 +48,7 @@ class Wheel:
 
     @cached_property
     def digest(self) -> str:
+        """The SHA-256 of the file, as RECORD writes one."""
         return file_hash(self.path, "sha256")
 
     @property
@@ -59,6 +62,8 @@ class Wheel:
 
 
 class Installed:
+    """A package in the target, known by its metadata folder `info`."""
+
     def __init__(self, name: str, version: str, info: Path) -> None:
         self.name, self.version, self.info = name, version, info
 
@@ -67,6 +72,7 @@ class Installed:
 
     @cached_property
     def requirements(self) -> list[Requirement]:
+        """What it requires. A line that cannot be parsed is passed over."""
         found, texts = [], _headers(self.info)["requires-dist"]
         if (self.info / "requires.txt").is_file():  # an .egg-info, as Debian's packages have
             from importlib.metadata import PathDistribution
@@ -89,17 +95,23 @@ class Installed:
 
     @property
     def requested(self) -> bool:
+        """Whether a user asked for it by name, so that it is no mere dependency."""
         return (self.info / "REQUESTED").exists()
 
     @property
     def installer(self) -> str:
+        """The tool that installed it, for messages."""
         with suppress(OSError):
             return (self.info / "INSTALLER").read_text(errors="replace").strip() or "another tool"
         return "another tool"
 
     @cached_property
     def files(self) -> dict[Path, str]:
-        """Each file in its RECORD, with its hash."""
+        """Each file in its RECORD, with its hash.
+
+        Raises:
+            ToolError: Its RECORD is missing or damaged.
+        """
         try:
             with (self.info / "RECORD").open(encoding="utf-8", newline="") as stream:
                 rows = [row for row in csv.reader(stream) if len(row) == 3 and "\0" not in row[0]]
@@ -153,6 +165,7 @@ def _identify(info: Path) -> tuple[str, str]:
 
 
 def file_hash(path: Path, algorithm: str) -> str:
+    """The file's hash by a `hashlib` algorithm, as RECORD writes one."""
     digest = hashlib.new(algorithm)
     with path.open("rb") as stream:
         while chunk := stream.read(CHUNK):

@@ -37,10 +37,12 @@ class Moves:
 
 
 def encode(record: Receipt | Moves) -> bytes:
+    """The record as JSON, with the format's version."""
     return json.dumps({"version": VERSION, **vars(record)}).encode()
 
 
 def read_receipt(path: Path) -> Receipt:
+    """The receipt at `path`. Raises `DamagedError` if it is not one."""
     fields = _read(path, ("empty_before", "made"))
     if not isinstance(fields.get("wheel"), str):
         raise DamagedError
@@ -48,6 +50,7 @@ def read_receipt(path: Path) -> Receipt:
 
 
 def read_moves(path: Path) -> Moves:
+    """The journal at `path`. Raises `DamagedError` if it is not one."""
     fields = _read(path, ("remove", "add"))
     return Moves(fields["remove"], fields["add"])
 

@@ -13,6 +13,8 @@ from ferrule_tools.audit.policy import LEGACY_TAGS, Version, dotted
 
 @dataclass(frozen=True)
 class Target:
+    """A Python to inject into: which wheels it can load, and where their files go."""
+
     name: str  # as the user gave it
     version: Version
     implementation: str
@@ -33,14 +35,17 @@ class Target:
 
     @property
     def site(self) -> Path:
+        """The folder that its packages are installed in."""
         return self.scheme["purelib"]
 
     @property
     def free_threaded(self) -> bool:
+        """Whether it is a CPython without the GIL."""
         return self.implementation == "cpython" and "t" in self.abi
 
     @property
     def libc_name(self) -> str:
+        """Such as `glibc 2.17`, or `musl` where the version is not known."""
         name = "musl" if self.musl else "glibc"
         return f"{name} {dotted(self.libc)}" if self.libc else name
 
@@ -52,6 +57,7 @@ class Target:
 
     @cached_property
     def markers(self) -> dict[str, str]:
+        """Its values for the environment markers of requirements."""
         names = {"cpython": "CPython", "pypy": "PyPy", "graalpy": "GraalVM"}
         return {
             "implementation_name": self.implementation,
@@ -107,6 +113,7 @@ class Target:
 
 
 def is_frozen_app(folder: Path) -> bool:
+    """Whether `folder` holds the files of a program that PyInstaller froze."""
     return (folder / "base_library.zip").is_file()
 
 

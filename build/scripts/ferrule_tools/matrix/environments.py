@@ -95,7 +95,11 @@ def _install(current: Step, cell: Cell, arguments: Sequence[str | Path]) -> None
 
 
 def newest_torch() -> str:
-    """The version that the index gives today."""
+    """The version that the index gives today.
+
+    Raises:
+        ToolError: The index cannot be reached, or names none.
+    """
     with step("ask the index for its newest torch") as asking, tempfile.TemporaryDirectory() as tmp:
         (request := Path(tmp, "request.in")).write_text("torch")
         options = ["--no-deps", "--no-header", "--python", sys.executable, "--python-version=3.13"]

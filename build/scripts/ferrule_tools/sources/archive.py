@@ -47,7 +47,11 @@ def folders_hash(root: Path, folders: Iterable[str]) -> str:
 
 
 def unpack(archive: Path, destination: Path, *, keep_top: bool = False) -> None:
-    """Unpacks the top folder's contents into `destination`, or with `keep_top` all as it is."""
+    """Unpacks the top folder's contents into `destination`, or with `keep_top` all as it is.
+
+    Raises:
+        BadArchiveError: It is damaged or too large, or a path or a link leaves it.
+    """
     links = []
     with _members(archive, keep_top) as (tar, members):
         for name, member in members:

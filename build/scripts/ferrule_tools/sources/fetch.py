@@ -14,7 +14,18 @@ BUNDLED = "third-party"
 
 
 def fetch(source: Source, bundled: Path | None = None) -> Path:
-    """An archive whose contents have just been checked against the pin."""
+    """An archive whose contents have just been checked against the pin.
+
+    Args:
+        source: The pin.
+        bundled: The folder of an sdist that may hold the archive.
+
+    Returns:
+        The archive, in the cache.
+
+    Raises:
+        ToolError: No route gives an archive that matches.
+    """
     if source.zig:
         raise UsageError(
             f"{source.name} comes with the compiler, and has no archive.",

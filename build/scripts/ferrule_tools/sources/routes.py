@@ -21,11 +21,13 @@ _MAX_DOWNLOAD = 256 << 20
 
 
 class UnreachableError(Exception):
-    pass
+    """A route could not give the archive."""
 
 
 @dataclass(frozen=True)
 class Route:
+    """One place to get an archive from, and the function that downloads it to a path."""
+
     location: str
     download: Callable[[str, Path], None]
 

@@ -50,6 +50,7 @@ _MISSING = {
 
 
 def explain_cxx(lines: Iterable[str]) -> str:
+    """The advice for symbols or errors that show a clash of C++ libraries, or nothing."""
     text = "\n".join(lines)
     return LIBTORCH if _TORCH.search(text) else LIBSTDCXX if _GNU_CXX.search(text) else ""
 

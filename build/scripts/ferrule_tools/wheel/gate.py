@@ -65,6 +65,7 @@ def check(wheel: Path, target: Target, series: str, config: Config, folder: Path
 
 
 def check_tag(wheel: Path, target: Target, series: str, config: Config) -> None:
+    """Raises `ToolError` if `config.abi3` is set and the wheel is not tagged for that ABI."""
     # A free-threaded Python has no stable ABI, and gets a wheel of its own.
     if config.abi3 and not series.endswith("t"):
         wanted = f"{config.abi3}-abi3-{target.policy}"
@@ -76,6 +77,7 @@ def check_tag(wheel: Path, target: Target, series: str, config: Config) -> None:
 
 
 def check_audit(wheel: Path, config: Config) -> Report:
+    """Prints and returns the wheel's audit. Raises `ToolError` if it is not ok."""
     report = audit_wheel(wheel, allow=config.allow, strict=config.strict)
     if not report.ok:
         reason = explain_cxx(name for finding in report.errors for name in finding.names)
@@ -106,7 +108,11 @@ def check_auditwheel(
     *,
     torch: bool = False,
 ) -> None:
-    """A second opinion, from the tool that PyPI's users go by."""
+    """A second opinion, from the tool that PyPI's users go by.
+
+    Raises:
+        ToolError: It would graft a library, or needs a newer tag, and that is not `waived`.
+    """
     command: list[str | Path] = [sys.executable, "-m", "auditwheel", "show", "--json", wheel]
     if libraries := _libraries(waived) | (_FROM_TORCH if torch else set()):
         # It would otherwise find this machine's copy of a waived library, and judge that too.
@@ -134,7 +140,12 @@ def check_auditwheel(
 
 
 def check_ldd(current: Step, wheel: Path, scratch: Path, waived: Sequence[Finding] = ()) -> None:
-    """manylinux also allows libstdc++, zlib, X11 and more; a strict wheel uses none of them."""
+    """manylinux also allows libstdc++, zlib, X11 and more; a strict wheel uses none of them.
+
+    Raises:
+        ToolError: A binary needs another library, or has a needless search path, and that is not
+            `waived`.
+    """
     tree = scratch / "tree"
     extract(wheel, tree)
     own = {binary.name for binary in binaries(tree)}
@@ -164,6 +175,11 @@ def check_ldd(current: Step, wheel: Path, scratch: Path, waived: Sequence[Findin
 
 
 def check_smoke_test(wheel: Path, python: Path, script: Path, scratch: Path) -> None:
+    """Runs `script` in a new environment in `scratch`, with the wheel installed for `python`.
+
+    Raises:
+        ToolError: The script is missing, fails or takes too long.
+    """
     if not script.is_file():
         raise ToolError(
             f"The smoke test {script} is missing.", "Mend `smoke-test` in [tool.ferrule]."

@@ -29,7 +29,14 @@ def plan(
     python: str | None = None,
     settings: Settings | None = None,
 ) -> Job:
-    """The job for `project.config`'s options, which the other arguments outrank."""
+    """The job for `project.config`'s options, which the other arguments outrank.
+
+    Returns:
+        The job. Its static libraries have been built or fetched.
+
+    Raises:
+        ToolError: An option is wrong, or a source or a library cannot be had.
+    """
     config = project.config
     oldest = OLDEST_GLIBC if config.torch is None else releases.GLIBC
     target = target or Target(config.arch or platform.machine(), config.glibc or oldest)
