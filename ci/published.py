@@ -18,6 +18,8 @@ def published_sdist(requirement: str) -> Path:
         (folder / "in.txt").write_text(requirement)
         with step(f"download {requirement}") as current:
             options = ["--no-deps", f"--python={sys.executable}", "-o", str(folder / "pylock.toml")]
+            # Only the file is wanted, whichever Pythons it supports.
+            options.append("--python-version=3.13")
             uv(current, ["pip", "compile", *options, folder / "in.txt"])
         sdist = read_toml(folder / "pylock.toml")["packages"][0]["sdist"]
         with urllib.request.urlopen(sdist["url"], timeout=120) as response:

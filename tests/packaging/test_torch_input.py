@@ -60,7 +60,7 @@ def project(tmp_path):
     [
         ("--torch 2.99", "has no torch 2.99"),
         ("--torch 2.10-2.99", "has no torch 2.99"),
-        ("--torch 2.10.7", "has no torch 2.10.7"),
+        ("--torch 2.10.7", "has no torch 2.10.7 for x86_64.\nIt has these: 2.10.0"),
         ("--torch 2.6,2.10", "Cannot build for torch 2.6"),
         ("--torch 2.14-2.10", "runs backwards"),
         ("--torch latest", "'latest', which is not a release"),
@@ -88,8 +88,8 @@ def test_bad_options_are_refused_before_anything_is_built(tools, project, option
 @pytest.mark.slow
 def test_a_torch_project_is_given_its_command(tools, project):
     (project / "kernel.cu").touch()
-    said = tools("wheel", project, status=1).stderr
-    assert f"ferrule-tools wheel {project} --torch 2.10\n" in said
+    said = tools("wheel", project, "-o", "my out", status=1).stderr
+    assert f"ferrule-tools wheel {project} -o 'my out' --torch 2.10\n" in said
     assert "--cuda auto" in said
 
 

@@ -4,9 +4,9 @@ import re
 import zipfile
 
 import pytest
-from test_real_projects import published_sdist
 from torch_kit import admitted, beside, build, builds_of, run_python
 
+from ci.published import published_sdist
 from ferrule_tools.audit import audit_wheel
 from ferrule_tools.sources.archive import unpack
 

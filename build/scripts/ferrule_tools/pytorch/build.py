@@ -12,6 +12,7 @@ from ferrule_tools.audit import Report
 from ferrule_tools.audit.torch_abi import OPENMP, abi_of
 from ferrule_tools.cache import cache_root, cached, digest, file_digest
 from ferrule_tools.cuda.build import Cuda, check_kernels, choose_cuda, with_cuda
+from ferrule_tools.cuda.toolkit import cuda_release
 from ferrule_tools.errors import BuildError, ToolError, UsageError
 from ferrule_tools.package_index import IndexWheel
 from ferrule_tools.progress import say, step
@@ -91,6 +92,8 @@ class TorchBuilder:
             memory_per_compile=max(job.setup.memory_per_compile, 3 * GIB),
         )
         self.job = replace(job, setup=setup)
+        if job.options.cuda not in (None, "auto"):
+            cuda_release(job.options.cuda or "")
         self.wheels = find_releases(job.options.torch or "", job.target.arch, job.series)
         self._cuda: dict[str, Cuda] = {}
         self._toolchain = self._assemble(job.target)

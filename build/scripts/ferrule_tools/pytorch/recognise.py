@@ -2,6 +2,7 @@
 
 import re
 import shlex
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -51,11 +52,11 @@ def recognising(project: Project, path: Path) -> Iterator[None]:
 
 def _how_to_build(project: Project, path: Path) -> str:
     stable = may_be_stable(project)
-    words = ["ferrule-tools", "wheel", str(path), "--torch", _FIRST_STABLE]
-    if any(str(name).endswith(".cu") for name in project.snapshot.files):
-        cuda = " Add `--cuda auto` for its kernels."
-    else:
-        cuda = ""
+    # A caller that is not the command, such as pip, has no command line to add to.
+    typed = sys.argv[1:] if sys.argv[1:2] in (["wheel"], ["release"]) else ["wheel", str(path)]
+    words = ["ferrule-tools", *typed, "--torch", _FIRST_STABLE]
+    has_kernels = any(str(name).endswith(".cu") for name in project.snapshot.files)
+    cuda = " Add `--cuda auto` for its kernels." * (has_kernels and project.config.cuda is None)
     releases = (
         "On the stable ABI, that one build also serves every later release."
         if stable

@@ -88,10 +88,12 @@ def find_releases(text: str, arch: str, series: str) -> list[IndexWheel]:
     chosen: dict[str, IndexWheel] = {}
     for first, last in spans:
         for end in (first, last):
-            if not _matching(end, known.get(Version(release_of(end)), [])):
+            patches = known.get(Version(release_of(end)), [])
+            if not _matching(end, patches):
+                others = dict.fromkeys(wheel.version for wheel in patches) or known
                 raise UsageError(
                     f"The package index has no torch {end} for {arch}.",
-                    f"It has these releases: {', '.join(map(str, known))}.",
+                    f"It has these: {', '.join(map(str, others))}.",
                 )
         for wanted in [first] if first == last else [r for r in known if first <= r <= last]:
             wheel = _for_python(wanted, known[Version(release_of(wanted))], series)
