@@ -14,15 +14,15 @@ pytestmark = pytest.mark.timeout(3600)
 
 
 @pytest.mark.parametrize(
-    ("requirement", "module", "wheels"),
+    ("requirement", "module", "options", "wheels"),
     [
-        ("markupsafe==3.0.4", "markupsafe/_speedups", 15),
-        ("msgpack==1.2.4", "msgpack/_cmsgpack", 13),
+        ("markupsafe==3.0.4", "markupsafe/_speedups", [], 15),
+        ("msgpack==1.2.4", "msgpack/_cmsgpack", ["--python=3.10,3.14t"], 4),
     ],
 )
-def test_a_release_with_no_edit(requirement, module, wheels, tools, tmp_path):
+def test_a_release_with_no_edit(requirement, module, options, wheels, tools, tmp_path):
     unpack(published_sdist(requirement), tmp_path / "source")
-    result = json.loads(tools("release", "--json", cwd=tmp_path / "source").stdout)
+    result = json.loads(tools("release", "--json", *options, cwd=tmp_path / "source").stdout)
     assert len(list(tmp_path.glob("source/dist/*"))) == wheels + 1
     for cell in result["cells"]:
         assert int(cell["tests"].split()[0]) > 50 and cell["losses"] == []

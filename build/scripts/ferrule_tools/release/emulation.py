@@ -8,6 +8,8 @@ from ferrule_tools.toolchain.python import install_python
 from ferrule_tools.wheel.finish import binaries
 
 _QEMU = "10.2.2"
+# qemu's default Arm CPU has pointer authentication and SVE, and runs Python 1.6 times slower.
+_CPUS = {"aarch64": "neoverse-n1", "x86_64": "max"}
 # conda-forge's. The oldest is also the oldest that its qemu takes, and runs most wheels of PyPI.
 _SYSROOTS = ("2.28", "2.34", "2.39")
 
@@ -39,7 +41,7 @@ def emulate(venv: Path, python: str, arch: str, glibc: str) -> None:
     runtime = conda_environment(f"libstdcxx-{arch}", ["libstdcxx", "libgcc", "libzlib"], arch=arch)
     qemu = prefix / f"bin/qemu-execve-{arch}"
     # Its own way of following exec (QEMU_EXECVE) stays off: it fails on this machine's programs.
-    start = [qemu, "-L", sysroot, "-E", f"LD_LIBRARY_PATH={runtime / 'lib'}"]
+    start = [qemu, "-cpu", _CPUS[arch], "-L", sysroot, "-E", f"LD_LIBRARY_PATH={runtime / 'lib'}"]
 
     def launch(script: Path, program: Path) -> None:
         words = shlex.join(map(str, [*start, "-0", script, program]))

@@ -213,7 +213,7 @@ class _Trial:
         glibc = emulated_glibc(dotted(max(floors, default=(2, 17))))
         wanted += [f"torch=={torch}.*", "numpy"] if torch else []
         if cross:
-            wanted.append("--compile-bytecode")  # twenty times quicker here than under qemu
+            wanted.append("--compile-bytecode")  # much quicker here than under qemu
             wanted.append(f"--python-platform={arch}-manylinux_{glibc.replace('.', '_')}")
         with step(f"install the wheel for Python {python}, {arch}") as install:
             interpreter = make_venv(install, venv, base)
