@@ -32,6 +32,13 @@ def test_safetensors_suite_finds_its_data(tools, tmp_path):
     assert [path.name for path in (tests / "data").iterdir()] == ["__init__.py"]
 
 
+def test_a_wheel_for_cuda_torch_is_pointed_to_pypis_build(tools, tmp_path):
+    (tmp_path / "test_import.py").write_text("def test_import(): import torchvision")
+    wheel = published_wheel("torchvision==0.22.1", python="3.12")
+    arguments = ["--tests", tmp_path, "--torch=2.7/3.12", "-o", tmp_path / "out"]
+    assert "Use pypi-2.7/3.12." in tools("matrix", wheel, *arguments, status=1).stdout
+
+
 def test_bitsandbytes_is_refused_until_its_unused_libraries_are_allowed(tools, tmp_path):
     env = Venv(tmp_path / "env")
     for name in ("torch", "numpy", "packaging"):

@@ -90,7 +90,8 @@ def _install(current: Step, cell: Cell, arguments: Sequence[str | Path]) -> None
         uv(current, ["pip", "install", *arguments])
     except StepError as error:
         if "No solution found" in error.output:
-            error.fix = f"No set of packages fits {cell}: see above. Mend --with, or the cell."
+            error.message = f"No set of packages fits {cell}."
+            error.fix = "Check that PyPI has its torch and each requirement for that Python."
         raise
 
 

@@ -150,3 +150,5 @@ def _remarks(matrix: Matrix) -> Iterator[tuple[str, str]]:
             yield f"failed on {result.cell}", test
         if (rest := len(result.failures) - _FAILURES_SHOWN) > 0:
             yield f"failed on {result.cell}", f"{rest} more"
+        if result.fix:
+            yield f"fix for {result.cell}", result.fix

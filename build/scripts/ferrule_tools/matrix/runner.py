@@ -7,6 +7,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
+from ferrule_tools.audit import audit_wheel
 from ferrule_tools.cache import file_digest
 from ferrule_tools.config import read_toml
 from ferrule_tools.errors import ToolError, from_os_error
@@ -110,12 +111,15 @@ def run_matrix(
                         result.torch, result.python = env.torch, env.python
                         suite = Suite(layout, pair.wheel, arguments, timeout)
                         suite.run(env, result)
+                        if not result.ok:
+                            result.fix = _torch_misfit(copies[pair.wheel], pair.cell)
                         if pair in ends:
                             kept[pair] = suite, env
                             for_mixed.enter_context(for_cell.pop_all())
                 except (ToolError, OSError) as error:
                     failure = from_os_error(error) if isinstance(error, OSError) else error
                     result.problem, result.log = failure.message, str(failure)
+                    result.fix = failure.fix
             _announce(result)
             matrix.results.append(result)
             after_each(matrix)
@@ -124,6 +128,17 @@ def run_matrix(
             _announce(matrix.results[-1])
             after_each(matrix)
     return matrix
+
+
+def _torch_misfit(wheel: Path, cell: Cell) -> str:
+    """Why the audit expects the wheel to fail beside this cell's torch; or nothing."""
+    if cell.torch == NONE or not (needs := audit_wheel(wheel).torch):
+        return ""
+    if cell.torch in needs.cannot_load:
+        return f"The wheel cannot load on torch {cell.torch}: `ferrule-tools audit` says why."
+    if needs.cuda_torch and cell.source != "pypi":
+        return f"The wheel needs a CUDA build of torch, and this is a CPU one. Use pypi-{cell}."
+    return ""
 
 
 def _mixed(ends: Sequence[tuple[Suite, Environment]]) -> Result:

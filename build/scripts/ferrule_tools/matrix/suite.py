@@ -33,6 +33,7 @@ class Result:
     junit: bytes = b""
     log: str = ""
     wheel: str = ""
+    fix: str = ""  # what to do about its failure, where that is known
 
     @property
     def skipped(self) -> int:

@@ -11,7 +11,7 @@ from pathlib import Path
 from uv import find_uv_bin
 
 from ferrule_tools.cache import cache_root
-from ferrule_tools.progress import Step, StepError, say
+from ferrule_tools.progress import Command, Step, StepError, say
 from ferrule_tools.venvs import uv_environment
 
 SYSTEM_TOOLS = ("yum", "dnf", "microdnf", "apt-get", "apt", "apk", "zypper", "rpm", "sudo")
@@ -110,8 +110,8 @@ def run_hook(
         StepError: It failed.
     """
     env = {**without_system_tools(variables, scratch), "HOME": str(scratch)}
-    writable = [cache_root(), env["UV_CACHE_DIR"], tempfile.gettempdir(), "/tmp", "/dev"]
-    words = [sys.executable, "-I", _CONFINE, *writable, "--", "/bin/sh", "-c", command]
+    writable = [str(cache_root()), env["UV_CACHE_DIR"], tempfile.gettempdir(), "/tmp", "/dev"]
+    words: Command = [sys.executable, "-I", _CONFINE, *writable, "--", "/bin/sh", "-c", command]
     try:
         output = current.run(words, env=env, cwd=folder)
     except StepError as error:
