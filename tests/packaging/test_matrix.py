@@ -319,8 +319,8 @@ def test_every_cell_runs_when_one_cannot_be_made(matrix, capsys):
     logged = f"open('{matrix.out}/none-3.99.log')  # as soon as that cell has ended\n"
     result = matrix(f"{PASSES}{logged}def test_fails(): 1/0", torch=f"none/3.99,{HERE}", status=1)
     unmade, ran = result["cells"]
-    assert "Could not install python-3.99" in unmade["problem"]
-    assert "has no such build" in (matrix.out / "none-3.99.log").read_text()
+    assert "nothing that satisfies python=3.99" in unmade["problem"]
+    assert "Name another Python" in unmade["fix"]
     assert (ran["passed"], ran["failed"]) == (1, 1)
     assert ran["failures"][0].endswith("test_demo.py::test_fails")
     assert "ZeroDivisionError" in (matrix.out / f"none-{PYTHON}.log").read_text()

@@ -2,6 +2,7 @@
 
 import json
 import platform
+import re
 import shutil
 import zipfile
 
@@ -33,7 +34,6 @@ def test_a_release_with_no_edit(requirement, module, options, wheels, tools, tmp
 
 def test_a_torch_extension_is_tested_beside_its_torch(tools, checkout, tmp_path):
     folder = shutil.copytree(checkout / "examples/torch-extension", tmp_path / "source")
-    (folder / "tests").mkdir()
     (folder / "tests/test_torch.py").write_text(
         "import softclip, torch\ndef test_release(): assert torch.__version__.startswith('2.10')"
     )
@@ -42,4 +42,4 @@ def test_a_torch_extension_is_tested_beside_its_torch(tools, checkout, tmp_path)
     assert "3.15" not in [cell["python"] for cell in plan["cells"]]
     assert "has no wheel for Python 3.15" in str(plan["notes"])
     (cell,) = json.loads(tools(*options, "--python=3.12", cwd=folder).stdout)["cells"]
-    assert cell["tests"] == "torch 2.10: 1 passed"
+    assert re.match(r"torch 2.10: \d+ passed", cell["tests"])

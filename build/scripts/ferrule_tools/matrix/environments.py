@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ferrule_tools.cache import cache_root, evict
-from ferrule_tools.conda import conda_environment
+from ferrule_tools.conda import NoSuchPackageError, conda_environment
 from ferrule_tools.errors import ToolError
 from ferrule_tools.matrix.cells import NEWEST, NONE, Cell
 from ferrule_tools.progress import Step, StepError, step
@@ -126,11 +126,9 @@ def _base(cell: Cell, private: bool) -> Path:
         name += "-once"
     try:
         return conda_environment(name, conda_specs(cell), keep_downloads=not private)
-    except StepError as error:
-        if "SolverError" in error.output:
-            error.fix = "conda-forge has no such build. Name another Python"
-            with_torch = cell.source.startswith("cpu")
-            error.fix += f", or take PyPI's: pypi-{cell}." if with_torch else "."
+    except NoSuchPackageError as error:
+        other = f", or take PyPI's build: pypi-{cell}" if cell.source.startswith("cpu") else ""
+        error.fix = f"Name another Python{other}. {error.fix}"
         raise
 
 
