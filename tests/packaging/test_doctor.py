@@ -181,6 +181,28 @@ def test_resolving_beside_a_torch_that_it_excludes_is_a_warning(with_torch, inst
     assert "demo 1.0: may crash" in doctor("demo", status=0)
 
 
+def test_a_folder_for_each_release(with_torch, install, doctor):
+    good, bad = torch_module([CXX_2_10]), torch_module([CXX_UNTIL_2_12])
+    install(files={"demo/torch-2.10/libops.so": good, "demo/torch-2.11/libops.so": good})
+    said = doctor("demo", status=0)
+    assert "builds for torch 2.10, 2.11, and this is 2.13" in said and "1 may crash" in said
+    install(files={"demo/torch-2.10/libops.so": good, "demo/torch-2.13/libops.so": bad})
+    assert only_finding(doctor)["file"] == "demo/torch-2.13/libops.so"
+
+
+def test_a_library_that_no_torch_brings_is_named_apart(with_torch, install, doctor):
+    install(torch_module([], ["libtorch_cuda.so", "libhelper.so"]))
+    finding = only_finding(doctor)
+    assert finding["message"].endswith("without CUDA; it also finds no libhelper.so")
+    assert "apt-file search libhelper.so" in finding["fix"]
+
+
+def test_a_pinned_package_is_swapped_for_its_matching_release(with_torch, install, doctor):
+    with_torch.preinstall("pip", "26")
+    install(torch_module([CXX_UNTIL_2_12]), requires=["torch==2.8.0"])
+    assert "-m pip install --upgrade demo torch==2.13.0`" in only_finding(doctor)["fix"]
+
+
 def test_without_torch(install, doctor):
     install(torch_module([STABLE_2_10], ["libtorch_cuda.so"]))
     assert "torch is not installed" in only_finding(doctor)["message"]
@@ -223,7 +245,7 @@ def test_other_causes(env, install, doctor, tmp_path, module, said):
     install(module(tmp_path))
     finding = only_finding(doctor)
     assert said in finding["message"]
-    assert f"`uv pip install --python {env.python} " in finding["fix"]
+    assert re.search(f"`(uv pip install --python {env.python}|apt-file search) ", finding["fix"])
     assert import_error(env)
 
 
@@ -276,7 +298,7 @@ def test_the_loaders_search(env, install, doctor, tmp_path, monkeypatch):
     monkeypatch.setenv(name, folder)
     assert import_error(env, **{name: folder}) is None and doctor(status=0)
     os.unlink(env.site / "demo.libs/libhelper.so")
-    assert "It was deleted from demo 1.0" in only_finding(doctor)["fix"]
+    assert "it was deleted from demo 1.0" in only_finding(doctor)["message"]
 
 
 @pytest.mark.parametrize(
@@ -295,6 +317,7 @@ def test_a_library_that_python_loads_first_is_no_fault(env, install, doctor, mod
     [
         ("try:\n    from .gpu import _native\nexcept ImportError:\n    pass", True),
         ("def later():\n    import demo.gpu._native", True),
+        ("try:\n    from .gpu import _native\nexcept ImportError:\n    raise OSError", False),
         ("from .gpu import _native", False),
         ("import demo.gpu._native", False),
     ],
@@ -311,12 +334,39 @@ def test_a_file_that_the_package_does_without_is_optional(env, install, doctor, 
     assert "NVIDIA's driver is not installed" in doctor("--all", status=int(not loads))
 
 
+@pytest.mark.parametrize("deleted", ["demo.libs/libhelper.so", "demo/lazy/_native.abi3.so"])
+def test_what_was_deleted_is_never_optional(env, install, doctor, deleted):
+    files = {
+        "demo/lazy/_native.abi3.so": linked_to(
+            "libhelper.so", "-Wl,-rpath,$ORIGIN/../../demo.libs"
+        ),
+        "demo.libs/libhelper.so": library("libhelper.so"),
+    }
+    install(files=files)
+    os.unlink(env.site / deleted)
+    assert import_error(env, "import demo.lazy._native")
+    assert "--force-reinstall --no-deps demo==1.0" in only_finding(doctor)["fix"]
+    env.preinstall("app", "1", ["demo"])
+    assert [(d["package"], d["ok"]) for d in doctor("app", "--json", status=1)] == [
+        ("app", True),
+        ("demo", False),
+    ]
+
+
+def test_a_missing_dependency_is_named(install, doctor):
+    install(linked_to("libhelper.so"), requires=["helper>=2", "other; extra == 'all'"])
+    assert " 'helper>=2'`, which it requires" in only_finding(doctor)["fix"]
+
+
 def test_a_library_that_ctypes_opens(env, install, doctor):
     init = "import ctypes; ctypes.CDLL(__path__[0] + '/libengine.so')"
     engine = compile_c("int helper(void); int f() { return helper(); }", link=[library("libno.so")])
     install(files={"demo/__init__.py": init, "demo/libengine.so": engine})
     os.unlink(env.site / MODULE)
+    (env.site / "demo-1.0.dist-info/RECORD").write_text("demo/__init__.py,,\ndemo/libengine.so,,")
     assert only_finding(doctor)["names"] == ["libno.so"] and import_error(env)
+    os.unlink(env.site / "demo/libengine.so")
+    assert "was deleted" in only_finding(doctor)["message"]
 
 
 @pytest.mark.parametrize("how", ["copied", "pth", "finder", "egg-info"])

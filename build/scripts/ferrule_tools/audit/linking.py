@@ -98,9 +98,7 @@ def needed(subject: Subject) -> Iterator[Finding]:
 
 
 def _advice(library: str, subject: Subject) -> str:
-    if subject.torch and (
-        torch_abi.is_torch_library(library) or torch_abi.is_nvidia_library(library)
-    ):
+    if subject.torch and torch_abi.comes_with_torch(library):
         advice = torch_rule.advice(subject.torch)
         return f"A torch extension gets torch's and NVIDIA's libraries from torch. {advice}"
     return next(fix for like, fix in _ADVICE if re.match(like, library))

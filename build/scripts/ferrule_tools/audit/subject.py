@@ -85,9 +85,10 @@ class Subject:
 
     def comes_with_torch(self, library: str) -> bool:
         """Whether the wheel's requirement on torch supplies the library."""
-        brought = torch_abi.is_torch_library(library) or torch_abi.is_nvidia_library(library)
-        brought = brought or (library == torch_abi.OPENMP and self.torch is not None)
-        return brought and self.torch_requirement is not None
+        is_openmp = library == torch_abi.OPENMP and self.torch is not None
+        return (
+            is_openmp or torch_abi.comes_with_torch(library)
+        ) and self.torch_requirement is not None
 
     def scope(self, load: loader.Load) -> list[Binary]:
         """The load's files, and the bundled ones that it cannot find, which `needed` reports."""

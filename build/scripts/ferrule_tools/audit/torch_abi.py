@@ -52,6 +52,10 @@ def is_nvidia_library(name: str) -> bool:
     return bool(_NVIDIA_LIBRARY.fullmatch(name))
 
 
+def comes_with_torch(name: str) -> bool:
+    return is_torch_library(name) or is_nvidia_library(name)
+
+
 def exports_are_known(library: str) -> bool:
     """Whether the table has all that the library could define in torch's namespaces."""
     return library in (*LOADS, OPENMP) or is_nvidia_library(library) or "libpython" in library

@@ -5,7 +5,7 @@ import json
 import sys
 from collections.abc import Iterator, Sequence
 
-from ferrule_tools.audit.report import Finding, counted
+from ferrule_tools.audit.report import Finding, counted, some
 from ferrule_tools.doctor import Diagnosis, examine
 from ferrule_tools.errors import UsageError
 from ferrule_tools.inject.discovery import find_target
@@ -18,19 +18,25 @@ _SHOWN = 3
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("packages", nargs="*", metavar="PACKAGE", help="examine only these")
     parser.add_argument(
-        "--python", required=True, metavar="PY", help="the interpreter, or its prefix"
+        "--python",
+        default="python3",
+        metavar="PY",
+        help="the interpreter, or its prefix; default: python3",
     )
-    parser.add_argument("--all", action="store_true", help="list every file, optional ones too")
+    parser.add_argument("--all", action="store_true", help="list optional files too")
 
 
 def run(args: argparse.Namespace) -> int:
-    python = as_python(find_target(args.python, None))
+    try:
+        python = as_python(find_target(args.python, None))
+    except UsageError as error:  # its advice is about inject's options
+        raise UsageError(error.message, "Name an interpreter, or its prefix.") from None
     if python is None:
         raise UsageError(
             f"{args.python} cannot run here, so the libraries that it would find are unknown.",
             "Run the doctor on the machine, or in the container, that it belongs to.",
         )
-    diagnoses = examine(python, args.packages)
+    diagnoses = examine(python, args.packages, dependencies=True)
     if args.json:
         print(json.dumps([diagnosis.to_json() for diagnosis in diagnoses], indent=2))
     else:
@@ -42,31 +48,31 @@ def run(args: argparse.Namespace) -> int:
 
 def _lines(name: str, diagnoses: Sequence[Diagnosis], everything: bool) -> Iterator[str]:
     for diagnosis in diagnoses:
-        findings = diagnosis.findings if everything else diagnosis.findings[:_SHOWN]
         optional = diagnosis.optional if everything else ()
-        if findings or optional:
-            verdict = (
-                "its native code cannot load"
-                if not diagnosis.ok
-                else "may crash"
-                if findings
-                else "loads"
-            )
-            yield f"{' '.join(filter(None, (diagnosis.package, diagnosis.version)))}: {verdict}"
-            yield from _findings(findings, "", len(diagnosis.findings) - len(findings))
-            yield from _findings(optional, "optional: ", 0)
-    examined = counted(len(diagnoses), "package")
+        if diagnosis.findings or optional:
+            verdict = "may crash" if diagnosis.findings else "loads"
+            package = " ".join(filter(None, (diagnosis.package, diagnosis.version)))
+            yield f"{package}: {verdict if diagnosis.ok else 'its native code cannot load'}"
+            yield from _findings(diagnosis.findings, "", everything)
+            yield from _findings(optional, "optional: ", everything)
     failed = sum(not diagnosis.ok for diagnosis in diagnoses)
-    summary = (f"{failed} cannot load, of" if failed else "ok,") + f" {examined} examined"
+    summary = f"{failed} cannot load, of" if failed else "ok,"
+    summary += f" {counted(len(diagnoses), 'package')} examined"
+    if risky := sum(diagnosis.ok and bool(diagnosis.findings) for diagnosis in diagnoses):
+        summary += f"; {risky} may crash"
     if not everything and (spare := sum(len(diagnosis.optional) for diagnosis in diagnoses)):
         summary += f" (--all lists {counted(spare, 'optional file')} that would not load)"
     yield f"{name}: {summary}"
 
 
-def _findings(findings: Sequence[Finding], label: str, more: int) -> Iterator[str]:
+def _findings(findings: Sequence[Finding], label: str, everything: bool) -> Iterator[str]:
+    files: dict[str, list[str]] = {}  # those with the same complaint share a line
     for finding in findings:
-        yield f"  {label}{finding.file} {finding.message}"
-    if more:
+        files.setdefault(finding.message, []).append(finding.file)
+    shown = list(files.items())[: None if everything else _SHOWN]
+    for message, names in shown:
+        yield f"  {label}{'each of ' * (len(names) > 1)}{some(names, _SHOWN)} {message}"
+    if more := len(findings) - sum(len(names) for _, names in shown):
         yield f"  and {counted(more, 'more file')} (--all lists them)"
-    for fix in dict.fromkeys(finding.fix for finding in findings):
+    for fix in dict.fromkeys(fix for finding in findings for fix in finding.fix.split("\n")):
         yield f"  fix: {fix}"

@@ -1,6 +1,5 @@
 """Puts a failed load into words: what is missing, the cause, and the command that mends it."""
 
-import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -15,11 +14,13 @@ from ferrule_tools.audit.report import Finding, some
 from ferrule_tools.audit.torch_manifest import Choice
 from ferrule_tools.audit.torch_use import torch_requirement
 from ferrule_tools.audit.torch_verdict import spans
+from ferrule_tools.doctor.fixes import Commands, quoted
 from ferrule_tools.doctor.installed_torch import InstalledTorch
 from ferrule_tools.doctor.packages import Installation, Package
 from ferrule_tools.doctor.process import Attempt, Library
 from ferrule_tools.doctor.torch_fit import TorchFit
 
+_DRIVER = "libcuda.so.1"
 _LONGEST_SYMBOL = 120  # past this, a function is shown without its parameters
 
 
@@ -47,6 +48,10 @@ class Explainer:
     def _fit(self) -> TorchFit:
         return TorchFit(self._package, self.requirement)
 
+    @cached_property
+    def _commands(self) -> Commands:
+        return Commands(self._package, self._installation, self._torch, self._fit)
+
     def attempt(self, file: str, attempt: Attempt) -> Fault:
         for place, why in attempt.damaged.items():
             return self.damaged(file, place, why)
@@ -61,16 +66,37 @@ class Explainer:
 
     def damaged(self, file: str, place: Path, why: str) -> Fault:
         message = f"cannot be loaded: {place.name} is damaged ({why})"
-        return Fault(_error("machine", file, message, f"Run {self._reinstall}.", [place.name]))
+        return Fault(
+            _error(
+                "machine",
+                file,
+                message,
+                f"Run {self._commands.reinstall(self._package)}.",
+                [place.name],
+            )
+        )
+
+    def deleted(self, file: str) -> Fault:
+        message = "is in the package's RECORD, but was deleted"
+        fix = f"Run {self._commands.reinstall(self._package)}."
+        return Fault(_error("record", file, message, fix))
+
+    def no_folder(self, file: str, built: Sequence[str], torch: InstalledTorch) -> Finding:
+        """For a package that picks among its builds in its own Python."""
+        message = (
+            f"is one of its builds for torch {spans(built)}, and this is {torch.release}: "
+            "the package may refuse to import, or load one and crash"
+        )
+        return Finding("torch", "warning", file, message, self._commands.change_torch())
 
     def foreign(self, file: str, made_for: str, this: str) -> Fault:
         """A file for another CPU or another Python."""
         message = f"cannot be loaded: it was built for {made_for}, and this is {this}"
-        python, fix = self._installation.python, f"Run {self._reinstall}."
+        python, fix = self._installation.python, f"Run {self._commands.reinstall(self._package)}."
         tags = (tag.split("-") for tag in self._package.tags)
         ours = ("any", python.markers.get("platform_machine", ""))
         if any(t[1:2] in (["abi3"], ["none"], [python.abi]) and t[-1].endswith(ours) for t in tags):
-            upgrade = self._install("--upgrade", self._package.name)
+            upgrade = self._commands.install("--upgrade", self._package.name)
             fix = (
                 f"Its wheel is tagged for this Python all the same. Try another release: {upgrade}."
             )
@@ -78,7 +104,7 @@ class Explainer:
 
     def executable_stack(self, file: str, library: Library) -> Fault:
         message = f"needs an executable stack for {library.place.name}: glibc 2.41 and later refuse"
-        fix = f"Run {_quoted('patchelf', '--clear-execstack', str(library.place))}."
+        fix = f"Run {quoted('patchelf', '--clear-execstack', str(library.place))}."
         return Fault(_error("execstack", file, message, fix, [library.place.name]))
 
     def broken_torch(self, file: str) -> Fault:
@@ -94,7 +120,7 @@ class Explainer:
             built, found, last = str(choice.torch), f"this is {torch and torch.version}", choice
         message = f"has no library to load: it was built for torch {built}, and {found}"
         return Fault(
-            _error("torch", file, message, f"Run {self._install(f'torch=={last.torch}')}.")
+            _error("torch", file, message, f"Run {self._commands.install(f'torch=={last.torch}')}.")
         )
 
     def unproven(self, file: str, torch: InstalledTorch) -> Finding:
@@ -102,20 +128,33 @@ class Explainer:
             f"uses torch's C++ ABI and requires torch{self.requirement}, but this is "
             f"{torch.stated}: its symbols resolve, and it can still crash"
         )
-        fix = f"Run {self._install(f'torch{self.requirement}')}."
+        fix = f"Run {self._commands.install(f'torch{self.requirement}')}."
         return Finding("torch", "warning", file, message, fix)
 
     def _absent(self, file: str, attempt: Attempt) -> Fault:
         names, torch = list(attempt.absent), self._torch
+        for name in names:
+            for owner, listed in self._installation.owners(name):
+                if not owner.disk.file_of(listed.place):
+                    message = f"needs {name}: it was deleted from {owner}"
+                    fix = f"Run {self._commands.reinstall(owner)}."
+                    return Fault(_error("needed", file, message, fix, [name]))
         if self._package.name != "torch" and (cause := self._torch_lacks(attempt)):
-            ruled_out = torch and self._fit.built_for(torch)
-            message = f"needs {some(names)}: " + (f"{ruled_out}; " if ruled_out else "") + cause
-            return Fault(_error("torch", file, message, self._change_torch(), names), True)
-        if "libcuda.so.1" in names:
+            others = [name for name in names if not torch_abi.comes_with_torch(name)]
+            causes = [torch and self._fit.built_for(torch), cause]
+            fixes = [self._commands.change_torch()]
+            if others:
+                causes.append(f"it also finds no {some(others)}")
+                fixes.append(self._commands.find_library(others[0]))
+            shown = some([name for name in names if name not in others])
+            message = f"needs {shown}: {'; '.join(filter(None, causes))}"
+            return Fault(_error("torch", file, message, "\n".join(fixes), names), True)
+        cause = "no such library is on its search path"
+        if _DRIVER in names:
             cause = "NVIDIA's driver is not installed"
             fix = "Install the driver, or start the container with `--gpus all`."
         else:
-            cause, fix = "no such library is on its search path", self._find_library(names[0])
+            fix = self._commands.find_library(names[0])
         return Fault(_error("needed", file, f"needs {some(names)}: {cause}", fix, names), True)
 
     def _torch_lacks(self, attempt: Attempt) -> str | None:
@@ -132,21 +171,10 @@ class Explainer:
             return f"it was built for CUDA {major}, and this torch brings {brought}"
         return None
 
-    def _find_library(self, name: str) -> str:
-        for owner, file in self._installation.owners(name):
-            if file.place.exists():
-                return f"Run {_quoted('export', f'LD_LIBRARY_PATH={file.place.parent}')}."
-            return f"It was deleted from {owner}. Run {self._restore(owner)}."
-        return (
-            f"Run {self._install(self._pinned(self._package))} for any dependency that is missing. "
-            f"If it belongs to the system, {_quoted('apt-file', 'search', name)} or "
-            f"{_quoted('dnf', 'provides', f'*/{name}')} names the package to install."
-        )
-
     def _too_old(self, file: str, library: Library, lacking: list[str]) -> Fault:
         name, libc = library.soname or library.place.name, self._installation.python.libc
         lacking = sorted(set(lacking), key=_numbers, reverse=True)
-        fix = f"Run {self._rebuild}."
+        fix = f"Run {self._commands.rebuild()}."
         if (release := glibc_release(lacking[0])) and libc:
             cause = f"it was built for glibc {dotted(release)}, and this is {dotted(libc)}"
         else:
@@ -157,7 +185,7 @@ class Explainer:
             prefix = library.place.resolve().parent.parent
             if name == "libstdc++.so.6" and (prefix / "conda-meta").is_dir():
                 words = ["conda", "install", "-p", str(prefix), "-c", "conda-forge", "libstdcxx"]
-                fix = f"Run {_quoted(*words)}. Or run {self._rebuild}."
+                fix = f"Run {quoted(*words)}. Or run {self._commands.rebuild()}."
         return Fault(_error("glibc", file, f"needs {lacking[0]} of {name}: {cause}", fix, lacking))
 
     def _torch_symbols(self, file: str, names: list[str], torch: InstalledTorch) -> Fault:
@@ -165,13 +193,13 @@ class Explainer:
         exports = [torch_table.TABLE.look_up(name) for name in names]
         loaded = (torch.process.by_name.get(name) for name in torch_abi.LOADS)
         holders = [lib for lib in loaded if lib and lib.symbols.exports.issuperset(names)]
-        fix = self._change_torch()
+        fix = self._commands.change_torch()
         if any(map(torch_abi.has_libcxx_types, names)):
             cause = "it was compiled against libc++, and torch against libstdc++"
-            fix = f"Build it with GCC: run {self._rebuild}."
+            fix = f"Build it with GCC: run {self._commands.rebuild()}."
         elif holders:
             cause = f"it does not link {holders[0].place.name}, which has that"
-            fix = f"Add that library to its link, and run {self._rebuild}."
+            fix = f"Add that library to its link, and run {self._commands.rebuild()}."
         elif not torch.has_cuda and all(export.needs_cuda for export in exports):
             cause, optional = _needs_cuda(torch), True
         else:
@@ -196,75 +224,12 @@ class Explainer:
         else:
             cause = "none of the libraries that it links has that here"
         message = f"needs {_symbols(names)}: {cause}"
-        finding = _error(rule, file, message, f"Run {self._rebuild}.", names)
+        finding = _error(rule, file, message, f"Run {self._commands.rebuild()}.", names)
         return Fault(finding, rule == "undefined" and not attempt.root.symbols.is_extension)
-
-    def _change_torch(self) -> str:
-        torch, offered = self._torch, self._fit.on_pypi()
-        if torch is None:
-            return f"Run {self._install(f'torch=={offered[-1]}' if offered else 'torch')}."
-        if not offered:
-            return f"Run {self._rebuild}."
-        if torch.version in offered:
-            change = self._install("--force-reinstall", f"torch=={torch.version}")
-        else:  # the last patch of the nearest release
-            nearest = min(reversed(offered), key=lambda v: abs(v.minor - torch.version.minor))
-            change = self._install(f"torch=={nearest}")
-        return f"Run {change}. Or, to keep this torch, {self._keep_torch(torch)}."
-
-    def _keep_torch(self, torch: InstalledTorch) -> str:
-        name = self._package.name
-        if self._was_built_here:
-            return self._rebuild
-        if self._fit.use.needs_cuda_torch and not torch.has_cuda:
-            return f"install a build of {name} without CUDA, from where this torch came"
-        # An installer finds the release of a pinned package that goes with this torch.
-        if self.requirement is not None and torch.version not in self.requirement:
-            return self._install("--upgrade", name, f"torch=={torch.version}")
-        return f"install the release of {name} that was made for torch {torch.release}"
-
-    @property
-    def _was_built_here(self) -> bool:
-        """Indexes refuse wheels tagged `linux_*`, so those come from source."""
-        return bool(self._package.source) or any("-linux_" in tag for tag in self._package.tags)
-
-    @property
-    def _reinstall(self) -> str:
-        return self._restore(self._package)
-
-    def _restore(self, package: Package) -> str:
-        return self._install("--force-reinstall", "--no-deps", self._pinned(package))
-
-    @property
-    def _rebuild(self) -> str:
-        package = self._package
-        options = [
-            "--force-reinstall",
-            "--no-deps",
-            "--no-cache-dir",
-            f"--no-binary={package.name}",
-        ]
-        if self._torch and self._fit.use.parts:
-            options.append("--no-build-isolation")  # so that it is built against this torch
-        command = self._install(*options, *(package.source or [self._pinned(package)]))
-        return command if self._was_built_here else f"{command}, if its source is published"
-
-    def _pinned(self, package: Package) -> str:
-        return f"{package.name}=={package.version}" if package.version else package.name
-
-    def _install(self, *arguments: str) -> str:
-        python = str(self._installation.python.executable)
-        if "pip" in self._installation.distributions:
-            return _quoted(python, "-m", "pip", "install", *arguments)
-        return _quoted("uv", "pip", "install", "--python", python, *arguments)
 
 
 def _error(rule: str, file: str, message: str, fix: str, names: Sequence[str] = ()) -> Finding:
     return Finding(rule, "error", file, message, fix, tuple(names))
-
-
-def _quoted(*words: str) -> str:
-    return f"`{shlex.join(words)}`"
 
 
 def _symbols(names: Sequence[str]) -> str:

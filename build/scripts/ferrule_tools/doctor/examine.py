@@ -1,5 +1,6 @@
 """Tries each native file as Python would load it, and decides which failures matter."""
 
+import glob
 import re
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
@@ -9,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from packaging.utils import canonicalize_name
+from packaging.version import Version
 
 from ferrule_tools.audit import torch_abi
 from ferrule_tools.audit.report import Finding
@@ -62,6 +64,7 @@ def examine(
     *,
     stage: Path | None = None,
     never_loaded: Collection[str] = (),
+    dependencies: bool = False,
 ) -> list[Diagnosis]:
     """Finds the installed native files that cannot load. It reads them, and runs none.
 
@@ -70,6 +73,7 @@ def examine(
         names: The packages to examine. The default is each one that has native files.
         stage: A folder that mirrors the root, and whose files count as installed.
         never_loaded: Files to pass over, by their path from site-packages.
+        dependencies: Whether to add those that the named packages require and that cannot load.
 
     Returns:
         One diagnosis for each package, in the order of their names.
@@ -82,7 +86,12 @@ def examine(
         packages = list(dict.fromkeys(map(doctor.named, names)))
     else:
         packages = [p for p in doctor.installation.packages.values() if p.native_files]
-    return [_Examination(doctor, p).diagnosis() for p in sorted(packages, key=lambda p: p.name)]
+    found = [_Examination(doctor, package).diagnosis() for package in packages]
+    if names and dependencies:
+        required = {d for p in packages for d in doctor.installation.dependencies(p, extras=False)}
+        others = (_Examination(doctor, p).diagnosis() for p in required.difference(packages))
+        found += [diagnosis for diagnosis in others if not diagnosis.ok]
+    return sorted(found, key=lambda diagnosis: diagnosis.package)
 
 
 class _Doctor:
@@ -196,12 +205,18 @@ class _Examination:
         yield from self._selected(files)
         # With a build for this release of torch, it has no use for the others.
         named = {name: release for name in files if (release := named_in(name))}
-        if named and (torch := self._doctor.torch) and torch.release in named.values():
-            files = {n: f for n, f in files.items() if named.get(n) in (None, torch.release)}
+        built = sorted(set(named.values()), key=Version)
+        if len(built) > 1 and (torch := self._doctor.torch):
+            if torch.release in built:
+                files = {n: f for n, f in files.items() if named.get(n) in (None, torch.release)}
+            else:
+                self._doubts.append(self._explain.no_folder(min(named), built, torch))
         plain: list[tuple[File, Library]] = []
         for file in files.values():
             try:
                 library = self._doctor.installation.disk.open(file.place)
+                if library is None and self._is_missed(file):
+                    yield file.name, file, self._explain.deleted(file.name)
                 if library is None or not library.loadable:
                     continue
                 if library.symbols.is_extension or _links_torch(library):
@@ -235,6 +250,13 @@ class _Examination:
                 yield selector, files[selector], self._explain.no_build(selector, offered)
         for name in {name for choice in choices for name in (choice.selector, *choice.files)}:
             files.pop(name, None)
+
+    def _is_missed(self, file: File) -> bool:
+        """For a listed file that is absent. Images drop folders, and Debian renames modules."""
+        folder, stem = file.place.parent, file.place.name.partition(".")[0]
+        if not folder.is_dir() or any(folder.glob(f"{glob.escape(stem)}.*so*")):
+            return False
+        return bool(_MODULE.search(file.name)) or self._opens(file)
 
     def _opens(self, file: File) -> bool:
         """Whether the package's Python seems to open a library that is not a module."""

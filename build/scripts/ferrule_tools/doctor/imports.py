@@ -38,10 +38,19 @@ def _imports(package: Package, file: File) -> Iterator[str]:
     except (SyntaxError, ValueError, RecursionError):  # written for a later Python than ours
         return
     folders = file.name.split("/")[:-1]
-    for statement in statements:
+    for statement in _unconditional(statements):
         if isinstance(statement, ast.Import):
             yield from (alias.name for alias in statement.names)
         elif isinstance(statement, ast.ImportFrom):
             base = folders[: len(folders) + 1 - statement.level] if statement.level else []
             origin = [*base, *filter(None, [statement.module])]
             yield from (".".join([*origin, alias.name]) for alias in statement.names)
+
+
+def _unconditional(statements: list[ast.stmt]) -> Iterator[ast.stmt]:
+    """Also those of a `try` that only rewords the error, as numpy's does."""
+    for statement in statements:
+        if not isinstance(statement, ast.Try):
+            yield statement
+        elif all(isinstance(handler.body[-1], ast.Raise) for handler in statement.handlers):
+            yield from _unconditional(statement.body)

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 
 from packaging.version import Version
 
@@ -14,6 +15,7 @@ from ferrule_tools.doctor.process import Library, Process
 
 @dataclass(frozen=True)
 class InstalledTorch:
+    folder: Path
     stated: str  # its version as it prints it, such as "2.10.0+cpu"
     version: Version  # 2.10.0
     cuda: int | None
@@ -23,6 +25,10 @@ class InstalledTorch:
     @property
     def release(self) -> str:
         return release_of(self.version)
+
+    @property
+    def from_conda(self) -> bool:
+        return any(any(prefix.glob("conda-meta/pytorch-2*")) for prefix in self.folder.parents)
 
     @property
     def has_cuda(self) -> bool:
@@ -61,5 +67,5 @@ def find_torch(
             if "global" in name:
                 process.everywhere += attempt.scope
     return InstalledTorch(
-        stated, Version(number[0]), int(cuda[1]) if cuda else None, process, loads
+        folder, stated, Version(number[0]), int(cuda[1]) if cuda else None, process, loads
     )

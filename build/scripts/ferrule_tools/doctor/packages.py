@@ -12,7 +12,7 @@ from functools import cached_property
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
-from packaging.requirements import InvalidRequirement, Requirement
+from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from ferrule_tools.audit.headers import Headers, read_headers
@@ -172,15 +172,22 @@ class Installation:
                     found.setdefault(canonicalize_name(name), package)
         return found
 
-    def dependencies(self, package: Package) -> list[Package]:
-        """The installed packages that it requires, directly or not, under any extra."""
+    def required_by(self, package: Package, *, extras: bool = False) -> dict[str, str]:
+        """Its requirements by name: those that apply here, or with `extras` every one."""
+        found: dict[str, str] = {}
+        for text in package.requirements:
+            with suppress(ValueError):  # somebody else's malformed line
+                wanted, markers = Requirement(text), {**self.python.markers, "extra": ""}
+                if extras or not wanted.marker or wanted.marker.evaluate(markers):
+                    found[canonicalize_name(wanted.name)] = f"{wanted.name}{wanted.specifier}"
+        return found
+
+    def dependencies(self, package: Package, *, extras: bool = True) -> list[Package]:
+        """The installed packages that it requires, directly or not."""
         found = [package]
         for user in found:
-            for text in user.requirements:
-                with suppress(InvalidRequirement):
-                    other = self.distributions.get(canonicalize_name(Requirement(text).name))
-                    if other and other not in found:
-                        found.append(other)
+            others = map(self.distributions.get, self.required_by(user, extras=extras))
+            found += [other for other in others if other and other not in found]
         return found[1:]
 
     def owners(self, library: str) -> Iterator[tuple[Package, File]]:
