@@ -114,6 +114,14 @@ def test_gcc_builds_a_strict_project_that_needs_openmp(build):
     assert "demo was built with gcc" in site.said
 
 
+def test_no_second_compiler_is_tried_for_want_of_a_library_which_is_named(tools, tmp_path):
+    script = "import os, sys\nsys.exit(os.system('pkg-config --exists libxml-2.0') and 'No XML')"
+    project = write(tmp_path / "demo", {"setup.py": script})
+    said = tools("wheel", project, "-o", tmp_path / "out", "--python", SERIES, status=1).stderr
+    assert "`--library libxml2`" in said
+    assert "clang" not in said.replace(str(tmp_path), "")
+
+
 def test_a_project_that_neither_can_build_gets_the_first_ones_error(tools, tmp_path):
     project = write(tmp_path / "demo", c_project("undeclared"))
     done = tools("wheel", project, "-o", tmp_path / "out", "--python", SERIES, status=1)

@@ -61,13 +61,11 @@ print((found[:, 0] == numpy.arange(300)).mean() > 0.95, len(callers - {os.getpid
     assert run_on_old_glibc(built("hnswlib==0.8.0"), THREADS + code) == "True True\n"
 
 
-def test_pymsis_computes_the_atmosphere_in_fortran(built):
-    site = built("pymsis==0.12.0")
-    assert list(site.glob("pymsis.libs/libgfortran-*"))
-    # Given the solar indices, it downloads nothing. Air at sea level weighs 1.1 to 1.3 kg/m3.
-    code = """import numpy, pymsis
-when = numpy.datetime64("2020-06-01T12:00")
-air = pymsis.calculate(when, 0, 45, [0, 400], 150, 150, [[4] * 7]).reshape(2, -1)[:, 0]
-print(1.1 < air[0] < 1.3, 1e-12 < air[1] < 1e-11)
+def test_apexpy_converts_coordinates_in_fortran(built):
+    site = built("apexpy==2.1.0")
+    assert list(site.glob("apexpy.libs/libgfortran-*"))
+    # Its README gives 57.48 and 93.59. The Fortran code reads its coefficients from a file.
+    code = """from apexpy import Apex
+print(*(round(float(x), 1) for x in Apex(date=2015.3).convert(60, 15, "geo", "apex", height=300)))
 """
-    assert run_on_old_glibc(site, code) == "True True\n"
+    assert run_on_old_glibc(site, code) == "57.5 93.6\n"

@@ -30,11 +30,13 @@ class UsageError(ToolError):
 
 
 class BuildError(ToolError):
-    """The project's own backend failed. `output` is all that it printed."""
+    """The project's own backend failed. `output` is all that it printed, and `probes` lists the
+    calls of a compiler or of pkg-config that failed, whether or not it showed them."""
 
-    def __init__(self, message: str, fix: str, *, detail: str, output: str) -> None:
+    def __init__(self, message: str, fix: str, *, detail: str, output: str, probes: str) -> None:
         super().__init__(message, fix, detail=detail)
         self.output = output
+        self.probes = probes
 
 
 DISK_FULL_FIX = "Free some space, or set XDG_CACHE_HOME to a folder on a larger disk."

@@ -79,9 +79,12 @@ def _attempt(job: Job, keep: set[str], out: Path) -> set[str]:
             except StepError as error:
                 if more := hidden() & set(re.findall(_UNDEFINED, error.output)):
                     return more
-                fix = error.fix or explain_output(error.output)
+                probes = space.probes.read_text("utf-8", "replace")
+                # A project that asks pkg-config quietly may not say which package it lacks.
+                packages = "\n".join(re.findall(r"(?m)^Package .*", probes))
+                fix = error.fix or explain_output(error.output) or explain_output(packages)
                 raise BuildError(
-                    error.message, fix, detail=error.detail, output=error.output
+                    error.message, fix, detail=error.detail, output=error.output, probes=probes
                 ) from None
             shutil.copyfile(build.log, out / LOG)
             shutil.copyfile(space.probes, out / PROBES)

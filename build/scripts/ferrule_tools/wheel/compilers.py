@@ -13,6 +13,8 @@ from ferrule_tools.wheel.explain import LIBSTDCXX, missing_from_both_compilers, 
 from ferrule_tools.wheel.project import Project
 from ferrule_tools.wheel.result import Built
 
+# An error in the code itself, or a build that asks for clang by name.
+_GCC_OBJECTS = re.compile(r":\d+: error: |(?i:\bclang\b)")
 _RUSTC_ERROR = re.compile(r"(?m)^\s*error\[E\d+\]|requires rustc \d")
 
 
@@ -74,12 +76,18 @@ def _announced(project: Project, compiler: str, built: Built) -> Built:
     return replace(built, compiler=compiler)
 
 
-def _clang_may_help(output: str) -> bool:
-    return not (missing_from_both_compilers(output) or _RUSTC_ERROR.search(output))
+def _clang_may_help(output: str, *, compile_failed: bool = True) -> bool:
+    if _RUSTC_ERROR.search(output):
+        return False
+    return bool(_GCC_OBJECTS.search(output)) or (
+        compile_failed and not missing_from_both_compilers(output)
+    )
 
 
 def _other_may_help(failed: str, error: ToolError) -> bool:
-    output = error.output if isinstance(error, BuildError) else ""
+    if not isinstance(error, BuildError):
+        return failed == "clang" and error.fix == LIBSTDCXX
     if failed == "clang":
-        return error.fix == LIBSTDCXX or needs_gcc(output)
-    return bool(output) and _clang_may_help(output)
+        return error.fix == LIBSTDCXX or needs_gcc(error.output)
+    compile_failed = bool(re.search(r"(?m)^failed: ", error.probes))
+    return _clang_may_help(error.output, compile_failed=compile_failed)

@@ -12,7 +12,7 @@ from ferrule_tools.cache import file_digest
 from ferrule_tools.errors import BuildError, ToolError, UsageError
 from ferrule_tools.wheel import variables
 from ferrule_tools.wheel.loss import Loss
-from ferrule_tools.wheel.losses import LOG, find_losses, is_allowed
+from ferrule_tools.wheel.losses import LOG, PROBES, find_losses, is_allowed
 from ferrule_tools.wheel.project import Project
 
 _REACHES_ABOVE = re.compile(
@@ -84,6 +84,7 @@ def check_whole(wheel: Path, project: Project) -> tuple[Loss, ...]:
             f'{{ rule = "{first.rule}", {name}reason = "..." }}.',
             detail=_account(losses, ()).rstrip(),
             output=wheel.with_name(LOG).read_text("utf-8", "replace"),
+            probes=wheel.with_name(PROBES).read_text("utf-8", "replace"),
         )
     return losses
 
