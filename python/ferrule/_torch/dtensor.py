@@ -153,8 +153,7 @@ def shard_of(tensor: Any, meshes: dict[int, Any]) -> Shard:
     shard.count = 1
     for dim in split_dims:
         shard.count *= mesh_shape[dim]
-    local = tensor._local_tensor
-    shard.local = local.wait() if type(local).__name__ == "AsyncCollectiveTensor" else local
+    shard.local = tensor._local_tensor
     if not coordinate:
         shard.index, shard.region = None, ((),) * max(len(shape), 1)
         return shard

@@ -1,21 +1,80 @@
-"""Tensors that only torch can copy: on a device, conj or neg, or in need of a cast."""
+"""Tensors that only torch can copy: on a device, conj or neg, wrapped, or in need of a cast."""
 
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import cache
 from typing import Any
 
 from ferrule._errors import FerruleTypeError
 from ferrule._torch.dtensor import is_dtensor
 
+#: What a functional collective returns. Its memory is not filled until `wait()`.
+_ASYNC = "AsyncCollectiveTensor"
+
+
+def waited(tensor: Any) -> Any:
+    """The plain result of a collective, once it has ended. Any other value is returned as it is."""
+    if type(tensor).__name__ != _ASYNC:
+        return tensor
+    # Only from torch 2.2 does this return the result.
+    tensor.trigger_wait()
+    return tensor.elem
+
+
+def is_wrapper(tensor: Any) -> bool:
+    """Whether it is of a subclass that computes its own values, as torchao's weights are."""
+    torch, kind = sys.modules["torch"], type(tensor)
+    return kind is not torch.Tensor and (
+        kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+    )
+
+
+def plain_like(tensor: Any) -> Any:
+    """An ordinary tensor of this shape, dtype and device, with any values."""
+    return sys.modules["torch"].empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+
+
+def load(destination: Any, source: Any) -> None:
+    """Copies as `load_state_dict` does, through the `copy_` of whichever is a subclass."""
+    torch = sys.modules["torch"]
+    # Only inference mode may write to a tensor that was made in it.
+    with torch.inference_mode(destination.is_inference()), torch.no_grad():
+        destination.copy_(source)
+
+
+def mark_written(tensors: Sequence[Any]) -> None:
+    """Tells autograd that these tensors change, as any in-place operation of torch does.
+
+    A backward pass that needs their old values then raises, and does not give a wrong gradient.
+    """
+    _version_bumper()(tensors)
+
+
+@cache
+def _version_bumper() -> Callable[[Sequence[Any]], object]:
+    torch = sys.modules["torch"]
+    release = tuple(map(int, torch.__version__.split(".")[:2]))
+    if release >= (2, 6):
+        bump_all: Callable[[Sequence[Any]], object] = torch.autograd.graph.increment_version
+        return bump_all
+
+    def write_nothing(tensor: Any) -> None:
+        if not is_wrapper(tensor):
+            tensor.detach().as_strided((0,), (1,)).zero_()
+
+    # Older releases take one tensor, and none from inference mode. 2.0 has no such function.
+    bump = torch.autograd.graph.increment_version if release >= (2, 1) else write_nothing
+    return lambda tensors: [bump(tensor) for tensor in tensors if not tensor.is_inference()]
+
 
 def is_dense(tensor: Any) -> bool:
     """Whether it is meant to be a block of elements, unlike a sparse or a quantized tensor."""
     torch, kind = sys.modules["torch"], type(tensor)
-    if kind is not torch.Tensor and kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
-        return is_dtensor(tensor) or kind.__name__ == "FakeTensor"
+    if kind is not torch.Tensor and is_wrapper(tensor):
+        return is_dtensor(tensor) or kind.__name__ in ("FakeTensor", _ASYNC)
     return tensor.layout is torch.strided and not (tensor.is_quantized or tensor.is_nested)
 
 
@@ -61,5 +120,8 @@ class Streams:
             with self.current(), sys.modules["torch"].inference_mode():
                 for destination, source in pairs:
                     destination.detach().copy_(source.detach())
-            for _, stream in self._streams:
-                stream.synchronize()
+            self.synchronize()
+
+    def synchronize(self) -> None:
+        for _, stream in self._streams:
+            stream.synchronize()

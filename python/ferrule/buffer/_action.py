@@ -6,6 +6,8 @@ from collections.abc import Sequence
 
 from ferrule._errors import FerruleTypeError
 from ferrule._future import Future
+from ferrule._native.tensor import is_tensor
+from ferrule._torch.tensors import mark_written
 from ferrule.buffer import _memory
 from ferrule.buffer._handle import RDMABuffer
 from ferrule.buffer._memory import Finish
@@ -28,11 +30,13 @@ class RDMAAction:
         action.submit().get()
     """
 
-    __slots__ = ("_finishes", "_steps", "_writes", "backends", "nbytes")
+    __slots__ = ("_finishes", "_steps", "_tensors", "_writes", "backends", "nbytes")
 
     def __init__(self) -> None:
         self._steps: list[Step] = []
         self._finishes: list[Finish] = []
+        #: The destinations that are tensors, whose changes autograd must be told of.
+        self._tensors: list[object] = []
         self._writes = False
         self.nbytes = 0
         self.backends: set[str] = set()
@@ -69,6 +73,8 @@ class RDMAAction:
         item = target.item(block, False, offset, _memory.strided(shape, strides, itemsize))
         self._steps.append((target, item))
         self.nbytes += item.nbytes
+        if is_tensor(dst):
+            self._tensors.append(dst)
         if finish:
             self._finishes.append(finish)
         return self
@@ -131,6 +137,8 @@ class RDMAAction:
             if target is not last:
                 last = target
                 target.check()
+        if self._tensors:
+            mark_written(self._tensors)
         self.backends = set()
         return start(self._steps, timeout, self._writes, tuple(self._finishes), self.backends)
 

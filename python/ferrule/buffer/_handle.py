@@ -8,6 +8,8 @@ from typing import Any, TypeAlias, TypeVar
 from ferrule._errors import FerruleError, FerruleValueError
 from ferrule._future import Future, failed, resolved
 from ferrule._native import transfer
+from ferrule._native.tensor import is_tensor
+from ferrule._torch.tensors import mark_written
 from ferrule.buffer import _adapters, _memory, _owner, _settings
 from ferrule.buffer._errors import BufferDroppedError
 from ferrule.buffer._futures import JoinedFuture, NativeFuture
@@ -97,6 +99,8 @@ class RDMABuffer:
         check_timeout(timeout)
         block, finish = _memory.for_destination(dst)
         item = self._target.item(block, False, offset)
+        if is_tensor(dst):
+            mark_written((dst,))
         if finish is None:
             return start_one(self._target, item, timeout, False)
         return start([(self._target, item)], timeout, False, [finish])

@@ -13,6 +13,7 @@ from ferrule._native import tensor as bridge
 from ferrule._native.devices import Call
 from ferrule._native.tensor import View
 from ferrule._threads import in_thread
+from ferrule._torch.tensors import mark_written
 from ferrule.actor import ProcMesh, this_proc
 from ferrule.collective import _group
 from ferrule.collective._member import Member, ranks
@@ -111,7 +112,9 @@ class Communicator:
             CollectiveTimeoutError: The time ran out.
         """
         views, root = self._views(tensors), self._peer(root, "root")
-        return self._start("broadcast", [Call.broadcast(v, root) for v in views], views, timeout)
+        calls = [Call.broadcast(view, root) for view in views]
+        written = [] if root == self.rank else views
+        return self._start("broadcast", calls, views, written, timeout)
 
     def all_reduce(
         self, tensors: Any, op: str = "sum", timeout: float | None = _TIMEOUT
@@ -133,7 +136,7 @@ class Communicator:
         """
         views = self._views(tensors)
         calls = [Call.all_reduce(view, str(op)) for view in views]
-        return self._start("all_reduce", calls, views, timeout)
+        return self._start("all_reduce", calls, views, views, timeout)
 
     def all_gather(
         self, output: Any, tensor: Any, timeout: float | None = _TIMEOUT
@@ -166,7 +169,7 @@ class Communicator:
                 "all_gather's tensor may overlap its output only as this rank's own part of it. "
                 "Pass tensor.clone()."
             )
-        return self._start("all_gather", [Call.all_gather(into, source)], views, timeout)
+        return self._start("all_gather", [Call.all_gather(into, source)], views, [into], timeout)
 
     def send(self, tensors: Any, to: int, timeout: float | None = _TIMEOUT) -> Future[None]:
         """Sends to a rank that calls `receive`. Two ranks that both send first need `exchange`.
@@ -299,15 +302,22 @@ class Communicator:
                 f"Rank {self.rank} can send to itself only in an exchange() that receives the same "
                 "sizes from itself."
             )
-        return self._start(name, calls, views, timeout)
+        received = [view for some in parts.values() for view in some]
+        return self._start(name, calls, views, received, timeout)
 
     def _start(
-        self, name: str, calls: Sequence[Call], views: Sequence[View], timeout: float | None
+        self,
+        name: str,
+        calls: Sequence[Call],
+        views: Sequence[View],
+        written: Sequence[View],
+        timeout: float | None,
     ) -> Future[None]:
         _check_timeout(timeout)
         if not calls:
             return resolved(None)
         rank = self._here()
+        mark_written([view.obj for view in written])
         return rank.start(name, calls, views, _torch.current_stream(rank.gpu), timeout)
 
 

@@ -15,7 +15,7 @@ from ferrule.store._checks import (
     checked_wait,
     whole_number,
 )
-from ferrule.store._client import KeyRead, client_for, start_get, start_put
+from ferrule.store._client import KeyRead, client_for, is_module, start_get, start_put
 from ferrule.store._protocol import Delete, Exists, Keys, Latest, Request, Stats
 from ferrule.store._slices import LocalShard, TensorSlice, check_slice
 
@@ -97,6 +97,8 @@ def put_state_dict(
     transfer_dtype: Any = None,
     version: int | None = None,
     *,
+    preserve_dtype_keys: Iterable[str] = (),
+    direct_rdma: bool = False,
     store_name: str = DEFAULT_NAME,
 ) -> Future[None]:
     """Stores a nested state dict as one value, so that readers never see a mix of two versions.
@@ -106,8 +108,12 @@ def put_state_dict(
     Args:
         state_dict: Tensors, DTensors, `LocalShard`s and other values, in dicts, lists and tuples.
         key: The value's name.
-        transfer_dtype: A floating dtype of torch, in which floating tensors are stored.
+        transfer_dtype: A floating dtype of torch, in which floating tensors are stored. Those
+            that are narrower already, and tensor subclasses, stay as they are.
         version: A label, the same on every rank, such as the training step. See `put`.
+        preserve_dtype_keys: Names or globs, such as `"*.scale"`, that `transfer_dtype` leaves
+            alone. The keys of a nested entry are joined by dots.
+        direct_rdma: Accepted for TorchStore's sake. It must be false.
         store_name: The store, if the job has several.
 
     Returns:
@@ -124,12 +130,20 @@ def put_state_dict(
     Example:
         store.put_state_dict(model.state_dict(), "policy", version=step).get()
     """
+    _refuse_direct(direct_rdma)
     if not isinstance(state_dict, Mapping):
         raise FerruleTypeError(
             f"put_state_dict takes the state dict and then the key, but got {_kind(state_dict)}."
         )
     values = {checked_key(key): state_dict if isinstance(state_dict, dict) else dict(state_dict)}
-    return start_put("put_state_dict", client_for(store_name), values, version, transfer_dtype)
+    return start_put(
+        "put_state_dict",
+        client_for(store_name),
+        values,
+        version,
+        transfer_dtype,
+        preserve_dtype_keys,
+    )
 
 
 def get(
@@ -224,27 +238,31 @@ def get_batch(
 
 def get_state_dict(
     key: str,
-    user_state_dict: dict[Any, Any] | None = None,
+    user_state_dict: Any = None,
     strict: bool = True,
     version: int | None = None,
     wait: float | None = None,
     copy: bool = True,
     *,
+    direct_rdma: bool = False,
     store_name: str = DEFAULT_NAME,
 ) -> Future[dict[Any, Any]]:
     """Fetches one whole version of a state dict, in this process's own sharding.
 
     Args:
         key: The value's name.
-        user_state_dict: Its tensors are filled in place, and its other values replaced.
-        strict: With `False`, entries that only one side has are skipped.
+        user_state_dict: Its tensors are filled in place, and its other values replaced. It may
+            also be a `torch.nn.Module`, which then ends as after `load_state_dict`.
+        strict: With `False`, entries that only one side has are skipped. If that leaves no
+            tensor, there is a `NotLoadedWarning`.
+        direct_rdma: Accepted for TorchStore's sake. It must be false.
         version: The version to get. By default, the newest.
         wait: Seconds to wait if the key or version is missing. By default it fails at once.
         copy: `False` gives copy-on-write views of the store's memory, where it is on this host.
         store_name: The store, if the job has several.
 
     Returns:
-        A future of the state dict, which is `user_state_dict` if there is one.
+        A future of the state dict, which is `user_state_dict` if that is a dict.
 
     Raises:
         StateDictMismatchError: The entries differ. Nothing was changed.
@@ -260,8 +278,9 @@ def get_state_dict(
         store.get_state_dict("policy", model.state_dict(), version=version).get()
     """
     key, target = checked_key(key), user_state_dict
-    if target is not None and not isinstance(target, dict):
-        raise FerruleTypeError(f"user_state_dict is a dict or None, not {_kind(target)}.")
+    _refuse_direct(direct_rdma)
+    if target is not None and not isinstance(target, dict) and not is_module(target):
+        raise FerruleTypeError(f"user_state_dict is a dict, a module or None, not {_kind(target)}.")
     _check_copy(copy, target)
 
     def reads() -> list[KeyRead]:
@@ -410,6 +429,15 @@ def _check_copy(copy: bool, target: object) -> None:
         raise FerruleValueError(
             "copy=False gives a view of the store's memory, so it cannot fill a destination. "
             "Leave out one of the two."
+        )
+
+
+def _refuse_direct(direct_rdma: bool) -> None:
+    if direct_rdma:
+        raise FerruleValueError(
+            "direct_rdma=True is not supported: readers would see the trainer's live weights, and "
+            "so parts of two versions. Leave it out; the store uses RDMA wherever it can. For "
+            "one-sided reads of live memory, use ferrule.buffer."
         )
 
 

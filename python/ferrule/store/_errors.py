@@ -61,6 +61,10 @@ class VolumeLostError(StoreError, ConnectionError):
     """A volume that the call needs has died, or cannot be reached."""
 
 
+class NotLoadedWarning(RuntimeWarning):
+    """A get succeeded, but left a model without some or all of the stored values."""
+
+
 def no_answer(who: str, seconds: float, effect: str) -> StoreTimeoutError:
     return StoreTimeoutError(
         f"There was no answer from {who} in {seconds:g} s. {effect} That process may be "

@@ -7,12 +7,12 @@ from functools import partial
 from typing import TypeVar
 
 from ferrule._errors import FerruleTypeError, FerruleValueError
-from ferrule._future import Future, wait_all, wait_for
+from ferrule._future import Future, copy_outcome, wait_all, wait_for
 from ferrule._settings import size
 from ferrule._threads import in_thread
 from ferrule.actor import ProcMesh, this_host
 from ferrule.store._checks import DEFAULT_NAME, check_name, whole_number
-from ferrule.store._client import hold_calls, unfinished_calls
+from ferrule.store._client import StoreFuture, hold_calls, unfinished_calls
 from ferrule.store._controller import Controller
 from ferrule.store._errors import StoreError, no_answer
 from ferrule.store._registry import FIRST_PROCESS, StoreInfo, no_store, registry
@@ -110,8 +110,9 @@ def in_turn(name: str, work: Callable[[], None]) -> Future[None]:
         wait_all(earlier)
         work()
 
-    future = in_thread("store-setup", run)
+    future: StoreFuture[None] = StoreFuture()
     hold_calls(name, future)
+    in_thread("store-setup", run).add_done_callback(lambda done: copy_outcome(done, future))
     return future
 
 

@@ -4,8 +4,9 @@ A request is a dataclass whose base names the type of its reply. A client sends 
 `Client.ask`, and the controller pairs it with a handler in `Controller.__init__`. mypy checks both
 ends against the class.
 
-A small call takes some 60 µs, and pickling a class by name adds several. So a request travels as
-its class's index and its fields, and a `Location` as a plain tuple. Only this module sees those.
+A small call takes some 100 µs, and pickling a class by name adds several. So a request travels as
+its class's index and its fields, and the records of frequent ones as plain tuples. Only this module
+sees those.
 """
 
 from __future__ import annotations
@@ -104,6 +105,14 @@ class Request(Generic[R]):
     up when the client releases that ticket.
     """
 
+    def pack(self) -> tuple[Any, ...]:
+        return tuple(vars(self).values())
+
+    @staticmethod
+    def unpack(packed: tuple[Any, ...]) -> tuple[Any, ...]:
+        """The request's fields, in order."""
+        return packed
+
     @staticmethod
     def pack_reply(reply: R) -> Any:
         return reply
@@ -152,6 +161,19 @@ class Reserve(Request[Reservation]):
     volume: int
     items: list[PutItem]
     timeout: float
+
+    def pack(self) -> tuple[Any, ...]:
+        items = [(i.key, i.label, i.sharding, list(map(tuple, i.offers))) for i in self.items]
+        return self.ticket, self.volume, items, self.timeout
+
+    @staticmethod
+    def unpack(packed: tuple[Any, ...]) -> tuple[Any, ...]:
+        ticket, volume, plain, timeout = packed
+        items = [
+            PutItem(key, label, sharding, list(map(Offer._make, offers)))
+            for key, label, sharding, offers in plain
+        ]
+        return ticket, volume, items, timeout
 
     @staticmethod
     def pack_reply(reply: Reservation) -> Any:
@@ -237,7 +259,7 @@ def encode_request(session: int, released: Collection[int], request: Request[Any
     """`released` has the tickets that the client is done with. They may also travel alone."""
     if request is None:
         return dumps((session, released, None, ()), 5)
-    return dumps((session, released, _CODES[type(request)], tuple(vars(request).values())), 5)
+    return dumps((session, released, _CODES[type(request)], request.pack()), 5)
 
 
 def decode_request(
@@ -245,7 +267,9 @@ def decode_request(
 ) -> tuple[int, Collection[int], type[Request[Any]] | None, tuple[Any, ...]]:
     """The session, the released tickets, and the request's class and fields."""
     session, released, code, fields = loads(message)
-    return session, released, None if code is None else _KINDS[code], fields
+    if code is None:
+        return session, released, None, ()
+    return session, released, _KINDS[code], _KINDS[code].unpack(fields)
 
 
 def encode_reply(kind: type[Request[R]], outcome: R | Exception, freed: list[int]) -> bytes:

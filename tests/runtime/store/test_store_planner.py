@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from ferrule._torch.dtensor import region_of
 from ferrule.store._controller.pool import Ledger, Pool
+from ferrule.store._controller.tiling import Tiling
 from ferrule.store._regions import plan, shape_of
 from ferrule.store._volume.host_memory import headroom
 
@@ -108,3 +109,16 @@ def test_headroom_heeds_a_cgroup_above(tmp_path, line, folder, files):
     for name, text in files.items():
         (group / name).write_text(str(text))
     assert headroom(str(tmp_path)) == ((1024 - 500 - 32) << 20, "its cgroup")
+
+
+@settings(max_examples=300)
+@given(st.lists(st.tuples(*[st.tuples(st.integers(0, 5), st.integers(0, 3))] * 2), max_size=12))
+def test_a_tiling_finds_exactly_the_overlaps(boxes):
+    tiling, kept = Tiling(2), set()
+    for runs in boxes:
+        region = tuple((run,) for run in runs)
+        overlaps = {other for other in kept if other != region and plan(other, region)}
+        assert tiling.overlapping(region) in (overlaps or {None})
+        if not overlaps:
+            tiling.add(region)
+            kept.add(region)

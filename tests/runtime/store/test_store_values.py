@@ -278,3 +278,41 @@ def test_bad_arguments_raise_at_the_call(store, call, args, kwargs, error, words
 def test_a_slice_must_lie_within_its_tensor(fields):
     with pytest.raises(ValueError, match="TensorSlice"):
         TensorSlice(*fields)
+
+
+def test_shared_containers_stay_shared_and_cost_no_more_than_their_pickle(store):
+    for leaf in 1, np.ones(2):
+        value = [leaf]
+        for _ in range(60):
+            value = [value, value]
+        store.put("k", {"deep": value, "array": np.ones(2)})
+        got = store.get("k")["deep"]
+        assert got[0] is got[1]
+    inner = {"w": np.ones(2)}
+    store.put("k", [inner, inner])
+    first, second = store.get("k")
+    assert first is second and first["w"].tolist() == [1, 1]
+
+
+class Mirrored(dict):
+    """Keeps each item in an attribute too, which a shallow copy would share."""
+
+    def __setitem__(self, key, value):
+        super().__setitem__(key, value)
+        vars(self).setdefault("mirror", {})[key] = value
+
+
+def test_a_put_does_not_change_a_dict_subclass(store):
+    source = Mirrored()
+    source["w"] = weights = np.ones(2)
+    store.put("k", source)
+    assert source["w"] is source.mirror["w"] is weights
+    got = store.get("k")
+    assert type(got) is Mirrored and got["w"].tolist() == got.mirror["w"].tolist() == [1, 1]
+    assert store.get_state_dict("k", {"w": np.zeros(2)})["w"].tolist() == [1, 1]
+
+
+def test_text_that_names_a_shards_class_is_no_shard(store):
+    text = ["torch.distributed.tensor", "DTensorSpec", "ferrule.store", "LocalShard"]
+    store.put("k", text)
+    assert store.get("k") == text

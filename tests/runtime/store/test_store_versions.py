@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import os
+import signal
 import threading
 
 import numpy as np
@@ -11,6 +12,7 @@ from store_kit import (
     LONG,
     MIB,
     Worker,
+    attempt,
     block,
     chunks,
     filled,
@@ -352,3 +354,32 @@ def test_a_reader_of_one_block_holds_the_whole_version(store):
     assert view.tolist() == [1] * 5 and store.stored() == 2 * SIZE
     del view
     until(lambda: store.stored() == SIZE)
+
+
+def test_a_lost_version_can_be_put_again(new_store):
+    store = new_store(2)
+    store.put("k", b"weights", 7)
+    [holder] = [volume for volume in store.stats()["volumes"] if volume["bytes_stored"]]
+    os.kill(holder["pid"], signal.SIGKILL)
+    until(lambda: store.stats()["lost"])
+    store.put("k", b"again", 7)
+    assert (store.get("k", version=7), store.stats()["lost"]) == (b"again", [])
+    with pytest.raises(VersionError, match="only go up"):
+        store.put("k", b"a third time", 7)
+
+
+@pytest.mark.parametrize("second_job", ["starts later", "starts early", "overlaps"])
+def test_a_restarted_jobs_slices_are_refused_and_not_dropped(store, new_procs, second_job):
+    def publish(value):
+        for half, place in chunks(np.full(2, value), 2, 0):
+            store.put("k", half, 1, tensor_slice_spec=place)
+
+    first, early = new_procs(), new_procs()
+    early.initialized.get(LONG)
+    on(first.spawn("writer", Worker), publish, 1.0)
+    if second_job != "overlaps":
+        first.stop().get(LONG)
+    second = (early if second_job == "starts early" else new_procs()).spawn("writer", Worker)
+    # The controller learns of the first job's end a moment after `stop`.
+    [error] = until(lambda: list(filter(None, attempt(second, publish, 2.0))))
+    assert isinstance(error, VersionError) and store.get("k").tolist() == [1, 1]

@@ -4,6 +4,7 @@
 |---|---|
 | `put`, `get` | the steps of each call |
 | `packing`, `unpacking` | a value as parts; a stored version matched with a destination |
+| `filling` | destinations that only torch can fill |
 | `tree`, `arrays`, `table` | nested containers; tensors and arrays; a part's table of contents |
 | `access` | the copies to and from volumes |
 | `connection` | requests to the controller, and the order of calls |
@@ -21,15 +22,19 @@ from ferrule._future import Future, error_of, wait_all
 from ferrule._messaging import job
 from ferrule.store._checks import check_name
 from ferrule.store._client.connection import Client
+from ferrule.store._client.filling import is_module
 from ferrule.store._client.get import start_get
 from ferrule.store._client.put import start_put
+from ferrule.store._client.runner import StoreFuture
 from ferrule.store._client.unpacking import KeyRead
 
 __all__ = [
     "Client",
     "KeyRead",
+    "StoreFuture",
     "client_for",
     "hold_calls",
+    "is_module",
     "start_get",
     "start_put",
     "unfinished_calls",

@@ -32,6 +32,25 @@ LONG_FROM = 1 << 20
 _QUICK_FETCH = 0.01
 
 
+def copy_at_once(
+    client: Client, local: LocalArray, place: Location, offset: int, write: bool
+) -> bool:
+    """Copies one whole array in its own dtype, if it is small and its segment is already mapped.
+
+    `Access` would do the same, in a tenth more of a small call's time.
+    """
+    memory, view = client.memory.get(place.segment), local.view
+    if type(memory) is not Mapped or not local.direct or view.nbytes >= LONG_FROM:
+        return False
+    segment.copy([(view, memory.view, place.offset + offset, None)], write, False)
+    with client.lock:
+        if write:
+            client.bytes_written += view.nbytes
+        else:
+            client.bytes_read += view.nbytes
+    return True
+
+
 class Access:
     """One call's use of the volumes. Add copies that all go one way, then `run` them."""
 

@@ -68,19 +68,27 @@ def _format_of(view: bridge.View) -> Format:
 class LocalArray:
     """Memory of the caller's, and the part of the whole value that it is."""
 
-    __slots__ = ("data", "direct", "format", "region", "shape", "shard", "view")
+    __slots__ = ("data", "direct", "format", "outer", "region", "shape", "shard", "view", "wrapper")
 
     def __init__(self, value: Any, writable: bool = False, meshes: Any = None) -> None:
         """`meshes` is a cache for the length of one call."""
         #: `None` for the whole.
         self.region: Region | None = None
         self.shard: dtensor.Shard | None = None
+        #: A DTensor around `data`, which has a version counter of its own.
+        self.outer: Any = None
+        #: A shard of a tensor subclass, whose values pass through `data`, a plain stand-in.
+        self.wrapper: Any = None
         spec = None
         if type(value) is LocalShard:
             value, spec = value.data, value.spec
-        elif dtensor.is_dtensor(value):
-            self.shard = dtensor.shard_of(value, {} if meshes is None else meshes)
-            value, self.region = self.shard.local, self.shard.region
+        if bridge.is_tensor(value) and tensors.is_wrapper(value):
+            if spec is None and dtensor.is_dtensor(value):
+                self.shard = dtensor.shard_of(value, {} if meshes is None else meshes)
+                self.outer, value, self.region = value, self.shard.local, self.shard.region
+            value = tensors.waited(value)
+            if tensors.is_wrapper(value) and not tensors.is_dense(value):
+                self.wrapper, value = value, _stand_in(value, writable)
         view = self.view = bridge.describe(value, writable=writable, lazy=True)
         self.data, self.format = value, _format_of(view)
         #: Whether its bytes are its values and the CPU can reach them. If not, torch must copy.
@@ -97,6 +105,19 @@ class LocalArray:
         place = view.address, view.device_index, view.shape, view.strides
         # A plain tuple, which the garbage collector need not track.
         return *place, *self.format, self.region, self.direct or (view.conj, view.neg)
+
+
+def _stand_in(wrapper: Any, is_destination: bool) -> Any:
+    plain = tensors.plain_like(wrapper)
+    if not is_destination:
+        try:
+            tensors.load(plain, wrapper)
+        except Exception as error:
+            raise FerruleValueError(
+                f"The shard is a {type(wrapper).__name__}, which cannot be copied into a plain "
+                f"tensor ({error!r}). Put its unquantised values."
+            ) from error
+    return plain
 
 
 def _numpy() -> Any:

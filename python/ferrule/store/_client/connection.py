@@ -12,14 +12,16 @@ from __future__ import annotations
 import os
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from inspect import CORO_CREATED, getcoroutinestate
+from pickle import dumps
 from threading import Lock
 from typing import Any, TypeAlias, TypeVar
 
 from ferrule._errors import FerruleValueError
 from ferrule._future import Future, is_settled, resolved, set_exception, set_result
-from ferrule._messaging import job
+from ferrule._messaging import UNLIMITED, Reply, job, make_head
 from ferrule._native.segment import set_copy_threads
 from ferrule._native.tensor import describe
 from ferrule.actor import SupervisionError
@@ -36,6 +38,7 @@ T = TypeVar("T")
 
 #: The most spare slots that a client holds. Each one keeps a whole segment from being freed.
 _MOST_SPARES = 4
+_REQUEST_HEAD = make_head("request")
 
 
 class Mapped:
@@ -51,7 +54,8 @@ class Mapped:
     def __del__(self) -> None:
         # Unmapping lets go of the GIL. A daemon thread that does so inside native code, such as
         # the view's destructor, aborts an interpreter that is exiting. So the mapping goes last.
-        del self.view
+        with suppress(AttributeError):  # `__init__` was interrupted.
+            del self.view
 
 
 SegmentMemory: TypeAlias = Mapped | RDMABuffer
@@ -147,8 +151,10 @@ class Client:
                 if not self._session:
                     earlier.append(self._connecting)
                 call = _Call(self, work, keys, changes, tickets, earlier)
-                if call.blocker is not None:
-                    last.update(dict.fromkeys(keys, call.blocker))
+                if changes or earlier:
+                    last.update(dict.fromkeys(keys, call.sent or call))
+            if call.start_after:
+                call.start_after()
             call.start()
         except BaseException:
             if call is None:
@@ -207,10 +213,11 @@ class Client:
 
     async def ask(self, request: Request[T], trace: Trace | None = None, wait: float = 0.0) -> T:
         """One round trip. The controller may take `wait` seconds beyond the usual time limit."""
-        self.check_connected()
+        if not self._session:
+            self.check_connected()
         released = tuple(self._released.copy()) if self._released else ()
         message = encode_request(self._session, released, request)
-        reply = self._link.ask("request", message)
+        reply = self._send_request(message)
         if released:
             self._released.difference_update(released)
         timeout = TIMEOUT.get() + wait
@@ -218,7 +225,7 @@ class Client:
             effect = "The call was given up, though a put or delete may yet take effect."
             raise no_answer(self._controller(), timeout, effect)
         try:
-            answer: bytes = reply.get()
+            answer = reply.get()
         except SupervisionError as error:
             self.close()
             raise self._store_ended(error) from None
@@ -231,6 +238,13 @@ class Client:
                 self.close()
             raise outcome
         return outcome
+
+    def _send_request(self, message: bytes) -> Future[bytes]:
+        """`Link.ask("request", message)`, without the work that is the same for every call."""
+        link = self._link
+        ticket = link.conn.call(_REQUEST_HEAD, 0, dumps(((message,), {}), 5), None, UNLIMITED)
+        assert ticket is not None
+        return Reply(ticket, link, "request")
 
     def release(self, ticket: int, trace: Trace | None = None, lazily: bool = False) -> None:
         """Gives up what a ticket holds, without waiting.
@@ -266,7 +280,7 @@ class Client:
 class _Call(Operation[T]):
     """An operation that waits for `earlier` calls, and that later ones may have to wait for."""
 
-    __slots__ = ("_cancelled", "_client", "_keys", "_sent", "_start_after", "_tickets")
+    __slots__ = ("_cancelled", "_client", "_keys", "_tickets", "sent", "start_after")
 
     def __init__(
         self,
@@ -281,26 +295,17 @@ class _Call(Operation[T]):
         super().__init__(work, ready)
         self._client, self._tickets, self._cancelled = client, tickets, False
         self._keys = keys if changes or earlier else ()
-        self._start_after = None if ready is None else partial(_settle_after, earlier, ready)
+        #: Arranges for the call to begin once the earlier ones have ended.
+        self.start_after = None if ready is None else partial(_settle_after, earlier, ready)
         #: For a read that has to wait its turn: later changes must not overtake its request.
-        self._sent: Future[None] | None = Future() if earlier and not changes else None
-
-    @property
-    def blocker(self) -> Future[Any] | None:
-        """What later calls on the same keys must wait for."""
-        return self._sent or (self if self._keys else None)
-
-    def start(self) -> None:
-        if self._start_after:
-            self._start_after()
-        super().start()
+        self.sent: Future[None] | None = Future() if earlier and not changes else None
 
     def cancel(self) -> None:
         """After an interrupt in `Client.start`. The call ends in its turn, and unless it has
         begun it does nothing, since later calls may not know that they must wait for it."""
         self._cancelled = True
-        if self._start_after:
-            self._start_after()
+        if self.start_after:
+            self.start_after()
         self.recover()
 
     def _step(self) -> None:
@@ -310,9 +315,9 @@ class _Call(Operation[T]):
             set_exception(self, StoreError("The call was interrupted before it began."))
         else:
             super()._step()
-        if self._sent is not None:
-            sent, keys = self._sent, self._keys
-            self._sent, self._keys = None, ()
+        if self.sent is not None:
+            sent, keys = self.sent, self._keys
+            self.sent, self._keys = None, ()
             self._client.unblock(keys, sent)
             set_result(sent, None)
 
@@ -322,7 +327,7 @@ class _Call(Operation[T]):
                 self._client.release(ticket)
         if self._keys:
             self._client.unblock(self._keys, self)
-        self._start_after = None
+        self.start_after = None
 
 
 def _settle_after(

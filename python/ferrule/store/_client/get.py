@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from ferrule._future import Future
 from ferrule._torch import tensors
 from ferrule.store._checks import checked_version, checked_wait
-from ferrule.store._client.access import LONG_FROM, Access
+from ferrule.store._client.access import LONG_FROM, Access, copy_at_once
 from ferrule.store._client.arrays import ARRAY, TENSOR, cut, empty, over
 from ferrule.store._client.connection import Client
 from ferrule.store._client.runner import long_work
@@ -58,20 +58,29 @@ class _Get:
         self, client: Client, trace: Trace | None, request: Open, reads: list[KeyRead]
     ) -> None:
         self._client, self._trace, self._request, self._reads = client, trace, request, reads
-        self._access = Access(client, trace)
+        self._lazy_access: Access | None = None
         #: Set if views have taken over the ticket.
         self._lease: _ViewLease | None = None
-        by_torch = [a.data for read in reads for a in read.destinations.values() if not a.direct]
+        by_torch = [tensor for read in reads for tensor in read.by_torch]
         self._streams = tensors.Streams(by_torch) if by_torch else None
+
+    @property
+    def _access(self) -> Access:
+        if self._lazy_access is None:
+            self._lazy_access = Access(self._client, self._trace)
+        return self._lazy_access
 
     async def run(self, copy: bool, finish: Callable[[list[Any]], T]) -> T:
         trace, request, reads = self._trace, self._request, self._reads
         versions = await self._client.ask(request, trace, request.wait or 0.0)
         if trace:
             trace.end("metadata")
+        has_skeletons = needs_torch = False
         for read, parts in zip(reads, versions, strict=True):
             read.set_parts(parts)
-        pickles = await self._read_skeletons() if any(read.skeleton for read in reads) else {}
+            has_skeletons |= read.skeleton is not None
+            needs_torch |= read.needs_torch
+        pickles = await self._read_skeletons() if has_skeletons else {}
         for read in reads:
             read.match(pickles.pop(read, None))
         if trace:
@@ -79,10 +88,17 @@ class _Get:
         if not copy:
             await long_work()
             await self._make_views()
-        nbytes = await self._read_arrays()
+        nbytes = self._read_at_once() or await self._read_arrays()
         if self._lease is None:
             self._client.release(request.ticket, trace, lazily=nbytes <= SMALL)
-        result = finish([read.result() for read in reads])
+        if needs_torch:
+            await long_work()
+            streams = self._streams or tensors.Streams(())
+            with streams.current():
+                result = finish([read.result() for read in reads])
+            streams.synchronize()
+        else:
+            result = finish([read.result() for read in reads])
         if trace:
             trace.end("commit")
         return result
@@ -104,6 +120,33 @@ class _Get:
         await long_work()  # Unpickling may import.
         return pickles
 
+    def _read_at_once(self) -> int:
+        """The short cut for a get of one small, whole array. Returns its size, or else 0."""
+        if len(self._reads) != 1 or len(self._reads[0].fetches) != 1 or self._trace:
+            return 0
+        [read] = self._reads
+        [fetch] = read.fetches
+        format, into = fetch.format, fetch.into
+        nbytes = prod(fetch.shape) * format.itemsize
+        if len(fetch.reads) != 1 or nbytes >= LONG_FROM:
+            return 0
+        [(part, offset, _, block)] = fetch.reads
+        if block is not None or _MODULES.get(format.kind, "sys") not in sys.modules:
+            return 0
+        if into is None:
+            local = empty(format, fetch.shape)
+        elif into.format.dtype == format.dtype and into.outer is None:
+            local = into
+            if into.view.is_tensor:
+                tensors.mark_written((into.data,))
+        else:
+            return 0
+        if not copy_at_once(self._client, local, read.locations[part], offset, write=False):
+            return 0
+        if into is None:
+            fetch.value = local.data
+        return nbytes
+
     async def _read_arrays(self) -> int:
         access, allocated, must_import = self._access, 0, False
         places: list[tuple[str, Location]] = []
@@ -119,15 +162,20 @@ class _Get:
         await access.reach(places)
         if must_import or allocated >= LONG_FROM:
             await long_work()
+        written: list[Any] = []
         for read in self._reads:
             for fetch in read.fetches:
                 into = fetch.into
+                if into is not None and into.view.is_tensor:
+                    written += (into.data,) if into.outer is None else (into.data, into.outer)
                 if into is None and fetch.value is None:
                     into = empty(fetch.format, fetch.shape)
                     fetch.value = into.data
                 if into is not None:
                     for part, offset, held, block in fetch.reads:
                         access.read(into, read.locations[part], offset, fetch.format, held, block)
+        if written:
+            tensors.mark_written(written)
         if self._trace:
             self._trace.end("allocation", allocated)
         return await self._transfer(fresh=allocated > 0)

@@ -2,26 +2,57 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
 from hashlib import sha256
+from itertools import pairwise
 from math import prod
 from typing import Any
 
-from ferrule._errors import FerruleValueError, SerializationError
+from ferrule._errors import FerruleTypeError, FerruleValueError, SerializationError
 from ferrule._serialize import dumps_whole
 from ferrule._torch import dtensor, tensors
 from ferrule.store._client.arrays import BYTES, TENSOR, Format, LocalArray, is_array
 from ferrule.store._client.table import SKELETON, TableWriter
 from ferrule.store._client.tree import (
+    NotATree,
     Path,
     Placeholder,
-    flatten,
+    find_arrays,
     format_path,
-    holds_arrays,
-    replace,
+    substitute,
 )
 from ferrule.store._errors import VersionError
 from ferrule.store._protocol import ALIGNMENT, Claim, Offer, PutItem, Sharding, round_up
 from ferrule.store._slices import LocalShard
+
+
+class Cast:
+    """A put's `transfer_dtype` and `preserve_dtype_keys`, checked."""
+
+    def __init__(self, dtype: Any, preserved: Iterable[str]) -> None:
+        tensors.check_floating(dtype)
+        self._dtype, self._itemsize = tensors.name_and_size(dtype)
+        names = None if isinstance(preserved, str) else list(preserved)
+        if names is None or not all(isinstance(name, str) for name in names):
+            raise FerruleTypeError(
+                f"preserve_dtype_keys is a list of names or globs, not {preserved!r}."
+            )
+        self._names = set(names)
+        self._globs = [name for name in names if set(name) & set("*?[")]
+
+    def format_for(self, path: Path, local: LocalArray) -> Format:
+        own = local.format
+        if own.kind != TENSOR or own.dtype == self._dtype or not local.data.is_floating_point():
+            return own
+        if self._names:
+            name = ".".join(map(str, path))
+            if name in self._names or any(fnmatchcase(name, glob) for glob in self._globs):
+                return own
+        if self._itemsize > own.itemsize:
+            # Widening gains nothing here. A reader that wants the wider dtype casts for itself.
+            return own._replace(other_dtype=self._dtype)
+        return Format(TENSOR, self._dtype, self._itemsize, other_dtype=own.dtype)
 
 
 class OutgoingPart:
@@ -58,7 +89,7 @@ class PackedValue:
 
     __slots__ = ("key", "label", "parts", "sharding")
 
-    def __init__(self, key: str, value: Any, label: int | None, cast: Any) -> None:
+    def __init__(self, key: str, value: Any, label: int | None, cast: Cast | None) -> None:
         self.key, self.label = key, label
         self.sharding: Sharding | None = None
         self.parts = [OutgoingPart()]
@@ -67,14 +98,12 @@ class PackedValue:
         if type(value) in BYTES or is_array(value):
             self._add({(): LocalArray(value)}, cast)
             return
-        try:
-            leaves = flatten(value) if holds_arrays(value) else {}
-        except RecursionError:
-            leaves = {}  # It contains itself, which only pickle can express.
         meshes: dict[int, Any] = {}
-        arrays = {p: describe(key, p, v, False, meshes) for p, v in leaves.items() if is_array(v)}
-        skeleton = replace(value, dict.fromkeys(arrays, Placeholder), False) if arrays else value
+        arrays = {p: describe(key, p, v, False, meshes) for p, v in _arrays_in(value).items()}
         try:
+            skeleton = (
+                substitute(value, dict.fromkeys(arrays, Placeholder), {}) if arrays else value
+            )
             pickled = LocalArray(dumps_whole(skeleton))
         except Exception as error:
             raise SerializationError(f"Cannot pickle the value of {key!r}: {error!r}") from error
@@ -82,15 +111,15 @@ class PackedValue:
         self.parts[0].add(SKELETON, pickled, pickled.format, False)
         self._add(arrays, cast)
 
-    def _add(self, arrays: dict[Path, LocalArray], cast: Any) -> None:
+    def _add(self, arrays: dict[Path, LocalArray], cast: Cast | None) -> None:
         """Arrays that are sharded alike share a part. Part 0 has what every rank holds."""
         parts, tied = self.parts, len(arrays) > 1
         # Each group's number, by what its DTensors have in common.
         groups: dict[object, int] = {}
         totals: dict[int, int] = {}
         formats, numbers = [], []
-        for number, local in enumerate(arrays.values()):
-            format, shard = local.format if cast is None else _cast(local, cast), local.shard
+        for number, (path, local) in enumerate(arrays.items()):
+            format, shard = cast.format_for(path, local) if cast else local.format, local.shard
             if self.label is None and shard is None and local.shape == local.view.shape:
                 local.region = None
             group = 0
@@ -156,26 +185,31 @@ def describe(key: str, path: Path, value: Any, writable: bool, meshes: Any) -> L
         raise FerruleValueError(f"In {key!r}, at {format_path(path)}: {error}") from None
 
 
+def _arrays_in(value: Any) -> dict[Path, Any]:
+    try:
+        return find_arrays(value)
+    except NotATree:
+        return {}
+
+
 def _refuse_pickled_shards(key: str, pickled: bytes) -> None:
     """Each rank would overwrite the key with its own shard. A pickle names the classes in it."""
-    for module, name in (b"torch.distributed.", b"DTensorSpec"), (b"ferrule.store", b"LocalShard"):
-        if name in pickled and module in pickled:
+    homes = {"DTensorSpec": b"torch.distributed.", "LocalShard": b"ferrule.store"}
+    names = [name for name, home in homes.items() if name.encode() in pickled and home in pickled]
+    if not names:
+        return
+    from pickletools import genops  # Slow to import, and seldom needed.
+
+    operations = ((op.name, argument) for op, argument, _ in genops(pickled))
+    meaningful = (pair for pair in operations if pair[0] not in ("MEMOIZE", "FRAME"))
+    for (_, name), (operation, _) in pairwise(meaningful):
+        if operation == "STACK_GLOBAL" and name in names:
             raise FerruleValueError(
                 f"The value of {key!r} has a DTensor or LocalShard inside an object, where the "
                 "store cannot shard it. Hold it in a dict, a list or a tuple."
             )
 
 
-def _cast(local: LocalArray, dtype: Any) -> Format:
-    format = local.format
-    if format.kind != TENSOR or not local.data.is_floating_point() or local.data.dtype == dtype:
-        return format
-    return Format(TENSOR, *tensors.name_and_size(dtype), other_dtype=format.dtype)
-
-
 def has_dtensor(value: Any) -> bool:
-    try:
-        leaves = flatten(value).values()
-    except RecursionError:
-        return False
-    return any(dtensor.is_dtensor(v.data if type(v) is LocalShard else v) for v in leaves)
+    arrays = [value, *_arrays_in(value).values()]
+    return any(dtensor.is_dtensor(v.data if type(v) is LocalShard else v) for v in arrays)

@@ -5,14 +5,15 @@ A small value of one key goes straight to a spare slot, so its commit is its onl
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from collections.abc import Iterable
+from typing import Any, TypeAlias
 
 from ferrule._future import Future
 from ferrule._torch import tensors
 from ferrule.store._checks import checked_version
-from ferrule.store._client.access import LONG_FROM, Access
+from ferrule.store._client.access import LONG_FROM, Access, copy_at_once
 from ferrule.store._client.connection import Client
-from ferrule.store._client.packing import OutgoingPart, PackedValue, has_dtensor
+from ferrule.store._client.packing import Cast, OutgoingPart, PackedValue, has_dtensor
 from ferrule.store._client.runner import long_work
 from ferrule.store._errors import VolumeLostError
 from ferrule.store._protocol import (
@@ -32,21 +33,28 @@ from ferrule.store._tracker import Trace, active
 #: silent volume, comes first.
 _RESERVE_MARGIN = 1.0
 
+#: A part to write, with its key and its location.
+_Placed: TypeAlias = tuple[str, OutgoingPart, Location]
+
 #: By store and key: one item for each unlabelled put of shards that failed before the controller
 #: heard of it. The other ranks' may not have failed, and the controller counts their rounds.
 _unreported: dict[tuple[str, str], list[None]] = {}
 
 
 def start_put(
-    call: str, client: Client, values: dict[str, Any], version: int | None, cast: Any = None
+    call: str,
+    client: Client,
+    values: dict[str, Any],
+    version: int | None,
+    transfer_dtype: Any = None,
+    preserve_dtype_keys: Iterable[str] = (),
 ) -> Future[None]:
-    """`call` is the public function's name, and `cast` its `transfer_dtype`."""
+    """`call` is the public function's name."""
     keys = list(values)
     trace = Trace(call, keys) if active else None
     try:
         label = checked_version(version)
-        if cast is not None:
-            tensors.check_floating(cast)
+        cast = None if transfer_dtype is None else Cast(transfer_dtype, preserve_dtype_keys)
         put = _Put(client, trace, [PackedValue(key, values[key], label, cast) for key in keys])
     except BaseException:
         if version is None:
@@ -65,12 +73,6 @@ def start_put(
 def _note_failure(client: Client, keys: list[str]) -> None:
     for key in keys:
         _unreported.setdefault((client.name, key), []).append(None)
-
-
-class _Placed(NamedTuple):
-    key: str
-    part: OutgoingPart
-    location: Location
 
 
 class _Put:
@@ -124,7 +126,7 @@ class _Put:
             [part] = value.parts
             if trace:
                 trace.end("metadata")
-            await self._write([_Placed(value.key, part, spare)])
+            await self._write([(value.key, part, spare)])
             commit = CommitSpare(volume, value.key, value.label, part.nbytes, part.table.encode())
             spare = await client.ask(commit, trace)
         if kind and spare and (oldest := client.keep_spare(kind, spare)):
@@ -139,7 +141,7 @@ class _Put:
         if self._trace:
             self._trace.end("metadata", ago=reservation.seconds)
         return [
-            _Placed(value.key, part, location)
+            (value.key, part, location)
             for value, locations in zip(self._values, reservation.locations, strict=True)
             for part, location in zip(value.parts, locations, strict=True)
             if location is not None
@@ -147,6 +149,11 @@ class _Put:
 
     async def _write(self, placed: list[_Placed]) -> None:
         client, trace = self._client, self._trace
+        if len(placed) == 1 and not trace:
+            [(_, part, location)] = placed
+            as_it_is = len(part.arrays) == 1 and part.formats[0] is part.arrays[0].format
+            if as_it_is and copy_at_once(client, part.arrays[0], location, 0, write=True):
+                return
         access = Access(client, trace)
         await access.reach([(key, location) for key, _, location in placed])
         for _, part, location in placed:

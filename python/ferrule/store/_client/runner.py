@@ -30,10 +30,11 @@ from queue import Empty, SimpleQueue
 from threading import TIMEOUT_MAX, Lock, RLock
 from time import monotonic, sleep
 from types import coroutine
-from typing import Any, Protocol, TypeAlias, TypeVar
+from typing import Any, NoReturn, Protocol, TypeAlias, TypeVar
 
 from ferrule._future import (
     Future,
+    call_in_loop,
     deadline_after,
     is_settled,
     set_exception,
@@ -173,7 +174,38 @@ def _after_fork() -> None:
 os.register_at_fork(after_in_child=_after_fork)
 
 
-class Operation(Future[T]):
+class StoreFuture(Future[T]):
+    """A future that asyncio also takes for a coroutine, since TorchStore's calls are coroutines.
+
+    So `asyncio.create_task` and `asyncio.run` accept it. It keeps no state for a task, and any
+    number of them may await it. Cancelling one ends only its wait.
+    """
+
+    __slots__ = ()
+
+    def send(self, value: None) -> Any:
+        if self._done:
+            raise StopIteration(self.get())
+        loop = sys.modules["asyncio"].get_running_loop()
+        woken = loop.create_future()
+
+        def on_done(_: object) -> None:
+            call_in_loop(loop, lambda: woken.done() or woken.set_result(None))
+
+        # A task suspends on what a future's `__await__` yields.
+        suspension = next(woken.__await__())
+        woken.add_done_callback(lambda _: self._remove_callback(on_done))
+        self.add_done_callback(on_done)
+        return suspension
+
+    def throw(self, error: BaseException | type[BaseException], *details: object) -> NoReturn:
+        raise error
+
+    def close(self) -> None:
+        pass
+
+
+class Operation(StoreFuture[T]):
     """The future of one call. Nothing of `work` runs before `ready` is settled."""
 
     __slots__ = ("_background", "_in_background", "_interrupted", "_pause", "_run_lock", "_work")

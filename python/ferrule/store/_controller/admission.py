@@ -91,7 +91,7 @@ class Admission:
             self._directory.forget_if_empty(key)
         if label is not None and history.is_past(label):
             empty = not any(claim and claim.group and claim.share for _, _, claim in offers)
-            if history.is_late(label, writer_id, layout, empty):
+            if history.is_late(label, session, writer_id, layout, empty):
                 return write, [False] * len(offers)
         self.check_label(key, label)
         draft = write.draft = history.drafts.get((label, round)) or Draft(label, round, sharding)

@@ -215,11 +215,7 @@ class Directory:
             "capacity": self.capacity,
             "keys": len(newest),
             "incomplete": incomplete,
-            "lost": sorted(
-                key
-                for key, version in newest.items()
-                if any(part.is_lost() for part in version.parts)
-            ),
+            "lost": sorted(key for key, version in newest.items() if version.is_lost()),
             "readers": sum(len(other.reads) for other in self.sessions.values()),
             "volumes": volumes,
         }

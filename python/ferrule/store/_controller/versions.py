@@ -51,14 +51,17 @@ class Version:
     """A readable version. It never changes, and its memory is not reused while anyone holds it
     (invariant 1)."""
 
-    __slots__ = ("holders", "layout", "number", "parts")
+    __slots__ = ("committed_at", "holders", "layout", "number", "parts")
 
     def __init__(self, number: int, parts: list[Part]) -> None:
-        self.number, self.parts = number, parts
+        self.number, self.parts, self.committed_at = number, parts, monotonic()
         #: Empty unless it was put in shards.
         self.layout = b""
         #: One for the key, while it keeps this version, and one for each reader.
         self.holders = 1
+
+    def is_lost(self) -> bool:
+        return any(part.is_lost() for part in self.parts)
 
     def release(self) -> None:
         self.holders -= 1
@@ -189,7 +192,7 @@ class Write:
 class History:
     """One key's readable versions, oldest first, and its drafts."""
 
-    __slots__ = ("drafts", "kept", "labels", "last_sharded")
+    __slots__ = ("drafts", "kept", "labels", "last_sharded", "last_sharded_at")
 
     def __init__(self) -> None:
         self.kept: list[Version] = []
@@ -197,7 +200,8 @@ class History:
         self.drafts: dict[tuple[int | None, int], Draft] = {}
         #: The highest label that each writer of shards has put.
         self.labels: dict[WriterId, int] = {}
-        self.last_sharded = -1
+        #: The number of the last version that was put in shards, and when it was committed.
+        self.last_sharded, self.last_sharded_at = -1, 0.0
 
     def find(self, number: int) -> Version | None:
         index = bisect_left(self.kept, number, key=_number)
@@ -205,25 +209,42 @@ class History:
         return self.kept[index] if found else None
 
     def is_past(self, label: int) -> bool:
-        return bool(self.kept) and label <= self.kept[-1].number
+        """Whether no put can have this label any more. A lost newest version may be put again."""
+        if not self.kept or label > self.kept[-1].number:
+            return False
+        return label < self.kept[-1].number or not self.kept[-1].is_lost()
 
-    def is_late(self, label: int, writer_id: WriterId, layout: bytes, empty: bool) -> bool:
-        """For a label that is past: whether this is a replica that the version did not need."""
+    def is_late(
+        self, label: int, writer: Session, writer_id: WriterId, layout: bytes, empty: bool
+    ) -> bool:
+        """For a label that is past: whether this is a replica that the version did not need.
+
+        Such a put succeeds and stores nothing. So it must come from the job that made the version,
+        and not from a restarted one, which would have other values.
+        """
         first_time, version = self.labels.get(writer_id, -1) < label, self.find(label)
-        if version is not None:
-            return version.layout == layout and (first_time or empty)
-        return first_time and isinstance(writer_id, int) and label < self.last_sharded
+        has_rank = isinstance(writer_id, int)
+        if version is None:
+            same_job = has_rank and writer.born < self.last_sharded_at
+            return first_time and same_job and label < self.last_sharded
+        same_job = writer.born < version.committed_at and (
+            has_rank or any(part.writer.alive for part in version.parts)
+        )
+        return version.layout == layout and (empty or (first_time and same_job))
 
     def publish(
         self, label: int | None, parts: list[Part], keep: int, source: Draft | None
     ) -> None:
         """Makes a version visible, and frees what it supersedes."""
         number = label if label is not None else self.kept[-1].number + 1 if self.kept else 1
+        if self.kept and self.kept[-1].number == number:
+            self.kept.pop().release()  # It was lost.
         self.kept.append(Version(number, parts))
         while len(self.kept) > keep:
             self.kept.pop(0).release()
         if source is not None:
             self.kept[-1].layout, self.last_sharded = source.layout, number
+            self.last_sharded_at = monotonic()
             self.labels = {s: n for s, n in self.labels.items() if isinstance(s, int) or s.alive}
         for draft in list(self.drafts.values()):
             superseded = draft.precedes(number + 1, source.round if source else 0)
