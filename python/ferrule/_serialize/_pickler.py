@@ -13,7 +13,7 @@ from typing import Any
 import cloudpickle
 
 from ferrule._serialize._code import reduce_class, reduce_code
-from ferrule._serialize._tensors import reduce_memory
+from ferrule._serialize._tensors import Tensors
 
 # cloudpickle chains its own table to copyreg's, and looking through both in Python would take a
 # fifth of a call. So its own is consulted in `reducer_override`, and copyreg's by the C pickler.
@@ -32,6 +32,7 @@ def _is_importable(code: type | FunctionType) -> bool:
 
 class _Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
     dispatch_table = copyreg.dispatch_table
+    tensors: Tensors
 
     def reducer_override(self, value: Any) -> Any:
         """Runs for every object that is not a builtin scalar or container, so it must be quick."""
@@ -48,13 +49,14 @@ class _Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
             return reduce_code(value)
         if kind in _BY_TYPE:
             return _BY_TYPE[kind](value)
-        return reduce_memory(value)
+        return self.tensors.reduce(value)
 
 
 def dump(value: object, buffers: list[PickleBuffer] | None) -> bytes:
     """Appends the value's large memory to `buffers`, or without them copies it into the pickle."""
     file = BytesIO()
     pickler = _Pickler(file, 5, None if buffers is None else buffers.append)
+    pickler.tensors = Tensors()
     # Past cloudpickle's own `dump`, which only rewords a RecursionError.
     pickle.Pickler.dump(pickler, value)
     return file.getvalue()

@@ -47,6 +47,7 @@ from ferrule.store._errors import (
     WaitTimeoutError,
 )
 from ferrule.store._lifecycle import initialize, shutdown
+from ferrule.store._logging import init_logging
 from ferrule.store._slices import LocalShard, TensorSlice
 from ferrule.store._spmd import initialize_spmd
 from ferrule.store._strategy import HostStrategy, LocalRankStrategy, Strategy
@@ -77,6 +78,7 @@ __all__ = [
     "get",
     "get_batch",
     "get_state_dict",
+    "init_logging",
     "initialize",
     "initialize_spmd",
     "keys",

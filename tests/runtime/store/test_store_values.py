@@ -316,3 +316,20 @@ def test_text_that_names_a_shards_class_is_no_shard(store):
     text = ["torch.distributed.tensor", "DTensorSpec", "ferrule.store", "LocalShard"]
     store.put("k", text)
     assert store.get("k") == text
+
+
+def test_init_logging_prints_each_record_once(run_program, monkeypatch):
+    monkeypatch.setenv("TORCHSTORE_LOG_LEVEL", "warning")
+    done = run_program("""
+        import logging
+        from ferrule import store
+
+        for level in None, "debug":
+            store.init_logging(level)
+            logging.getLogger("mine").info("at %s", level)
+        try:
+            store.init_logging("loud")
+        except ValueError as error:
+            print(error)
+    """)
+    assert done.stdout.startswith("at debug\n'loud' is not a log level")
