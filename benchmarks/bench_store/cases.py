@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import asdict
 from importlib.util import find_spec
 from statistics import median
+from typing import Any
 
 import torch
 
@@ -15,7 +16,7 @@ from benchmarks.bench_store import peers, values
 from benchmarks.bench_store.values import LARGE
 from benchmarks.harness import Row, interleaved, median_seconds
 from ferrule import store
-from ferrule.actor import Actor, endpoint, this_host
+from ferrule.actor import Actor, Future, endpoint, this_host
 
 Work = Callable[[], object]
 #: By peer, and then by case.
@@ -84,6 +85,8 @@ def small() -> Iterator[Row]:
     works: dict[str, Work] = {
         "put": lambda: store.put("k", source).get(),
         "get": lambda: store.get("k").get(),
+        "put in the background": lambda: _in_background(store.put("k", source)),
+        "get in the background": lambda: _in_background(store.get("k")),
     }
     if "ray" in sys.modules:
         works |= peers.ray_small(source)
@@ -98,6 +101,15 @@ def small() -> Iterator[Row]:
         yield Row(
             f"4 KiB, {verb}", "µs", micros[verb], ray | beside(f"small {verb}", 1e6), goal, met
         )
+    for verb in "put", "get":
+        title = f"4 KiB, {verb}, run by a background thread"
+        yield Row(title, "µs", micros[f"{verb} in the background"], {"its caller": micros[verb]})
+
+
+def _in_background(call: Future[Any]) -> None:
+    """A callback keeps the waiting thread from running the call itself."""
+    call.add_done_callback(id)
+    call.get()
 
 
 def reshard() -> Iterator[Row]:

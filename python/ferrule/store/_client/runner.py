@@ -1,8 +1,8 @@
 """Runs a store call, which is a coroutine, on the thread that waits for it.
 
 An asyncio loop on a thread of its own would be less code, but every call would then cross two
-threads. docs/performance.md has what that costs. These coroutines are not asyncio's, and may await
-only each other and these two:
+threads. That makes a 4 KiB put or get about 40% slower, as `benchmarks/bench_store` shows. These
+coroutines are not asyncio's, and may await only each other and these two:
 
 - `until(future, timeout)`, to wait for a reply, a transfer or any other future;
 - `long_work()`, before anything that may take more than about a millisecond.
