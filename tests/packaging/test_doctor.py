@@ -12,7 +12,16 @@ from pathlib import Path
 
 import pytest
 from fixture_targets import CLEAN, Venv, run_inject
-from fixture_wheels import CPU, EXTENSION, MODULE, compile_c, extension, library, native_wheel
+from fixture_wheels import (
+    CPU,
+    EXTENSION,
+    MODULE,
+    compile_c,
+    extension,
+    library,
+    make_wheel,
+    native_wheel,
+)
 from old_glibc import old_python
 from test_audit_rules import (
     CALLS_HELPER,
@@ -201,6 +210,19 @@ def test_a_pinned_package_is_swapped_for_its_matching_release(with_torch, instal
     with_torch.preinstall("pip", "26")
     install(torch_module([CXX_UNTIL_2_12]), requires=["torch==2.8.0"])
     assert "-m pip install --upgrade demo torch==2.13.0`" in only_finding(doctor)["fix"]
+
+
+def test_a_torch_that_was_cut_short(env, install, doctor):
+    files = {
+        "torch/__init__.py": "from torch import _C",
+        "torch/_C.abi3.so": linked_to("libtorch_python.so", "-Wl,-rpath,$ORIGIN/lib"),
+        "torch/lib/libtorch_python.so": library("libtorch_python.so")[:200],
+    }
+    with zipfile.ZipFile(make_wheel(env.prefix, files, name="torch", version="2.10.0")) as wheel:
+        wheel.extractall(env.site)
+    install(torch_module([STABLE_2_10]))
+    demo, torch = (each["findings"][0]["message"] for each in doctor("--json", status=1))
+    assert "torch, which cannot load itself" in demo and "libtorch_python.so is damaged" in torch
 
 
 def test_without_torch(install, doctor):

@@ -11,6 +11,7 @@ from ferrule_tools.audit import torch_abi
 from ferrule_tools.audit.torch_table import release_of
 from ferrule_tools.doctor.packages import Installation
 from ferrule_tools.doctor.process import Library, Process
+from ferrule_tools.elf import ElfError
 
 
 @dataclass(frozen=True)
@@ -61,11 +62,14 @@ def find_torch(
     # torch opens the first with RTLD_GLOBAL, for OpenMP and NVIDIA's libraries. torch._C links the
     # second, and through it the rest.
     for name in ("libtorch_global_deps.so", "libtorch_python.so", *torch_abi.LOADS):
-        if name not in process.by_name and (library := disk.open(folder / "lib" / name)):
-            attempt = process.load(library, by_hand)
-            loads &= attempt.loads
-            if "global" in name:
-                process.everywhere += attempt.scope
+        try:
+            if name not in process.by_name and (library := disk.open(folder / "lib" / name)):
+                attempt = process.load(library, by_hand)
+                loads &= attempt.loads
+                if "global" in name:
+                    process.everywhere += attempt.scope
+        except (ElfError, OSError):  # the examination of torch itself names the file
+            loads = False
     return InstalledTorch(
         folder, stated, Version(number[0]), int(cuda[1]) if cuda else None, process, loads
     )

@@ -66,8 +66,10 @@ class Package:
         """Its Python and native files. A listed file may since have been deleted."""
         if self.info is None:
             return list(_walk(self.root, self.name))
-        rows = csv.reader(self._read("RECORD").splitlines())
-        names = [row[0] for row in rows if row and _is_code(row[0]) and "\0" not in row[0]]
+        names = []
+        with suppress(csv.Error):  # then it counts as having no RECORD
+            rows = csv.reader(self._read("RECORD").splitlines())
+            names = [row[0] for row in rows if row and _is_code(row[0]) and "\0" not in row[0]]
         found = [File(self.root, name) for name in names]
         for finder in [file for file in found if _EDITABLE_FINDER.fullmatch(file.name)]:
             for folder in _editable_folders(finder.place):
