@@ -131,12 +131,13 @@ def test_links_lead_to_the_same_contents(tmp_path, copied):
 @pytest.mark.parametrize("stale", [True, False])
 def test_a_generated_file_stays_older_or_newer_than_its_source(tmp_path, copied, stale):
     project = repository(tmp_path / "p", {".gitignore": "*.c", "a.pyx": "", "configure": ""})
-    copied(write(project, {"a.c": ""}))
+    os.utime(copied(write(project, {"a.c": "", "lib.rs": ""})) / "lib.rs", (1, 1))
     for name, moment in {"configure": 10, "a.pyx": 20, "a.c": 5 if stale else 30}.items():
         os.utime(project / name, (moment, moment))
     times = {path.name: path.stat().st_mtime for path in copied(project).iterdir()}
     assert (times["a.c"] < times["a.pyx"]) == stale
     assert times["configure"] == times["a.pyx"]
+    assert times["lib.rs"] == 1
 
 
 def test_git_answers_as_in_the_original_and_never_changes_it(tmp_path, copied):

@@ -45,7 +45,6 @@ class Tree(Snapshot):
 
     Attributes:
         name: For the copy's folder. Outside git, a name such as `demo-1.2` can be the version.
-        ignored: Those of `files` that git ignores.
         empty: Folders with nothing in them.
         ages: The order of the files' times, where it tells whether generated files are stale.
         repositories: The git repositories in the tree, inner ones first.
@@ -53,7 +52,6 @@ class Tree(Snapshot):
     """
 
     name: str
-    ignored: frozenset[str]
     empty: tuple[str, ...]
     ages: dict[str, int]
     repositories: tuple[Repository, ...]
@@ -103,18 +101,7 @@ def survey(project: Path, options: Options) -> Tree:
         ToolError: git cannot read a repository that it has found.
     """
     top = _repository_around(project)
-    root = top or project
-    # An sdist stands alone: the `root` that it carries described the repository that it came from.
-    is_sdist = (project / "PKG-INFO").exists() and not top
-    if options.root and (not is_sdist or (os.path.isabs(options.root) and not _is_cached(project))):
-        root = (project / options.root).resolve()
-    if not root.is_dir():
-        raise UsageError(f"The root {options.root} is not a folder.", "Check --root, or `root`.")
-    if not project.is_relative_to(root):
-        raise UsageError(
-            f"The root {root} does not hold the project, {project}.",
-            "Name the project's folder or one above it.",
-        )
+    root = _root(project, top, options.root)
     # Where the root is only part of a repository, the copy keeps its place in it.
     outer = top if top and top != root and root.is_relative_to(top) else None
     walk = _Walk(project, outer if outer and not options.no_git else root, options)
@@ -132,7 +119,6 @@ def survey(project: Path, options: Options) -> Tree:
         root=walk.base,
         files=files,
         name=root.name if bare and _VERSIONED_NAME.fullmatch(root.name) else "source",
-        ignored=frozenset(ignored),
         empty=tuple(map(walk.name, walk.empty)),
         ages=_ages(walk.base, files, ignored if top else None),
         repositories=tuple(map(Repository.read, sorted(tops, reverse=True))),
@@ -145,6 +131,20 @@ def delivered_to(out: Path, project: Path) -> tuple[str, ...]:
     relative = os.path.relpath(out.resolve(), project)
     folder = "" if relative == "." else "/" + re.sub(r"([][*?\\])", r"\\\1", relative)
     return tuple(f"{folder}/*{end}" for end in ("-manylinux*.whl", "-any.whl", ".debug"))
+
+
+def _root(project: Path, top: Path | None, named: str | None) -> Path:
+    # An sdist stands alone: the `root` that it carries described the repository that it came from.
+    is_sdist = (project / "PKG-INFO").exists() and not top
+    if not named or (is_sdist and (_is_cached(project) or not os.path.isabs(named))):
+        return top or project
+    root = (project / named).resolve()
+    if not project.is_relative_to(root):
+        raise UsageError(
+            f"The root {root} does not hold the project, {project}.",
+            "Name the project's folder or one above it.",
+        )
+    return root
 
 
 def _is_cached(project: Path) -> bool:
@@ -165,13 +165,15 @@ def _ages(root: Path, files: dict[str, str], ignored: frozenset[str] | None) -> 
     """Cython and make regenerate a file that is older than its source, so that order is kept.
 
     The order among files of one checkout is chance, and would set off automake: they get one age.
-    Outside git, where `ignored` is None, files written in the same second do.
+    Outside git, where `ignored` is None, files written in the same second do. Rust's files get
+    none: a new time would make cargo compile them again.
     """
     times = {name: (root / name).lstat().st_mtime_ns for name in files}
     if ignored is None:
         times = {name: moment // 10**9 for name, moment in times.items()}
     marks = sorted({times[name] for name in (files if ignored is None else ignored)})
     ages = {name: bisect_left(marks, t) + bisect_right(marks, t) for name, t in times.items()}
+    ages = {name: age for name, age in ages.items() if not name.endswith((".rs", "Cargo.toml"))}
     return ages if len(set(ages.values())) > 1 else {}
 
 
