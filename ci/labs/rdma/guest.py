@@ -43,7 +43,7 @@ class Job:
     def wait(self, timeout: float) -> int:
         """Its exit status."""
         try:
-            return int(self.guest.hear(self.name, timeout))
+            return int(self.guest.recv_status(self.name, timeout))
         except (TimeoutError, EOFError) as error:
             raise type(error)(f"{error}\nThe job's output:\n{self.output()[-5000:]}") from None
 
@@ -96,7 +96,7 @@ class Guest:
         self._qemu.stdin.write(f"{name}\n".encode())
         return Job(self, name)
 
-    def hear(self, word: str, timeout: float) -> str:
+    def recv_status(self, word: str, timeout: float) -> str:
         """Waits for the line of init.sh that starts with `word`, and gives the rest of it."""
         assert self._qemu.stdout
         deadline = time.monotonic() + timeout
@@ -137,7 +137,7 @@ def cabled_guests(folder: Path) -> Iterator[Sequence[Guest]]:
         try:
             jobs = []
             for guest in guests:
-                guest.hear("ready", _BOOT_LIMIT)
+                guest.recv_status("ready", _BOOT_LIMIT)
                 jobs.append(guest.start(["sh", "-exc", _SET_UP.format(number=guest.number)]))
             for job in jobs:
                 if job.wait(_BOOT_LIMIT):
