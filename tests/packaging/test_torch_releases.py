@@ -1,13 +1,12 @@
 """One wheel for several releases on torch's C++ ABI, run beside conda-forge's CPU builds."""
 
 import re
-import shutil
 import textwrap
 import zipfile
 from pathlib import Path
 
 import pytest
-from torch_kit import admitted, beside, build, builds_of, run_python
+from torch_kit import admitted, beside, builds_of, run_python
 
 from ci.manual import block
 from ferrule_tools.audit import audit_wheel
@@ -19,8 +18,13 @@ LOAD = "import torch, probe\ntorch.ops.load_library(probe.OPERATORS)\n"
 
 
 @pytest.fixture(scope="module")
-def wheel(tools, tmp_path_factory):
-    return build(tools, PROJECT, tmp_path_factory.mktemp("dist"), *OPTIONS)
+def built(tools, tmp_path_factory):
+    return tools("wheel", PROJECT, "-o", tmp_path_factory.mktemp("dist"), *OPTIONS)
+
+
+@pytest.fixture(scope="module")
+def wheel(built):
+    return Path(built.stdout.strip())
 
 
 @pytest.fixture(scope="module", params=["2.7", "2.10"])
@@ -69,31 +73,15 @@ def test_exceptions_keep_their_type_and_message(supported):
     ]
 
 
-OPENMP = """
-for count in (3, 1, 5):
-    torch.set_num_threads(count)
-    assert torch.ops.probe.threads() == count
-print(open("/proc/self/maps").read())
-"""
-
-
-def runtimes_in(maps):
-    return set(re.findall(r"/\S*/lib[gi]?omp\S*", maps))
-
-
 def test_the_one_openmp_is_torchs(supported):
-    assert len(runtimes_in(supported(LOAD + OPENMP))) == 1
+    assert "the one OpenMP is" in supported((PROJECT / "smoke_test.py").read_text())
 
 
-def test_the_one_openmp_is_torchs_where_it_has_another_name(tools, tmp_path):
-    """PyPI's 2.7 calls it libgomp-<hash>.so.1. The smoke test runs beside PyPI's builds."""
-    project = shutil.copytree(PROJECT, tmp_path / "probe")
-    (project / "smoke.py").write_text(LOAD + OPENMP)
-    (project / "pyproject.toml").write_text(
-        '[tool.ferrule]\ntorch = "2.7"\npython = "3.12"\nsmoke-test = "smoke.py"'
-    )
-    (runtime,) = runtimes_in(tools("wheel", project, "-o", tmp_path).stderr)
-    assert "/torch/lib/libgomp-" in runtime
+def test_the_gate_runs_beside_each_release_whatever_it_calls_its_openmp(built):
+    assert re.findall(r"the one OpenMP is (\S+)", re.sub(r"-\w{8}", "-HASH", built.stderr)) == [
+        "libgomp-HASH.so.1",
+        "libgomp.so.1",
+    ]
 
 
 REFUSED = """

@@ -191,9 +191,9 @@ def test_find_package_torch_with_libraries_that_need_each_other(tools, cmake_pro
 
 
 def test_a_call_that_needs_cuda_raises_beside_a_cpu_only_torch(tools, cmake_project, tmp_path):
-    options = ["--python", "3.12", "--torch", "2.10", "--cuda", "auto", *GPUS]
+    options = ["--python", "3.12", "--torch", "2.7,2.10", "--cuda", "auto", *GPUS]
     wheel = build(tools, cmake_project, tmp_path, *options)
-    assert builds_of(wheel)[0]["cuda"] == "12.8"
+    assert [each["cuda"] for each in builds_of(wheel)] == ["12.6", "12.8"]
     program = """if True:
         import demo, pytest, torch
         assert torch.ops.demo.minor() == 10

@@ -206,8 +206,10 @@ def torch_environment(
     more = [text for text in (*torch.requirements(), "numpy") if _name(text) not in named]
     wanted = sorted({text for text in (*requirements, *more) if _name(text) != "torch"})
 
+    title = "install build requirements" if hook else f"set up torch {torch.wheel.version}"
+
     def make(folder: Path) -> None:
-        with step(f"make an environment with torch {torch.wheel.version}") as current:
+        with step(title) as current:
             interpreter = make_venv(current, folder, python)
             install_without_torch(current, ["--python", interpreter, "--", *wanted])
             (packages,) = folder.glob("lib/python*/site-packages")

@@ -4,6 +4,8 @@ Every Python of a torch build's environment imports this as it starts. Projects 
 build kernels from `cpp_extension.CUDA_HOME` and `torch.cuda.is_available()`.
 """
 
+from __future__ import annotations
+
 import os
 import sys
 from collections.abc import Callable, Sequence

@@ -4,8 +4,10 @@ Each library that the packages leave unloaded gets a process of its own, since a
 two that register the same operators.
 """
 
+from __future__ import annotations
+
 import contextlib
-import importlib
+import importlib.util
 import json
 import os
 import signal
@@ -14,6 +16,7 @@ import sys
 import traceback
 from collections.abc import Callable, Iterator
 from functools import partial
+from importlib.machinery import ExtensionFileLoader, ModuleSpec
 from pathlib import Path
 
 import torch
@@ -52,10 +55,11 @@ def import_packages() -> None:
 def load(path: str, module: str | None) -> None:
     torch.ops.load_library(str(folder / path))
     if module:
-        spec = importlib.machinery.ModuleSpec(module, None, origin=str(folder / path))
+        loader = ExtensionFileLoader(module, str(folder / path))
+        spec = ModuleSpec(module, loader, origin=loader.path)
         # A library of operators often has an entry point that makes no module.
         with as_far_as_possible(module), contextlib.suppress(SystemError):
-            importlib.machinery.ExtensionFileLoader(module, str(spec.origin)).create_module(spec)
+            loader.exec_module(importlib.util.module_from_spec(spec))
 
 
 def in_a_child(what: str, action: Callable[[], None], *, cpu_only: bool = False) -> None:
