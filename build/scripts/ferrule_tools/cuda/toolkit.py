@@ -79,13 +79,14 @@ def cuda_release(text: str) -> str:
 
 def install_toolkit(release: str) -> Toolkit:
     pin, subdir = pins.cuda()[release], SUBDIRS[platform.machine()]
-    compiler = ("cuda-nvcc-tools", f"cuda-nvcc-dev_{subdir}", *pin.get("also", ["cuda-nvvm-impl"]))
+    compiler = ("cuda-nvcc-tools", f"cuda-nvcc-dev_{subdir}", "cuda-nvvm-impl")
     runtime = (f"cuda-{part}_{subdir}" for part in ("cudart-static", "cudart-dev", "driver-dev"))
     specs = [
         f"cuda-version={release}",
         *(f"{name}=={pin['nvcc']}" for name in compiler),
         *(f"{name}=={pin['cudart']}" for name in runtime),
-        *(f"{name}-dev" for name in (*_LIBRARIES, "cuda-nvtx")),
+        *(f"{name}-dev" for name in _LIBRARIES),
+        *["cuda-nvtx-dev"] * pin.get("nvtx", True),
         *("cuda-cuobjdump", "cuda-profiler-api"),
     ]
     packages = conda_environment(f"cuda-{release}", specs, without=[*_LIBRARIES, "libnvjitlink"])
