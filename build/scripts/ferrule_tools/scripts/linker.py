@@ -19,8 +19,12 @@ from pathlib import Path
 from typing import Any
 
 _ENTRY_POINTS = ("PyInit_", "PyInitU_", "PyModExport_", "PyModExportU_")
-# What templates of the standard library leave in the code that uses them.
-_CXX_RUNTIME = re.compile(r"_Z(T[ISVTC]|GV|GR)?Z?N?[KRO]*(St|10__cxxabiv1)|_Z(n[wa]|d[la])|__cxa_")
+# What templates of the standard library leave in the code that uses them, and what an old
+# glibc's start files export.
+_RUNTIME = re.compile(
+    r"_Z(T[ISVTC]|GV|GR)?Z?N?[KRO]*(S[tsabiod]|9__gnu_cxx|10__cxxabiv1)|_Z(n[wa]|d[la])|__cxa_"
+    r"|_(init|fini)$"
+)
 _STRIP_OPTIONS = {"-s", "-S", "--strip-all", "--strip-debug", "-strip-all", "-strip-debug"}
 _USUAL_SECTIONS = re.compile(
     r"\.(text|plt|got|(ro|t)?data|t?bss|(pre)?init|fini|[cd]tors|eh_frame|gcc_except_table|sframe"
@@ -113,7 +117,7 @@ def _version_script(exports: list[str], keep: list[str]) -> tuple[str, list[str]
     hidden = [
         name
         for name in exports
-        if (not name.startswith(_ENTRY_POINTS) if is_module else _CXX_RUNTIME.match(name))
+        if (not name.startswith(_ENTRY_POINTS) if is_module else _RUNTIME.match(name))
         and not any(fnmatchcase(name, glob) for glob in keep)
     ]
     visible = "".join(f'"{name}";\n' for name in sorted(set(exports) - set(hidden)))

@@ -54,12 +54,13 @@ class Launchers:
             f"-ffile-prefix-map={cache_root()}=ferrule",
             f"-ffile-prefix-map={self.source}=.",
         ]
-        if self.setup.compiler == "gcc":
-            options.append(f"-B{HERE}/{prefix}linker/")
-        else:
-            options += [f"--ld-path={HERE}/{prefix}ld.lld", "--end-no-unused-arguments"]
+        linker = f"-B{HERE}/{prefix}linker/"
+        if self.setup.compiler == "clang":
+            linker = f"--ld-path={HERE}/{prefix}ld.lld -Qunused-arguments"
+            options.append("--end-no-unused-arguments")
         for language, command in compiler.commands.items():
-            # ccache tells the kind of a compiler by its name, and its version by its text.
+            # ccache tells the kind of a compiler by its name, and its version by its text. So that
+            # text leaves out this folder, which changes with every other tool.
             real = f"{prefix}real/{compiler.names[language][-1]}"
             self.add_command(real, [*command, *options])
             for name in compiler.names[language]:
@@ -68,6 +69,7 @@ class Launchers:
                     "compiler.sh",
                     here=HERE,
                     real=f"{HERE}/{real}",
+                    linker=linker,
                     cache=cache_root(),
                     source=self.source,
                     debug="-g" if self.setup.debug else "-g0",

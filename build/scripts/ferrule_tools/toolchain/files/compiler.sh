@@ -1,4 +1,5 @@
-# The body of each compiler. The lines before it set: python, here, real, cache, source and debug.
+# The body of each compiler. The lines before it set: python, here, real, linker, cache, source
+# and debug.
 # It drops options that would bring in this machine's headers, libraries or CPU.
 
 foreign() {
@@ -62,8 +63,11 @@ for word do
     set -- "$@" "$word"
 done
 
-set -- "$real" "$@" "$debug"
-[ -z "$compiles" ] || set -- "$here/ferrule-launch" "$@"
+if [ -n "$compiles" ]; then
+    set -- "$here/ferrule-launch" "$real" "$@" "$debug"
+else
+    set -- "$real" $linker "$@" "$debug"
+fi
 [ -n "$FERRULE_PROBES" ] || exec "$@"
 
 # A build hides the output of its probes, so a failed one is also written to FERRULE_PROBES.
