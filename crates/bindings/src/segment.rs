@@ -65,7 +65,7 @@ fn prefer_huge_pages(memory: &View) {
     ferrule_segment::prefer_huge_pages(memory.address, memory.nbytes);
 }
 
-/// Window of a tensor: its first index, its shape, and the strides that it has in the segment.
+/// Part of a tensor: its first index, its shape, and the strides that it has in the segment.
 type Window = (Vec<usize>, Vec<usize>, Vec<usize>);
 /// A tensor, a mapped segment, an offset in that, and the part to copy if not the whole.
 type Block<'py> = (Bound<'py, View>, Bound<'py, View>, usize, Option<Window>);
@@ -139,7 +139,7 @@ fn copy(py: Python<'_>, blocks: Vec<Block<'_>>, to_segment: bool, fresh: bool) -
         })?;
     }
     // SAFETY: `add` checked each block against two views, which `blocks` keeps pinned. The store
-    // never reads and writes one extent of a segment at the same time, so they do not overlap.
+    // never reads and writes one slot of a segment at the same time, so they do not overlap.
     let run = || unsafe { batch.run() };
     if batch.bytes() < RELEASE_GIL_FROM {
         run();

@@ -8,7 +8,7 @@ use std::sync::{Condvar, Mutex, PoisonError};
 
 use crate::{PerProcess, lock};
 
-/// A token with no callback. It wakes the thread, so that objects released without the GIL are freed.
+/// A token with no callback. It wakes the thread to free objects released without the GIL.
 pub const WAKE: u64 = 0;
 
 fn queue() -> &'static (Mutex<VecDeque<u64>>, Condvar) {

@@ -4,8 +4,8 @@
 //! A peer writes the slot into a cell of its row and then checks that the slot is open; the
 //! owner closes the slot and then looks through the cells. One of them sees the other.
 //!
-//! The kernel tracks which processes are alive: the owner holds a POSIX lock on byte 0, and each peer
-//! one on the byte after its row's number. Such locks end with their process and are not
+//! The kernel tracks which processes are alive: the owner holds a POSIX lock on byte 0, and each
+//! peer one on the byte after its row's number. Such locks end with their process and are not
 //! inherited by a fork. They also end when the process closes any descriptor of the file, so
 //! each process opens a table once.
 

@@ -4,7 +4,9 @@ import asyncio
 import contextlib
 import gc
 import os
+import resource
 import signal
+import threading
 from pathlib import Path
 
 import pytest
@@ -183,3 +185,31 @@ def test_a_process_that_cannot_start_threads_is_told_so(store, new_procs):
 
     on(new_procs().spawn("worker", Worker), put_without_threads)
     assert store.get("k") == 2
+
+
+@pytest.mark.parametrize("limit", ["ulimit -n", "ulimit -u"])
+def test_a_volume_at_a_limit_names_it_and_recovers(new_store, new_procs, monkeypatch, limit):
+    def set_limits(files, stack):
+        """No thread can be started with a stack of the size of the address space."""
+        before, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (files or before, most))
+        threading.stack_size(stack)
+        return before
+
+    monkeypatch.setattr(_client.access, "_QUICK_FETCH", LONG)
+    procs = new_procs()
+    store, inside = new_store(mesh=procs), procs.spawn("inside", Worker)
+    store.put("k", filled(1))
+    files = on(inside, set_limits, *((3, 0) if limit == "ulimit -n" else (None, 1 << 47)))
+    with pytest.raises(ferrule.store.StoreError, match=f"volume 0.*{limit}"):
+        store.get("k", copy=False)
+    on(inside, set_limits, files, 0)
+    assert store.get("k", copy=False)[0] == 1
+
+
+def test_a_wait_may_be_endless(store):
+    waiting = store.start("latest", "k", wait=float("inf"))
+    assert not waiting.done()
+    store.put("k", 1, 5)
+    assert waiting.get(LONG) == 5
+    assert store.start("latest", "k", wait=float("inf")).get() == 5

@@ -56,7 +56,7 @@ pub fn drop_buffer(remote: Arc<Remote>, timeout: Option<Duration>) -> Arc<Operat
             }
             return Ok(Step::Done);
         }
-        // A peer that dies does not release its lease, so leases are polled: often at first, then less.
+        // Nothing reports a peer's death, so leases are polled: often at first, then less.
         let (least, most) = (Duration::from_micros(100), Duration::from_millis(5));
         std::thread::sleep((context.elapsed() / 8).clamp(least, most));
         Ok(Step::Again)

@@ -74,7 +74,8 @@ fn move_ranges(ranges: &[Range], mut payload: &[u8]) -> Result<Message> {
     if let ([range], [region]) = (ranges, &regions[..])
         && !range.write
         // The frame holds the lease until its last byte is in the kernel (invariant 4).
-        && let Some(frame) = lend(region.memory(), &range.layout, range.start, range.len, region.clone())?
+        && let Some(frame) =
+            lend(region.memory(), &range.layout, range.start, range.len, region.clone())?
     {
         return Ok(frame);
     }

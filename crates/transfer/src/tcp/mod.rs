@@ -62,7 +62,7 @@ impl From<zmq::Error> for Error {
     }
 }
 
-/// The process's ZMQ context. A failure is not kept, since descriptors may be free by the next call.
+/// The process's ZMQ context. A failure is not kept: descriptors may be free by the next call.
 fn context() -> Result<&'static zmq::Context> {
     static CONTEXT: PerProcess<Mutex<Option<&'static zmq::Context>>> = PerProcess::new();
     let mut known = lock(CONTEXT.get(Mutex::default));

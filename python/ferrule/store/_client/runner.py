@@ -27,7 +27,7 @@ from contextlib import suppress
 from inspect import CORO_CLOSED, getcoroutinestate
 from math import inf
 from queue import Empty, SimpleQueue
-from threading import TIMEOUT_MAX, Lock, RLock
+from threading import Lock, RLock
 from time import monotonic, sleep
 from types import coroutine
 from typing import Any, NoReturn, Protocol, TypeAlias, TypeVar
@@ -125,7 +125,7 @@ class Background:
     def _run_timer(self) -> None:
         while True:
             with suppress(Empty):
-                self._wakeups.get(timeout=min(time_left(self._next_deadline), TIMEOUT_MAX))
+                self._wakeups.get(timeout=min(time_left(self._next_deadline), 3600))
             sleep(_TICK)
             _report_errors(self._tick)
 

@@ -20,6 +20,8 @@ SKELETON = -1
 #: The index of a part, a packed block's offset in that part, the block's shape, and what to copy
 #: of it. `None` is all.
 Read: TypeAlias = tuple[int, int, Shape, Copy | None]
+#: The index of a part, an offset in it, and the region of the array that lies there.
+_Piece: TypeAlias = tuple[int, int, Region | None]
 
 
 class TableWriter:
@@ -49,23 +51,24 @@ class TableWriter:
 class StoredArray:
     """One array of a version, in as many pieces as it has shards."""
 
-    __slots__ = ("_pieces", "format", "shape")
+    __slots__ = ("_first", "_more", "format", "shape")
 
-    def __init__(self, format: Format, shape: Shape) -> None:
-        self.format, self.shape = format, shape
-        self._pieces: list[tuple[int, int, Region | None]] = []
+    def __init__(self, format: Format, shape: Shape, first: _Piece) -> None:
+        self.format, self.shape, self._first = format, shape, first
+        #: Most arrays have one piece, and a list for each would burden the garbage collector.
+        self._more: list[_Piece] | None = None
 
     def reads(self, wanted: Region | None) -> tuple[Read, ...]:
         """What a reader of this region must fetch, and nothing more (invariant 3)."""
         if 0 in self.shape:
             return ()
-        part, offset, held = self._pieces[0]
+        part, offset, held = self._first
         if wanted is None and held is None:
             return ((part, offset, self.shape, None),)
         everything = whole(self.shape)
         return tuple(
             (part, offset, shape_of(held or everything), copy)
-            for part, offset, held in self._pieces
+            for part, offset, held in (self._first, *(self._more or ()))
             for copy in plan(held or everything, wanted or everything)
         )
 
@@ -79,6 +82,8 @@ def read_tables(parts: Sequence[StoredPart]) -> dict[int, StoredArray]:
         for number, format, shape, offset, region in rows:
             array = arrays.get(number)
             if array is None:
-                array = arrays[number] = StoredArray(formats[format], shape)
-            array._pieces.append((part, offset, region))
+                arrays[number] = StoredArray(formats[format], shape, (part, offset, region))
+            else:
+                array._more = array._more or []
+                array._more.append((part, offset, region))
     return arrays

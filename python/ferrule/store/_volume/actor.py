@@ -1,29 +1,26 @@
 """The volume's actor.
 
 Clients on its host map that memory, and others reach it through buffers. Either way the volume's
-Python takes no part in a transfer. The `store-volume` thread accepts clients that want to map, and
-a `store-share` thread serves each. They share `_segments` with the actor's thread, under `_lock`.
+Python takes no part in a transfer. The threads of its `SegmentServer` share `_segments` with the
+actor's thread, under `_lock`.
 """
 
 from __future__ import annotations
 
 import os
-import socket
 from collections.abc import Mapping
 from functools import partial
 from threading import Lock
-from time import sleep
 from typing import NamedTuple, cast
 
 from ferrule._future import Future, wait_all
 from ferrule._messaging import advertise, job
 from ferrule._native import segment
-from ferrule._threads import start_thread
 from ferrule.actor import Actor, ProcMesh, context, current_rank, endpoint, this_proc
 from ferrule.buffer import RDMABuffer, host_id
 from ferrule.store._errors import amount
 from ferrule.store._volume.host_memory import headroom
-from ferrule.store._volume.sharing import accept, listen, map_segment, serve
+from ferrule.store._volume.sharing import SegmentServer, map_segment
 
 #: Other processes take memory too, so the host is asked again after this many bytes.
 _STEP = 256 << 20
@@ -56,18 +53,7 @@ class Volume(Actor):
         self._segments: dict[int, tuple[int, int]] = {}
         self._buffers: dict[int, RDMABuffer] = {}
         self._lock = Lock()
-        self._stopped = False
-        self._listener, self._socket = listen()
-        start_thread("store-volume", self._accept)
-
-    def _accept(self) -> None:
-        with self._listener:
-            while not self._stopped:
-                try:
-                    if peer := accept(self._listener):
-                        start_thread("store-share", partial(serve, peer, self._duplicate))
-                except (OSError, RuntimeError):
-                    sleep(0.05)  # Stopped, or out of descriptors or threads for now.
+        self._server = SegmentServer(self._duplicate)
 
     def _duplicate(self, id: int) -> int:
         with self._lock:
@@ -84,7 +70,7 @@ class Volume(Actor):
             pid=os.getpid(),
             host=host_id(),
             user=os.geteuid(),
-            socket=self._socket,
+            socket=self._server.name,
         )
 
     @endpoint
@@ -142,8 +128,7 @@ class Volume(Actor):
         return drops
 
     def __cleanup__(self, exc: BaseException | None) -> None:
-        self._stopped = True
-        self._listener.shutdown(socket.SHUT_RDWR)
+        self._server.stop()
         # Views outlive the store, so nothing is discarded. Clients unmap the rest.
         wait_all(self._free(dict.fromkeys(self._segments, False)), 5)
 

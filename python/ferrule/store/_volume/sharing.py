@@ -5,15 +5,21 @@ It goes over an abstract Unix socket, so it needs no ptrace permission and leave
 
 from __future__ import annotations
 
+import errno
 import mmap
 import os
 import socket
 import struct
 from collections.abc import Callable, Mapping
+from contextlib import suppress
+from functools import partial
+from time import sleep
 
 from ferrule._native import segment, tensor
+from ferrule._threads import start_thread
 
 _ID = struct.Struct("Q")
+_GRANTED = b"."
 _CREDENTIALS = struct.Struct("iII")
 #: Seconds for a client that has connected to say what it wants.
 _REQUEST_TIMEOUT = 60
@@ -37,35 +43,76 @@ def _is_own_user(peer: socket.socket) -> bool:
     return bool(_CREDENTIALS.unpack(raw)[1] == os.geteuid())
 
 
-def listen() -> tuple[socket.socket, str]:
-    name = f"\0ferrule-store-{os.urandom(12).hex()}"
-    listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-    listener.settimeout(None)
-    listener.bind(name)
-    listener.listen(4096)
-    return listener, name
+class SegmentServer:
+    """Hands out descriptors. The `store-volume` thread accepts, and `store-share` threads serve.
 
+    A client sends a segment's id. The reply has its descriptor, or else text that says why not.
+    """
 
-def accept(listener: socket.socket) -> socket.socket | None:
-    peer, _ = listener.accept()
-    if _is_own_user(peer):
-        return peer
-    peer.close()
-    return None
+    def __init__(self, duplicate: Callable[[int], int]) -> None:
+        """`duplicate` gives a new descriptor of a segment, from any thread."""
+        self.name = f"\0ferrule-store-{os.urandom(12).hex()}"
+        self._duplicate, self._stopped = duplicate, False
+        self._listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        self._listener.settimeout(None)
+        self._listener.bind(self.name)
+        self._listener.listen(4096)
+        #: Closed when no descriptor is left, so that a client can be accepted and told that.
+        self._reserve: socket.socket | None = self._listener.dup()
+        start_thread("store-volume", self._run)
 
+    def stop(self) -> None:
+        self._stopped = True
+        self._listener.shutdown(socket.SHUT_RDWR)
 
-def serve(peer: socket.socket, duplicate: Callable[[int], int]) -> None:
-    with peer:
-        peer.settimeout(_REQUEST_TIMEOUT)
-        try:
-            while request := peer.recv(_ID.size):
-                fd = duplicate(_ID.unpack(request)[0])
+    def _run(self) -> None:
+        with self._listener:
+            while not self._stopped:
                 try:
-                    socket.send_fds(peer, [b"."], [fd])
+                    self._accept()
+                except OSError:
+                    self._close_reserve()
+                    sleep(0.01)
+        self._close_reserve()
+
+    def _close_reserve(self) -> None:
+        if self._reserve is not None:
+            self._reserve.close()
+            self._reserve = None
+
+    def _accept(self) -> None:
+        peer, _ = self._listener.accept()
+        if not _is_own_user(peer):
+            peer.close()
+            return
+        try:
+            self._reserve = self._reserve or self._listener.dup()
+            start_thread("store-share", partial(self._serve, peer))
+        except (OSError, RuntimeError) as error:
+            with peer, suppress(OSError):
+                peer.settimeout(1)
+                peer.recv(_ID.size)
+                peer.send(_refusal(error))
+
+    def _serve(self, peer: socket.socket) -> None:
+        # After these errors the client sees the connection close, and reports it.
+        with peer, suppress(OSError, KeyError, struct.error):
+            peer.settimeout(_REQUEST_TIMEOUT)
+            while request := peer.recv(_ID.size):
+                try:
+                    fd = self._duplicate(_ID.unpack(request)[0])
+                except OSError as error:
+                    peer.send(_refusal(error))
+                    return
+                try:
+                    socket.send_fds(peer, [_GRANTED], [fd])
                 finally:
                     os.close(fd)
-        except (OSError, KeyError, struct.error):
-            pass  # The client sees the connection close, and reports it.
+
+
+def _refusal(error: Exception) -> bytes:
+    limit = "ulimit -n" if getattr(error, "errno", None) == errno.EMFILE else "ulimit -u"
+    return f"its process has reached a limit ({error}); check `{limit}` there".encode()
 
 
 def fetch_mappings(
@@ -81,11 +128,13 @@ def fetch_mappings(
         for id, size in segments.items():
             peer.send(_ID.pack(id))
             # socket.recv_fds ignores its flags before Python 3.14.
-            data, extra, _, _ = peer.recvmsg(1, socket.CMSG_LEN(4), socket.MSG_CMSG_CLOEXEC)
+            data, extra, _, _ = peer.recvmsg(1024, socket.CMSG_LEN(4), socket.MSG_CMSG_CLOEXEC)
             if not data:
                 raise ConnectionError("it closed the connection")
+            if data != _GRANTED:
+                raise OSError(data.decode(errors="replace"))
             if not extra or len(extra[0][2]) < 4:
-                raise OSError("this process has too many open files")
+                raise OSError("this process has too many open files; check `ulimit -n`")
             (fd,) = struct.unpack("i", extra[0][2][:4])
             try:
                 mappings[id] = map_segment(fd, size, private)
