@@ -119,7 +119,7 @@ impl Conn {
         }
         let (stream, backed_up) = (state.stream.clone(), state.wants_write);
         if large {
-            // Stop write events, or they would keep waking the reactor while this thread holds `out`.
+            // Stop write events, which would keep waking the reactor while `out` is held.
             state.wants_write = false;
             self.update_interest(&mut state);
         }
@@ -230,7 +230,7 @@ impl Conn {
         };
         match result {
             Ok(()) => state.interest = wanted,
-            // The reactor cannot watch this socket. Shut it down, so that its calls fail and do not hang.
+            // Nothing would watch this socket. Shut it down, so that its calls fail and don't hang.
             Err(_) => drop(shutdown(&stream.fd, Shutdown::Both)),
         }
     }

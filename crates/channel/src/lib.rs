@@ -3,8 +3,8 @@
 //! Each process has one [`Node`]. A [`Conn`] joins a caller to one named [`Inbox`] of a node, and
 //! carries requests one way and replies the other. A thread that waits for a frame reads the
 //! socket itself, as an event loop does through a [`Collector`], so a round trip has no thread
-//! hop. The node's own thread, the reactor, does the rest: it admits peers, writes what a full socket refused,
-//! reads the replies that nobody is waiting for, and keeps the heartbeats.
+//! hop. The node's own thread, the reactor, does the rest: it admits peers, writes what a full
+//! socket refused, reads the replies that nobody is waiting for, and keeps the heartbeats.
 
 #![forbid(unsafe_code)]
 

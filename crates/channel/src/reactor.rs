@@ -147,7 +147,7 @@ impl Reactor {
                 }
             }
             Err(Errno::MFILE | Errno::NFILE) => {
-                // The listener stays readable, so free a descriptor, or else sleep so as not to spin.
+                // The listener stays readable, so free a descriptor, or else sleep and don't spin.
                 if !self.limit_unauthenticated(0) {
                     std::thread::sleep(TICK);
                 }

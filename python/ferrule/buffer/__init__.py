@@ -4,16 +4,15 @@
     handle.read_into(mine).get()          # in any other process
 
 This package uses no actor, so it works between any two processes.
-
-| Inside | Holds |
-|---|---|
-| `_handle`, `_action`, `_memory` | the public classes, and the caller's objects as memory |
-| `_owner` | registering memory, and listening |
-| `_target`, `_peer` | what a reader knows of one buffer, and of its owner; the choice of backend |
-| `_start`, `_futures` | starting transfers, falling back, and waiting |
-| `_adapters`, `_backend`, `_rdma`, `_gpu` | the backends; the bytes move in `crates/transfer` |
-| `_process` | state that a fork resets, and the callback thread |
 """
+
+# A map of this package:
+#   _handle, _action, _memory          the public classes, and the caller's objects as memory
+#   _owner                             registering memory, and listening
+#   _target, _peer                     a reader's view of one buffer and of its owner
+#   _start, _futures                   starting transfers, falling back, and waiting
+#   _adapters, _backend, _rdma, _gpu   the backends; the bytes move in crates/transfer
+#   _process                           state that a fork resets, and the callback thread
 
 from ferrule._errors import UnavailableError
 from ferrule._public import publish

@@ -6,17 +6,16 @@
 
 Every call returns a future for `.get()` or `await`. Bad arguments raise at the call, and all other
 errors come from the future.
-
-| Inside | Holds |
-|---|---|
-| `_api`, `_lifecycle`, `_spmd` | the public calls; starting and ending a store |
-| `_client/` | what a call does in the caller's process: planning, and all copying |
-| `_protocol` | the requests between a client and the controller |
-| `_controller/` | the one actor that knows keys, versions and where their bytes are |
-| `_volume/` | the actors that own the memory |
-| `_registry` | the job's stores, by name |
-| `_regions` | which blocks to copy between two shardings |
 """
+
+# A map of this package:
+#   _api, _lifecycle, _spmd   the public calls; starting and ending a store
+#   _client/                  what a call does in the caller's process: planning, and all copying
+#   _protocol                 the requests between a client and the controller
+#   _controller/              the one actor that knows keys, versions and where their bytes are
+#   _volume/                  the actors that own the memory
+#   _registry                 the job's stores, by name
+#   _regions                  which blocks to copy between two shardings
 
 from ferrule._public import publish
 from ferrule.store._api import (

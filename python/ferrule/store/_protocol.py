@@ -91,7 +91,7 @@ class PutItem(NamedTuple):
     offers: list[Offer]
 
 
-class Reservation(NamedTuple):
+class ReservedSlots(NamedTuple):
     #: For each item and each of its offers: where to write it, or `None` if it is declined.
     locations: list[list[Location | None]]
     #: How long the controller waited for volumes to make new memory.
@@ -154,7 +154,7 @@ class Open(Request[list[list[StoredPart]]]):
 
 
 @dataclass
-class Reserve(Request[Reservation]):
+class Reserve(Request[ReservedSlots]):
     """Admits a put, and finds memory for it on `volume`, which has `timeout` seconds to make it."""
 
     ticket: int
@@ -176,13 +176,15 @@ class Reserve(Request[Reservation]):
         return ticket, volume, items, timeout
 
     @staticmethod
-    def pack_reply(reply: Reservation) -> Any:
+    def pack_reply(reply: ReservedSlots) -> Any:
         return [[at and tuple(at) for at in item] for item in reply.locations], reply.seconds
 
     @staticmethod
-    def unpack_reply(packed: Any) -> Reservation:
+    def unpack_reply(packed: Any) -> ReservedSlots:
         items, seconds = packed
-        return Reservation([[at and Location._make(at) for at in item] for item in items], seconds)
+        return ReservedSlots(
+            [[at and Location._make(at) for at in item] for item in items], seconds
+        )
 
 
 @dataclass

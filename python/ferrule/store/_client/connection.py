@@ -75,7 +75,7 @@ class Client:
         self.memory: dict[int, SegmentMemory] = {}
         #: Slots for the next small put, by the volume asked for and the size class.
         self._spares: dict[tuple[int, int], Location] = {}
-        #: The tickets that this process is done with, until a message has said so.
+        #: Tickets that this process has released, and that the controller has yet to be told of.
         self._released: set[int] = set()
         self.bytes_read = self.bytes_written = self.message_bytes = self.round_trips = 0
         self.lock = Lock()

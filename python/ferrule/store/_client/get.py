@@ -1,4 +1,7 @@
-"""The client's side of a get: hold a version, match it with the destination, copy, and release."""
+"""The client's side of a get: hold a version, match it with the destination, copy, and release.
+
+The coroutines here are run by `runner.py`, not by asyncio.
+"""
 
 from __future__ import annotations
 
@@ -34,7 +37,12 @@ def start_get(
     copy: bool,
     finish: Callable[[list[Any]], T],
 ) -> Future[T]:
-    """`call` is the public function's name. `finish` makes its result from each key's value."""
+    """Starts a get of one or more keys. Every public get comes here.
+
+    `make_reads` describes the destinations now, so a bad one raises at once. `_Get.run` does the
+    rest, and `finish` makes the result from each key's value. `call` is the public function's
+    name, for the tracker.
+    """
     trace = Trace(call, keys) if active else None
     request = Open(client.new_ticket(), keys, checked_version(version), checked_wait(wait))
     get = _Get(client, trace, request, make_reads())

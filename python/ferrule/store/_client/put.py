@@ -1,6 +1,7 @@
 """The client's side of a put: reserve memory, copy into it, and commit.
 
-A small value of one key goes straight to a spare slot, so its commit is its only message.
+A small value of one key goes straight to a spare slot, so its commit is its only message. The
+coroutines here are run by `runner.py`, not by asyncio.
 """
 
 from __future__ import annotations
@@ -36,8 +37,9 @@ _RESERVE_MARGIN = 1.0
 #: A part to write, with its key and its location.
 _Placed: TypeAlias = tuple[str, OutgoingPart, Location]
 
-#: By store and key: one item for each unlabelled put of shards that failed before the controller
-#: heard of it. The other ranks' may not have failed, and the controller counts their rounds.
+#: By store and key: one item for each unlabelled put of shards that failed before it sent anything.
+#: The same put may have succeeded on other ranks. So this rank's next put first reports the
+#: failures, or the controller would pair its shard with the other ranks' previous ones.
 _unreported: dict[tuple[str, str], list[None]] = {}
 
 
@@ -49,7 +51,11 @@ def start_put(
     transfer_dtype: Any = None,
     preserve_dtype_keys: Iterable[str] = (),
 ) -> Future[None]:
-    """`call` is the public function's name."""
+    """Starts a put of one or more keys. Every public put comes here.
+
+    The values are described and pickled now, so a bad one raises at once. `_Put.run` does the rest.
+    `call` is the public function's name, for the tracker.
+    """
     keys = list(values)
     trace = Trace(call, keys) if active else None
     try:
@@ -78,7 +84,7 @@ def _note_failure(client: Client, keys: list[str]) -> None:
 class _Put:
     def __init__(self, client: Client, trace: Trace | None, values: list[PackedValue]) -> None:
         self._client, self._trace, self._values = client, trace, values
-        #: One for each reservation. The list grows while the call runs.
+        #: One for each `Reserve`. The list grows while the call runs.
         self.tickets: list[int] = []
         #: The keys whose rounds the controller counts.
         self.counted = {v.key: v.sharding for v in values if v.sharding and v.label is None}
@@ -137,12 +143,12 @@ class _Put:
     async def _reserve(self, ticket: int, volume: int) -> list[_Placed]:
         items = [value.item() for value in self._values]
         request = Reserve(ticket, volume, items, TIMEOUT.get())
-        reservation = await self._client.ask(request, self._trace, _RESERVE_MARGIN)
+        reserved = await self._client.ask(request, self._trace, _RESERVE_MARGIN)
         if self._trace:
-            self._trace.end("metadata", ago=reservation.seconds)
+            self._trace.end("metadata", ago=reserved.seconds)
         return [
             (value.key, part, location)
-            for value, locations in zip(self._values, reservation.locations, strict=True)
+            for value, locations in zip(self._values, reserved.locations, strict=True)
             for part, location in zip(value.parts, locations, strict=True)
             if location is not None
         ]

@@ -14,8 +14,8 @@ from ferrule.store._client.arrays import is_array
 Path: TypeAlias = tuple[Any, ...]
 
 _SCALARS = frozenset({int, float, str, bool, bytes, type(None)})
-#: How many items of containers that were met before a search may visit. Containers that share
-#: containers can have exponentially many paths.
+#: A container that appears twice in a value is searched twice, so nested sharing takes exponential
+#: time. After this many repeated items the search gives up, and the value is pickled whole.
 _MOST_REVISITED = 100_000
 
 

@@ -15,7 +15,7 @@ from ferrule.store._controller.pool import Pool
 from ferrule.store._controller.versions import Draft, Part, Session, Write
 from ferrule.store._controller.waitlist import NotYet
 from ferrule.store._errors import StoreError, StoreFullError, VolumeLostError, listing, no_answer
-from ferrule.store._protocol import SMALL, Location, PutItem, Reservation, size_class
+from ferrule.store._protocol import SMALL, Location, PutItem, ReservedSlots, size_class
 
 
 class Intake:
@@ -24,13 +24,13 @@ class Intake:
 
     def reserve(
         self, session: Session, ticket: int, volume: int, items: list[PutItem], timeout: float
-    ) -> Reservation:
+    ) -> ReservedSlots:
         pool = self._pool_for(volume)
         admitted = self.admission.admit(session, items)
         writes = session.writes[ticket] = [write for write, _ in admitted]
         for item, (write, wanted) in zip(items, admitted, strict=True):
             self._begin(session, pool, item, write, wanted)
-        return self._reservation(session, ticket, writes, monotonic(), timeout)
+        return self._reply_when_ready(session, ticket, writes, monotonic(), timeout)
 
     def _pool_for(self, volume: int) -> Pool:
         """That volume's pool or, if it has died, a living one's, on the same host if possible."""
@@ -62,9 +62,9 @@ class Intake:
             write.rounds.accept(session, writer_id, sharding.layout)
             self._directory.rounds[key] = write.rounds
 
-    def _reservation(
+    def _reply_when_ready(
         self, session: Session, ticket: int, writes: list[Write], since: float, timeout: float
-    ) -> Reservation:
+    ) -> ReservedSlots:
         """The reply to `reserve`, once the volume has made every segment that it names."""
         for write in writes:
             for part in filter(None, write.parts):
@@ -77,7 +77,7 @@ class Intake:
                 if segment.ready:
                     continue
                 if monotonic() < since + timeout:
-                    retry = partial(self._reservation, session, ticket, writes, since, timeout)
+                    retry = partial(self._reply_when_ready, session, ticket, writes, since, timeout)
                     raise NotYet(ticket, segment.id, 0, since + timeout, retry)
                 self.abort(session, ticket, touched=False)
                 raise no_answer(pool.name, timeout, f"The put of {write.key!r} was given up.")
@@ -85,7 +85,7 @@ class Intake:
             [part.slot.location_for(session) if part else None for part in write.parts]
             for write in writes
         ]
-        return Reservation(locations, monotonic() - since)
+        return ReservedSlots(locations, monotonic() - since)
 
     def _failure(self, key: str, pool: Pool, refusal: str = "") -> StoreError:
         if pool.lost:
