@@ -4,6 +4,7 @@ import posixpath
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import pairwise
 
 from ferrule_tools.audit.archive import in_data
 from ferrule_tools.elf import PT_GNU_STACK, PT_LOAD, Elf, ElfError, Stream, Symbol
@@ -57,7 +58,10 @@ class Binary:
         self.rpath, self.runpath = elf.rpath, elf.runpath
         self.versions_needed = elf.versions_needed
         self.loads, self.stacks = elf.of_type(PT_LOAD), elf.of_type(PT_GNU_STACK)
-        self.unloaded = max(0, elf.size - sum(segment.size for segment in self.loads))
+        # GNU ld pads each segment to a page. That is not debug information.
+        gaps = ((b.offset - a.offset - a.size, b.align) for a, b in pairwise(self.loads))
+        padding = sum(gap for gap, align in gaps if 0 < gap < align)
+        self.unloaded = max(0, elf.size - padding - sum(segment.size for segment in self.loads))
         self.is_extension = False
         self.imports: list[Symbol] = []
         self.other_exports, self.runtime_exports = Sample(), Sample()
