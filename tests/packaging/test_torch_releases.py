@@ -120,7 +120,7 @@ def test_a_nightly_of_a_supported_release_is_refused(supported):
         try: import probe._module
         except ImportError as error: print(error)
     """)
-    assert ".0.dev20260101+cpu. Install one of" in said
+    assert ".0.dev20260101+cpu, a nightly or source build" in said
 
 
 def test_a_release_that_does_not_compile_is_named_and_the_others_are_kept(tools, tmp_path):

@@ -123,7 +123,8 @@ def _lay_out(packages: Path, version: str, home: Path) -> None:
     for stub in target.glob("lib/stubs/*.so"):
         (home / "lib64/stubs" / stub.name).symlink_to(stub)
         (home / "lib64" / stub.name).symlink_to(stub)
-    # NVTX has only headers now, and torch 2.7's CMake package still looks for its library.
+    # NVTX has only headers now, and torch 2.7's CMake package still looks for the old files.
+    (home / "nvToolsExt.h").write_text("#include <nvtx3/nvToolsExt.h>\n")
     (home / "lib64/libnvToolsExt.so").write_text("/* Nothing to link. */\n")
     # Whoever asks for the shared runtime gets the static one.
     (home / "lib64/libcudart.so").write_text(f"INPUT({home}/lib64/libcudart_static.a)\n")

@@ -34,7 +34,10 @@ def as_far_as_possible(what: str) -> Iterator[None]:
         top = (error.name or "").partition(".")[0] if isinstance(error, ModuleNotFoundError) else ""
         frames = traceback.extract_tb(error.__traceback__)
         if top and top not in ("torch", *plan["packages"]):
-            print(f"note: {what} was not imported to its end: it needs {top}")
+            print(
+                f"note: {what} was not imported to its end: it needs {top}, which only a smoke test "
+                "installs"
+            )
         elif frames[-1].filename == torch.cuda.__file__:
             print(f"note: {what} was not imported to its end: it needs a GPU")
         elif plan["cuda"] and torch.version.cuda is None and not isinstance(error, OSError):
@@ -88,3 +91,5 @@ for cpu_only in [False, True] if plan["cuda"] else [False]:
     for path, module in plan["libraries"].items():
         if f"{folder / path}\n" not in loaded:
             in_a_child(path, partial(load, path, module), cpu_only=cpu_only)
+if plan["cuda"]:
+    print("note: its libraries also load as they would beside a CPU-only torch")

@@ -67,13 +67,18 @@ static int read_torch_version(const char *name, char *text, size_t size) {
     return bytes != NULL;
 }
 
-static const struct build *choose(const char *version) {
-    int major, minor, patch, length;
-    if (sscanf(version, "%d.%d.%d%n", &major, &minor, &patch, &length) != 3)
-        return NULL;
-    // A nightly has the number of the release to come, and not yet its ABI.
+// A nightly has the number of the release to come, and not yet its ABI.
+static int is_released(const char *version) {
+    int length = 0;
+    sscanf(version, "%*d.%*d.%*d%n", &length);
     const char *suffix = version + length;
-    int released = *suffix == '\0' || *suffix == '+' || strncmp(suffix, ".post", 5) == 0;
+    return *suffix == '\0' || *suffix == '+' || strncmp(suffix, ".post", 5) == 0;
+}
+
+static const struct build *choose(const char *version) {
+    int major, minor, patch, released = is_released(version);
+    if (sscanf(version, "%d.%d.%d", &major, &minor, &patch) != 3)
+        return NULL;
     for (size_t i = 0; i < sizeof builds / sizeof *builds; i++) {
         const struct build *build = &builds[i];
         int order = major != build->major ? major - build->major : minor - build->minor;
@@ -139,8 +144,10 @@ static void load(void) {
     }
     const struct build *build = choose(version);
     if (!build) {
-        describe("%s was built for torch %s, and this is torch %s. Install one of those releases "
-                 "of torch, or a build of %s for this one.", PACKAGE, SUPPORTED, version, PACKAGE);
+        describe("%s was built for torch %s, and this is torch %s%s. Install one of those "
+                 "releases of torch, or a build of %s for this one.", PACKAGE, SUPPORTED, version,
+                 is_released(version) ? "" : ", a nightly or source build whose ABI is no release's",
+                 PACKAGE);
     } else if (!build->without_cuda || cuda_fits(build, version)) {
         open_library(build->library);
     } else {
