@@ -188,7 +188,8 @@ def _features(text: str, contents: _Contents, project: Project) -> Iterator[Loss
             "probe",
             "CUDA",
             "The build looks for CUDA, and the wheel has no GPU code.",
-            "To compile the kernels, add --cuda with a version, such as --cuda 12.9.",
+            "To compile the kernels, add --cuda with a version, such as --cuda 12.9, or `auto` "
+            'with --torch. For a CPU wheel, `allow` the rule "probe" for the file "CUDA".',
         )
 
 

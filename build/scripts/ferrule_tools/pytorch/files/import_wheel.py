@@ -34,12 +34,9 @@ def as_far_as_possible(what: str) -> Iterator[None]:
         top = (error.name or "").partition(".")[0] if isinstance(error, ModuleNotFoundError) else ""
         frames = traceback.extract_tb(error.__traceback__)
         if top and top not in ("torch", *plan["packages"]):
-            print(
-                f"note: {what} was not imported to its end: it needs {top}, which only a smoke test "
-                "installs"
-            )
+            print(f"note: {what} was not wholly imported: only a smoke test would install {top}")
         elif frames[-1].filename == torch.cuda.__file__:
-            print(f"note: {what} was not imported to its end: it needs a GPU")
+            print(f"note: {what} was not wholly imported: it needs a GPU")
         elif plan["cuda"] and torch.version.cuda is None and not isinstance(error, OSError):
             print(f"note: {what} does not import beside a CPU-only torch: {error!r}")
         else:
