@@ -2,12 +2,14 @@
 
 import json
 import os
+import platform
 import subprocess
 import sys
 import zipfile
 from pathlib import Path
 
 import pytest
+from old_glibc import SERIES
 from test_small_projects import cmake_project, module, setup_py, write
 
 from ci.manual import block
@@ -203,3 +205,18 @@ def test_the_manuals_allow_entry_accepts_that_probe_alone(tmp_path):
     check_allowances(project.config.allow)
     assert is_allowed(Loss("probe", "lzma.h", "", ""), project)
     assert not is_allowed(Loss("probe", "zlib.h", "", ""), project)
+
+
+@pytest.mark.slow
+def test_a_release_names_the_header_that_its_sdist_lacks(tools, tmp_path):
+    script = "import warnings; warnings.warn('one line\\n' + 'of many\\n' * 9)\n"
+    files = {
+        "setup.py": script + setup_py(options="optional=True, include_dirs=['inc']"),
+        "demo.c": module("ANSWER", '#include "answer.h"'),
+        "inc/answer.h": "#define ANSWER 42",
+    }
+    options = [f"--python={SERIES}", f"--arch={platform.machine()}"]
+    said = tools("release", write(tmp_path / "demo", files), *options, status=1).stderr
+    assert "inc/answer.h is not in the sdist" in said
+    assert "warning: one line\n" in said
+    assert [text for text in ("--library", "`allow`", "of many") if text in said] == []

@@ -9,6 +9,7 @@ import sys
 import tempfile
 import threading
 import time
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from contextvars import ContextVar
@@ -38,10 +39,20 @@ def say(text: str) -> None:
 
 @contextmanager
 def showing_output(verbose: bool) -> Iterator[None]:
-    """Within it, if `verbose`, each command's output is shown as it is written."""
+    """Within it, if `verbose`, each command's output is shown as it is written.
+
+    Otherwise the warnings that a backend passes on, which can fill a screen, are cut to a line.
+    """
+
+    def first_line(message: Warning | str, *_: object, **__: object) -> None:
+        say("warning: " + str(message).strip().partition("\n")[0])
+
     token = _verbose.set(verbose or _verbose.get())
     try:
-        yield
+        with warnings.catch_warnings():
+            if not _verbose.get():
+                warnings.showwarning = first_line
+            yield
     finally:
         _verbose.reset(token)
 

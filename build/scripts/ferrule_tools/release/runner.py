@@ -8,10 +8,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from ferrule_tools.errors import ToolError, UsageError, from_os_error
+from ferrule_tools.errors import BuildError, ToolError, UsageError, from_os_error
 from ferrule_tools.inject.package import Wheel
 from ferrule_tools.matrix.pairing import runs_on
 from ferrule_tools.progress import say
+from ferrule_tools.release.omissions import explain_omission
 from ferrule_tools.release.plan import Cell, Plan, Request, plan_release, read_requires_python
 from ferrule_tools.release.testing import run_tests
 from ferrule_tools.release.unsupported import Note
@@ -104,6 +105,10 @@ def release(request: Request, out: Path) -> Release:
                 _test(outcome, plan, request.timeout)
             except (ToolError, OSError) as error:
                 outcome.error = from_os_error(error) if isinstance(error, OSError) else error
+                if isinstance(error, BuildError):
+                    said = error.output + error.probes
+                    if fix := explain_omission(said, request.project, sdist, request.options):
+                        error.fix = fix
                 say(f"error: {outcome.error}")
             outcome.seconds = time.monotonic() - start
             result.outcomes.append(outcome)

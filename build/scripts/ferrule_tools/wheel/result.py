@@ -78,11 +78,16 @@ def check_whole(wheel: Path, project: Project) -> tuple[Loss, ...]:
         first = losses[0]
         why = "holds no native code" if first.rule == "binary" else f"lacks {first.name}"
         name = "" if first.rule == "binary" else f'file = "{first.name}", '
+        # Where an extension failed, its cause is the one thing to mend.
+        failed = first.rule == "binary" and any(loss.rule == "extension" for loss in losses)
+        waiver = (
+            " If the wheel is meant to be so, add to `allow` in [tool.ferrule]: "
+            f'{{ rule = "{first.rule}", {name}reason = "..." }}.'
+        )
         raise BuildError(
             f"{wheel.name} {why}, so it was not delivered.",
-            f"{first.fix} If the wheel is meant to be so, add to `allow` in [tool.ferrule]: "
-            f'{{ rule = "{first.rule}", {name}reason = "..." }}.',
-            detail=_account(losses, ()).rstrip(),
+            first.fix + ("" if failed else waiver),
+            detail=_account(losses, (), known_fix=first.fix).rstrip(),
             output=wheel.with_name(LOG).read_text("utf-8", "replace"),
             probes=wheel.with_name(PROBES).read_text("utf-8", "replace"),
         )
@@ -111,12 +116,17 @@ def explaining(project: Project) -> Iterator[None]:
         raise
 
 
-def _account(losses: Sequence[Loss], kept_out: Sequence[Loss]) -> str:
-    text = ""
+def _account(losses: Sequence[Loss], kept_out: Sequence[Loss], known_fix: str = "") -> str:
+    """Several losses often have one cause, so each fix is given once."""
+    text, given = "", {known_fix}
     for title, entries in (
         ("the wheel is not whole", losses),
         ("withheld from the build", kept_out),
     ):
         if entries:
-            text += f"warning: {title}:\n" + "".join(f"  {entry}\n" for entry in entries)
+            text += f"warning: {title}:\n"
+        for entry in entries:
+            text += f"  [{entry.rule}] {entry.message}\n"
+            text += "" if entry.fix in given else f"    {entry.fix}\n"
+            given.add(entry.fix)
     return text

@@ -14,7 +14,7 @@ from pathspec import GitIgnoreSpec
 from ferrule_tools.audit.headers import read_headers
 from ferrule_tools.audit.report import some
 from ferrule_tools.options import Options
-from ferrule_tools.progress import say, step
+from ferrule_tools.progress import say, showing_output, step
 from ferrule_tools.sources.fetch import BUNDLED
 from ferrule_tools.toolchain.environment import EPOCH
 from ferrule_tools.wheel.pipeline import deliver, with_options
@@ -47,6 +47,7 @@ def build_release_sdist(path: Path, out: Path, options: Options | None = None) -
     # An sdist has tests and pages, which `exclude` keeps only from the wheel's build.
     project = replace(project, config=replace(project.config, exclude=()))
     with (
+        showing_output(project.config.verbose),
         explaining(project),
         open_workspace(for_backend(plan(project)), "sdist") as space,
         step(f"pack {project.name}'s sdist") as current,
