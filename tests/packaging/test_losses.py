@@ -220,3 +220,14 @@ def test_a_release_names_the_header_that_its_sdist_lacks(tools, tmp_path):
     assert "inc/answer.h is not in the sdist" in said
     assert "warning: one line\n" in said
     assert [text for text in ("--library", "`allow`", "of many") if text in said] == []
+
+
+@pytest.mark.slow
+def test_a_release_names_the_data_that_a_glob_did_not_find_in_its_sdist(tools, tmp_path):
+    more = "data_files=[('share', glob.glob('../common/*.json'))]"
+    files = {"py/setup.py": "import glob\n" + setup_py(more=more), "py/demo.c": module()}
+    write(tmp_path / "top", {**files, "common/schema.json": "{}"})
+    options = [f"--python={SERIES}", f"--arch={platform.machine()}", "--root=.", "--no-tests"]
+    done = tools("release", "py", *options, "--json", cwd=tmp_path / "top")
+    (cell,) = json.loads(done.stdout)["cells"]
+    assert names(cell["losses"]) == [("sdist", "data/share/schema.json")]

@@ -10,7 +10,7 @@ from typing import Any
 from ferrule_tools.errors import UsageError
 from ferrule_tools.options import SPECS, Options, Settings
 
-LOSS_RULES = ("binary", "extension", "probe", "version")
+LOSS_RULES = ("binary", "extension", "probe", "sdist", "version")
 """What `allow` may name besides the audit's rules: the kinds of thing that a build can lose."""
 
 

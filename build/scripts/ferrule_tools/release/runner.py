@@ -12,7 +12,7 @@ from ferrule_tools.errors import BuildError, ToolError, UsageError, from_os_erro
 from ferrule_tools.inject.package import Wheel
 from ferrule_tools.matrix.pairing import runs_on
 from ferrule_tools.progress import say
-from ferrule_tools.release.omissions import explain_omission
+from ferrule_tools.release.omissions import explain_omission, lost_through_sdist
 from ferrule_tools.release.plan import Cell, Plan, Request, plan_release, read_requires_python
 from ferrule_tools.release.testing import run_tests
 from ferrule_tools.release.unsupported import Note
@@ -101,7 +101,7 @@ def release(request: Request, out: Path) -> Release:
             say(f"\n== {cell} ({number} of {len(plan.cells)})")
             outcome, start = Outcome(cell), time.monotonic()
             try:
-                _build(outcome, result.outcomes, sdist, stage / str(cell))
+                _build(outcome, result.outcomes, request, sdist, stage / str(cell))
                 _test(outcome, plan, request.timeout)
             except (ToolError, OSError) as error:
                 outcome.error = from_os_error(error) if isinstance(error, OSError) else error
@@ -116,7 +116,9 @@ def release(request: Request, out: Path) -> Release:
     return result
 
 
-def _build(outcome: Outcome, earlier: Sequence[Outcome], sdist: Path, folder: Path) -> None:
+def _build(
+    outcome: Outcome, earlier: Sequence[Outcome], request: Request, sdist: Path, folder: Path
+) -> None:
     cell = outcome.cell
     for other in earlier:
         # A pure wheel is never reused: it may only mean that one Python gets no extension.
@@ -131,7 +133,12 @@ def _build(outcome: Outcome, earlier: Sequence[Outcome], sdist: Path, folder: Pa
             f"The build gave {built.wheel.name}, which Python {cell.python} cannot install.",
             "Raise `requires-python`, or leave that Python out with `skip` or --python.",
         )
-    outcome.built = built
+    # What the sdist lacks is the same for every cell, so only the first wheel is compared.
+    if first := next((other.built for other in earlier if other.built), None):
+        lost = tuple(loss for loss in first.losses if loss.rule == "sdist")
+    else:
+        lost = lost_through_sdist(request, cell, sdist, built.wheel)
+    outcome.built = replace(built, losses=(*built.losses, *lost))
 
 
 def _test(outcome: Outcome, plan: Plan, timeout: float) -> None:

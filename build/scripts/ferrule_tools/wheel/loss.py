@@ -8,8 +8,8 @@ class Loss:
     """One thing that a plain build on this machine might have had.
 
     Attributes:
-        rule: `binary`, `extension`, `probe` or `version` for what the wheel lacks. `variable` or
-            `files` for what was withheld from the build.
+        rule: `binary`, `extension`, `probe`, `sdist` or `version` for what the wheel lacks.
+            `variable` or `files` for what was withheld from the build.
         name: The module, header, library, variable or path. An `allow` entry's `file` matches it.
         message: What happened, as a sentence.
         fix: What to do about it.
