@@ -289,6 +289,7 @@ def rpath(subject: Subject) -> Iterator[Finding]:
 
 
 def lowest_glibc(subject: Subject) -> Version | None:
+    """The oldest glibc that has every symbol in use, or None if the wheel uses none."""
     releases = [
         glibc_release(version)
         for binary in subject.binaries

@@ -17,6 +17,8 @@ _PYTHON = ("Py", "_Py", "PY_", "GraalPy")
 
 
 class Subject:
+    """A wheel's contents, with one machine that its tags admit: what each rule examines."""
+
     def __init__(
         self, contents: Contents, tags: frozenset[Tag], platform: Platform, strict: bool
     ) -> None:
@@ -27,6 +29,7 @@ class Subject:
 
     @cached_property
     def loads(self) -> list[loader.Load]:
+        """What the loader would do for each binary that can be loaded first."""
         return loader.loads(self.binaries)
 
     @cached_property
@@ -64,6 +67,7 @@ class Subject:
 
     @cached_property
     def offered(self) -> set[str]:
+        """Every symbol that the wheel's own binaries offer."""
         return set().union(*self.offers.values())
 
     @cached_property
@@ -121,6 +125,7 @@ class Subject:
         )
 
     def system_versions(self, binary: Binary) -> list[tuple[str, str]]:
+        """Each library and symbol version that `binary` needs of the machine's libraries."""
         return [
             (library, version)
             for library, version in binary.versions_needed

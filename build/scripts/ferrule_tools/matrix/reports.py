@@ -94,7 +94,11 @@ def write(matrix: Matrix, folder: Path) -> None:
 
 
 def split_page(page: Path) -> tuple[str, str]:
-    """The text before and after the place for the table."""
+    """The text before and after the place for the table.
+
+    Raises:
+        UsageError: The page lacks the two marks.
+    """
     before, start, rest = page.read_text(encoding="utf-8").partition(f"\n{START}\n")
     _, end, after = rest.partition(END)
     if not (start and end):

@@ -37,10 +37,12 @@ class Result:
 
     @property
     def skipped(self) -> int:
+        """The number of tests skipped, for any reason."""
         return sum(self.skips.values())
 
     @property
     def ok(self) -> bool:
+        """Whether the suite ran and no test failed."""
         return not (self.problem or self.failures)
 
 

@@ -48,6 +48,8 @@ exit $status
 
 @dataclass(frozen=True)
 class Toolchain:
+    """The programs of one build, and the variables that lead to them."""
+
     programs: Programs
     python: Path
     variables: dict[str, str]

@@ -14,6 +14,8 @@ from ferrule_tools.venvs import uv
 
 @dataclass(frozen=True)
 class Programs:
+    """The folders of the pinned tools: those from PyPI, and those from conda-forge."""
+
     pypi: Path
     conda: Path
 
@@ -27,6 +29,7 @@ class Programs:
         return self.conda / "bin/ccache"
 
     def llvm(self, tool: str) -> Path:
+        """The path of one of LLVM's binary tools, such as `strip`."""
         return self.conda / "bin" / f"llvm-{tool}"
 
     def by_name(self) -> dict[str, Path]:
@@ -43,6 +46,7 @@ class Programs:
 
 
 def install_programs() -> Programs:
+    """Installs the pinned tools unless the cache has them. Raises `StepError` if it cannot."""
     tools = pins.tools()
     return Programs(
         pypi=_from_pypi([name for name in tools["pypi"] if name != "ziglang"]),

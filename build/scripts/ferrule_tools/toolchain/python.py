@@ -16,7 +16,11 @@ _ASK = (
 
 
 def python_series(named: str | None) -> str:
-    """The series, such as "3.12" or "3.14t", of a version, an interpreter, or this Python."""
+    """The series, such as "3.12" or "3.14t", of a version, an interpreter, or this Python.
+
+    Raises:
+        UsageError: It is no CPython, or one that is not pinned.
+    """
     if named is None:
         free_threaded = "t" if "t" in sys.abiflags else ""
         series = f"{sys.version_info.major}.{sys.version_info.minor}{free_threaded}"

@@ -13,6 +13,8 @@ OLDEST_GLIBC = "2.17"
 
 @dataclass(frozen=True)
 class Target:
+    """A CPU and the oldest glibc. Raises `UsageError` for one that cannot be built for here."""
+
     arch: str = platform.machine()
     glibc: str = OLDEST_GLIBC
 
@@ -30,6 +32,7 @@ class Target:
 
     @property
     def triple(self) -> str:
+        """Its name for compilers, such as `x86_64-unknown-linux-gnu`."""
         return f"{self.arch}-unknown-linux-gnu"
 
     @property
@@ -38,10 +41,12 @@ class Target:
 
     @property
     def is_cross(self) -> bool:
+        """Whether it is another CPU than this machine's."""
         return self.arch != platform.machine()
 
     @property
     def policy(self) -> str:
+        """Its platform tag, such as `manylinux_2_17_x86_64`."""
         return f"manylinux_{self.glibc.replace('.', '_')}_{self.arch}"
 
     @property

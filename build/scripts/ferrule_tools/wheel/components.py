@@ -23,6 +23,8 @@ _CPU_DETECTION = re.compile(rb"__cpu_indicator_init|__init_cpu_features")
 
 @dataclass(frozen=True)
 class Component:
+    """Third-party code in a wheel, with its licence's `texts`."""
+
     name: str
     version: str
     license: str
@@ -32,6 +34,7 @@ class Component:
 
 
 def pinned(name: str, texts: list[Path] | None = None) -> Component:
+    """The component for the pinned source `name`, with these licence `texts`."""
     pin = pins.source(name)
     origin = re.fullmatch(r"https://github\.com/(.+)/archive/(\w+)\.tar\.gz", pin.upstream)
     purl = f"pkg:github/{origin[1]}@{origin[2]}" if origin else ""

@@ -21,6 +21,7 @@ PACKER = Path(__file__).parent.parent / "scripts" / "pack_wheel.py"
 
 
 def extract(wheel: Path, tree: Path) -> None:
+    """Unpacks `wheel` into the folder `tree`, and keeps the executable bits."""
     with zipfile.ZipFile(wheel) as archive:
         for member in archive.infolist():
             path = archive.extract(member, tree)

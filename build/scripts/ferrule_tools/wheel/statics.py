@@ -19,6 +19,8 @@ SBOM = "sboms/ferrule.cdx.json"
 
 
 def unpack_wheel(wheel: Path) -> Path:
+    """The wheel's files, in the cache. Raises `UsageError` if it is not a zip file."""
+
     def make(folder: Path) -> None:
         try:
             with zipfile.ZipFile(wheel) as archive:
@@ -106,6 +108,7 @@ def _add(name: str, root: Path, prefix: Path) -> None:
 
 
 def licence_files(folder: Path) -> list[Path]:
+    """The files directly in `folder` that are named as licences or notices."""
     prefixes = ("LICEN", "UNLICEN", "COPYING", "COPYRIGHT", "NOTICE")
     return sorted(
         p for p in folder.iterdir() if p.is_file() and p.name.upper().startswith(prefixes)

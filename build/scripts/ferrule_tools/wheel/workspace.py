@@ -56,6 +56,8 @@ class Job:
 
 
 class Workspace:
+    """A fresh copy of a job's tree in `folder`, with its toolchain. `open_workspace` makes one."""
+
     def __init__(self, job: Job, folder: Path) -> None:
         self.job = job
         self.scratch = folder / "scratch"
@@ -113,10 +115,12 @@ class Workspace:
         return folder / f"cargo-{stamp}"
 
     def run(self, current: Step, command: Command) -> str:
+        """Runs a command in the project's copy, with the build's variables, as `Step.run` does."""
         env = variables.combined(self._variables, self._users)
         return current.run(command, env=env, cwd=self.project_folder)
 
     def forget_compiled_crates(self) -> None:
+        """Makes cargo start from nothing, after a change that it cannot see."""
         remove_tree(Path(self._variables["CARGO_TARGET_DIR"]))
 
     def hooks(
@@ -159,7 +163,11 @@ class Workspace:
 
 @contextmanager
 def open_workspace(job: Job, purpose: str = "wheel") -> Iterator[Workspace]:
-    """Checkouts of one project share a workspace, and so its compiled crates, in turn."""
+    """Checkouts of one project share a workspace, and so its compiled crates, in turn.
+
+    Raises:
+        ToolError: The toolchain cannot be installed, or the backend cannot be imported.
+    """
     folder = (
         cache_root() / "work" / purpose / f"{job.project.name}-{job.target.policy}-{job.series}"
     )
