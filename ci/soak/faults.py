@@ -1,15 +1,18 @@
 """Seeded faults. Each waits for a scenario with its victim to begin, so as to land in mid-work."""
 
+import os
 import random
 import signal
 import time
 from collections import Counter
 from contextlib import suppress
+from pathlib import Path
 
 from ci.labs.network import wait_until
 from ci.soak.cluster import Cluster, Proc, Store
 from ci.soak.values import HANG_TIMEOUT, WrongValueError
-from ferrule.actor import ActorError
+from ci.soak.workers import Echo
+from ferrule.actor import ActorError, SupervisionError
 
 #: Seconds of silence after which a host, or a buffer's peer, counts as lost.
 HOST_TIMEOUT = 7
@@ -59,6 +62,8 @@ class ProcFaults(_Faults):
                 "volume killed",
                 "worker paused",
                 "volume paused",
+                "agent paused",
+                "descriptors used up",
             ]
             rng.shuffle(self._queued)
         fault, host, disposable_store = (
@@ -78,18 +83,36 @@ class ProcFaults(_Faults):
             cluster.replace_store()
         elif fault == "worker paused":
             worker = rng.choice([cluster.long_lived[host], cluster.disposable[host]])
-            self._pause(worker, worker)
+            self._pause(worker, worker.pid)
+        elif fault == "agent paused":
+            worker = cluster.long_lived[host]
+            stat = Path(f"/proc/{worker.pid}/stat").read_text()
+            self._pause(worker, int(stat.rpartition(")")[2].split()[1]))
+        elif fault == "descriptors used up":
+            self._use_up_descriptors(cluster.long_lived[host])
         else:
             store = rng.choice([cluster.long_lived_store, disposable_store])
-            self._pause(store, store.volumes[host])
+            self._pause(store, store.volumes[host].pid)
         self.counts[fault] += 1
         return rng.uniform(0.5, 2)
 
-    def _pause(self, participant: Proc | Store, proc: Proc) -> None:
+    def _pause(self, participant: Proc | Store, pid: int) -> None:
         self._aim_at(participant)
-        proc.signal(signal.SIGSTOP)
+        os.kill(pid, signal.SIGSTOP)
         time.sleep(self._rng.uniform(0.05, _SHORT_FAULT))
-        proc.signal(signal.SIGCONT)
+        os.kill(pid, signal.SIGCONT)
+
+    def _use_up_descriptors(self, beside: Proc) -> None:
+        """In a proc of its own: a spawn must fail, and the rest go on."""
+        with beside.mesh.host_mesh.spawn_procs(name="limited") as proc:
+            first = proc.spawn("first", Echo)
+            first.use_up_descriptors.call_one().get(HANG_TIMEOUT)
+            proc.spawn("second", Echo)
+            [status] = proc.status().get(HANG_TIMEOUT)
+            error = proc.spawn("third", Echo).initialized.exception(HANG_TIMEOUT)
+            if not isinstance(error, SupervisionError) or status.state != "running":
+                raise WrongValueError(f"with no descriptors: {error!r}, and {status!r}")
+            first.pid.call_one().get(HANG_TIMEOUT)
 
 
 class LinkFaults(_Faults):

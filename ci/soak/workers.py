@@ -2,6 +2,8 @@
 
 import os
 import random
+import resource
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -25,6 +27,13 @@ class Echo(Actor):
     @endpoint
     def pid(self) -> int:
         return os.getpid()
+
+    @endpoint
+    def use_up_descriptors(self) -> None:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
+        with suppress(OSError):
+            while True:
+                os.open(os.devnull, os.O_RDONLY)
 
     @endpoint
     def trim(self) -> usage.Allocated:

@@ -20,6 +20,7 @@ from ferrule._errors import (  # noqa: E402
     FerruleTimeoutError,
     FerruleTypeError,
     FerruleValueError,
+    ResourceLimitError,
     UnavailableError,
 )
 from ferrule._future import Future  # noqa: E402
@@ -35,7 +36,7 @@ __all__ = [
     "FerruleTypeError",
     "FerruleValueError",
     "Future",
-    "UnavailableError",
+    "ResourceLimitError", "UnavailableError",
     "__version__",
     "configure",
 ]

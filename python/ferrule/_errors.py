@@ -27,6 +27,14 @@ class UnavailableError(FerruleError, RuntimeError):
     """A driver, library or device that the call needs is missing."""
 
 
+class ResourceLimitError(FerruleError, RuntimeError):
+    """A process has run out of threads, descriptors or memory. The message names the limit."""
+
+
+class StopWarning(RuntimeWarning):
+    """Stopping cut something short: a running method, a `__cleanup__` or undelivered messages."""
+
+
 class NoSuchDimensionError(FerruleError, KeyError, ValueError):
     """A mesh has no dimension of that name, or a coordinate is missing."""
 
@@ -87,6 +95,13 @@ class SupervisionError(FerruleError, RuntimeError):
 
 class ActorStartError(ActorError, SupervisionError):
     """The actor never started: its `__init__`, its import or the proc's bootstrap raised."""
+
+
+class UnreachableError(SupervisionError):
+    """The actor or agent may still be running, but this connection to it failed.
+
+    The call may or may not have run. The next one connects again.
+    """
 
 
 class SerializationError(FerruleError, PicklingError, TypeError):

@@ -8,7 +8,7 @@ the fields of a future from outside:
 | make one | `Future()`, `resolved(value)`, `failed(error)` |
 | settle it | `set_result`, `set_exception` |
 | look, without waiting or doing any work | `is_settled`, `error_of`, `succeeded` |
-| wait, without raising its error | `wait_for`, `wait_all` |
+| wait, without raising its error | `wait_for`, `wait_all`; `when_all` for a callback |
 | share one timeout between waits | `deadline_after`, `time_left` |
 
 A subclass whose waiter can do the work itself, which saves a thread hop, overrides `_wait` and
@@ -17,15 +17,16 @@ A subclass whose waiter can do the work itself, which saves a thread hop, overri
 
 from __future__ import annotations
 
-import sys
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Sequence
 from contextlib import suppress
+from itertools import count
 from threading import TIMEOUT_MAX, Lock
 from time import monotonic
 from typing import TYPE_CHECKING, Any, Generic, TypeVar, overload
 
 from ferrule._errors import FerruleTimeoutError
 from ferrule._public import LazyModule
+from ferrule._text import report_error
 
 if TYPE_CHECKING:
     import asyncio
@@ -191,7 +192,7 @@ class Future(Generic[T]):
             try:
                 callback(self)
             except Exception as error:
-                sys.excepthook(type(error), error, error.__traceback__)
+                report_error("a callback of a future", error)
 
 
 def set_result(future: Future[T], value: T) -> None:
@@ -261,6 +262,20 @@ def wait_all(futures: Iterable[Future[Any]], timeout: float | None = None) -> bo
         if not (future._done or future._wait(time_left(deadline))):
             all_settled = False
     return all_settled
+
+
+def when_all(futures: Sequence[Future[Any]]) -> Future[None]:
+    """A future that succeeds once all of these are settled, in whatever way."""
+    joined: Future[None] = Future() if futures else resolved(None)
+    total, settled = len(futures), count(1)
+
+    def on_settled(_: Future[Any]) -> None:
+        if next(settled) == total:
+            set_result(joined, None)
+
+    for future in futures:
+        future.add_done_callback(on_settled)
+    return joined
 
 
 @overload

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import os
 import re
+import sys
 from collections.abc import Sequence
+from contextlib import suppress
 
 _CONTROLS = {code: f"\\x{code:02x}" for code in (*range(32), *range(127, 160)) if code != 9}
 
@@ -25,3 +28,25 @@ def with_output(message: str, output: Sequence[str]) -> str:
     if not output:
         return message
     return "\n".join([message, "Its last output:", *(f"  | {line}" for line in output)])
+
+
+def complain(message: str) -> None:
+    """Writes to standard error and never raises, whatever a program has done to `sys.stderr`."""
+    text = "".join(f"{printable(line)}\n" for line in message.split("\n"))
+    try:
+        sys.stderr.write(text)
+        sys.stderr.flush()
+    except Exception:
+        with suppress(OSError):
+            os.write(2, text.encode("utf-8", "backslashreplace"))
+
+
+def report_error(where: str, error: BaseException) -> None:
+    """Shows an error that has no caller. `sys.excepthook` is user code, so it is not asked."""
+    try:
+        import traceback
+
+        details = "".join(traceback.format_exception(error)).rstrip()
+    except Exception:
+        details = type(error).__name__
+    complain(f"ferrule: {where} raised:\n{details}")

@@ -143,6 +143,19 @@ def test_no_private_module_of_the_standard_library_is_used(trees):
     assert {pair for pair in used if pair[1][0] == "_" and pair[1][1] != "_"} == set()
 
 
+def test_the_manual_lists_every_thread(trees, checkout):
+    started = {
+        node.args[0].value
+        for tree in trees.values()
+        for node in ast.walk(tree)
+        if isinstance(node, ast.Call) and ast.unparse(node.func) in ("start_thread", "in_thread")
+        if isinstance(node.args[0], ast.Constant)
+    }
+    rows = (checkout / "docs/architecture.md").read_text().partition("| Thread | In |")[2]
+    listed = "".join(row.split("|")[1] for row in rows.partition("\n\n")[0].splitlines()[1:])
+    assert started and {name for name in started if f"`{name}`" not in listed} == set()
+
+
 def test_the_toolchain_and_the_runtime_do_not_know_each_other(checkout):
     for folder, other in (("build/scripts", "ferrule"), ("python", "ferrule_tools")):
         trees = modules(checkout / folder).values()

@@ -171,7 +171,7 @@ impl Conn {
 
     fn deliver(&self, frame: Frame) {
         let Header { kind, id, .. } = frame.header;
-        if kind == Kind::Bye {
+        if matches!(kind, Kind::Bye | Kind::Refused) {
             return self.finish(frame);
         }
         let mut state = lock(&self.state);
@@ -190,7 +190,7 @@ impl Conn {
                 );
             }
         }
-        if matches!(kind, Kind::Reply | Kind::Raised)
+        if matches!(kind, Kind::Reply | Kind::Raised | Kind::Dropped)
             && let Some(slot) = state.slots.remove(&id)
         {
             slot.fill(frame, &self.node, &mut state);

@@ -3,11 +3,13 @@
 //! Locks are taken in the order `out`, `state`. `state` is never held across a wait.
 
 use std::collections::HashMap;
+use std::io;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
 use rustix::event::epoll::EventFlags;
+use rustix::io::Errno;
 use rustix::net::{Shutdown, shutdown};
 
 use crate::calls::Slot;
@@ -182,6 +184,21 @@ impl Conn {
     /// Ends the connection now. Calls that have no reply yet fail with `reason`.
     pub fn abort(&self, reason: &str) {
         self.finish(Frame::notice(Kind::Lost, reason));
+    }
+
+    /// Ends a connection that could not be made, as refused if the peer's end is not the cause.
+    pub(crate) fn fail_to_connect(&self, error: &io::Error) {
+        let (kind, reason) = match Errno::from_io_error(error) {
+            Some(Errno::MFILE | Errno::NFILE) => (
+                Kind::Refused,
+                "this process has too many open files (ulimit -n)".to_owned(),
+            ),
+            None if error.kind() == io::ErrorKind::PermissionDenied => {
+                (Kind::Refused, error.to_string())
+            }
+            _ => (Kind::Lost, error.to_string()),
+        };
+        self.finish(Frame::notice(kind, &reason));
     }
 
     pub(crate) fn finish(&self, end: Frame) {

@@ -26,6 +26,11 @@ pub enum Kind {
     Lost = 6,
     /// Never on the wire: a connection with heartbeats has arrived.
     Joined = 7,
+    /// The connection could not be made, though the peer may well be running: it holds another
+    /// key, say, or one side is out of descriptors. The payload says why.
+    Refused = 8,
+    /// Never on the wire: stands for one frame that there was no memory for. The payload says so.
+    Dropped = 9,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -83,6 +88,8 @@ pub struct Decoder {
     parts_left: u32,
     /// Bytes that the last part of `frame` still lacks.
     missing: usize,
+    /// The length of a part that could not be allocated. The rest of `frame` is then skipped.
+    too_large: Option<u64>,
     pool: Option<Arc<BufferPool>>,
 }
 
@@ -111,6 +118,9 @@ impl Decoder {
             if let Some((part, missing)) = self.open_part() {
                 taken = missing.min(bytes.len());
                 part.extend_from_slice(&bytes[..taken]);
+                self.missing -= taken;
+            } else if self.missing > 0 {
+                taken = self.missing.min(bytes.len());
                 self.missing -= taken;
             } else {
                 let width = if self.frame.is_some() {
@@ -145,8 +155,13 @@ impl Decoder {
     fn finish(&mut self, emit: &mut impl FnMut(Frame)) {
         if self.parts_left == 0
             && self.missing == 0
-            && let Some(frame) = self.frame.take()
+            && let Some(mut frame) = self.frame.take()
         {
+            if let Some(len) = self.too_large.take() {
+                let text = format!("there is no memory to receive a message of {len} bytes");
+                frame.header.kind = Kind::Dropped;
+                frame.parts = vec![Vec::new(), text.into()];
+            }
             emit(frame);
         }
     }
@@ -159,13 +174,17 @@ impl Decoder {
                 return Err(corrupt("a part of impossible length"));
             }
             let part = match &self.pool {
+                _ if self.too_large.is_some() => None,
                 Some(pool) => pool.take(len as usize),
                 None => allocate(len as usize),
             };
-            let part = part.ok_or_else(|| {
-                io::Error::other(format!("there is no memory for a message of {len} bytes"))
-            })?;
-            frame.parts.push(part);
+            if let Some(part) = part {
+                frame.parts.push(part);
+            } else {
+                // With no part open, `feed` counts the bytes off and keeps none.
+                frame.parts.clear();
+                self.too_large.get_or_insert(len);
+            }
             self.missing = len as usize;
             self.parts_left -= 1;
         } else {
@@ -175,6 +194,7 @@ impl Decoder {
                 Kind::Raised,
                 Kind::Bye,
                 Kind::Heartbeat,
+                Kind::Refused,
             ]
             .into_iter()
             .find(|&kind| kind as u8 == field[0])

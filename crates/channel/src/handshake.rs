@@ -54,6 +54,7 @@ enum Step {
     Answer(Box<HandshakeState>, Hello),
 }
 
+/// An error that trying again would not mend.
 fn refused(text: &str) -> io::Error {
     io::Error::new(io::ErrorKind::PermissionDenied, text)
 }
@@ -91,7 +92,11 @@ pub(crate) fn dial_local(target: &Target) -> io::Result<Stream> {
     bytes.resize(OPENING_LEN, 0);
     bytes.extend(target.hello.encode()?);
     let fd = connect_local(&target.proc, SocketFlags::empty())?;
-    write_all(&fd, &bytes)?;
+    match write_all(&fd, &bytes) {
+        // The peer has hung up already. It may have said why, which the reader will find.
+        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => {}
+        other => other?,
+    }
     rustix::io::ioctl_fionbio(&fd, true)?;
     Ok(Stream { fd, cipher: None })
 }
@@ -213,7 +218,9 @@ impl Handshake {
             other => other?.bytes,
         };
         if got == 0 {
-            return Err(refused("it closed the connection during the handshake"));
+            return Err(io::Error::other(
+                "it closed the connection during the handshake",
+            ));
         }
         for message in control.drain() {
             if let RecvAncillaryMessage::ScmRights(mut fds) = message {

@@ -16,6 +16,8 @@ use crate::lock;
 use crate::poller::{Poller, WAKER};
 use crate::stream::Stream;
 
+const READ_AHEAD_TURNS: usize = 256;
+
 pub struct Inbox {
     poller: Poller,
     senders: Mutex<Senders>,
@@ -113,6 +115,37 @@ impl Inbox {
             expired = events.is_empty() || left.is_some_and(|left| left.is_zero());
             events.iter().for_each(|event| self.read(event.data.u64()));
         }
+    }
+
+    /// Reads what the sockets hold, from any thread, until `limit` bytes wait for the consumer.
+    /// Returns the number of frames that wait.
+    pub fn read_ahead(&self, limit: usize) -> usize {
+        let size = |frame: &Frame| frame.parts.iter().map(Vec::len).sum::<usize>();
+        let mut events = [MaybeUninit::uninit(); 32];
+        // Bounded, since a sender may write as fast as this reads.
+        for _ in 0..READ_AHEAD_TURNS {
+            if limit < usize::MAX
+                && lock(&self.ready)
+                    .iter()
+                    .map(|(_, frame)| size(frame))
+                    .sum::<usize>()
+                    >= limit
+            {
+                break;
+            }
+            let events = self.poller.wait(&mut events, Some(Duration::ZERO));
+            let tokens = events.iter().map(|event| event.data.u64());
+            let readable: Vec<_> = tokens.filter(|&token| token != WAKER).collect();
+            if readable.is_empty() {
+                break;
+            }
+            readable.into_iter().for_each(|token| self.read(token));
+        }
+        let waiting = lock(&self.ready).len();
+        if waiting > 0 {
+            self.poller.wake();
+        }
+        waiting
     }
 
     fn read(&self, token: u64) {

@@ -47,3 +47,10 @@ pub fn adopt_orphans() -> std::io::Result<()> {
         rustix::process::getpid(),
     ))?)
 }
+
+/// An empty file that lives only in memory. Not every build of Python has `os.memfd_create`.
+pub fn memory_file(name: &str) -> std::io::Result<std::os::fd::OwnedFd> {
+    let fd = rustix::fs::memfd_create(name, rustix::fs::MemfdFlags::CLOEXEC)?;
+    rustix::fs::fchmod(&fd, rustix::fs::Mode::RUSR)?;
+    Ok(fd)
+}

@@ -116,7 +116,7 @@ impl Node {
                 .map(|handshake| self.command(Command::Handshake(Box::new(handshake)))),
         };
         if let Err(error) = dialed {
-            conn.abort(&error.to_string());
+            conn.fail_to_connect(&error);
         }
     }
 
@@ -130,7 +130,7 @@ impl Node {
             Some(Entry::Open(inbox)) => Ok(inbox.clone()),
             Some(Entry::Closed(reason)) => Err(reason.clone()),
             None if create => {
-                let inbox = Inbox::new().map_err(|error| error.to_string())?;
+                let inbox = Inbox::new().map_err(|error| format!("it has no inbox: {error}"))?;
                 inboxes.insert(name.to_owned(), Entry::Open(inbox.clone()));
                 Ok(inbox)
             }

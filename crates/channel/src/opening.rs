@@ -141,9 +141,9 @@ pub fn parse_answer(answer: &[u8]) -> io::Result<&[u8]> {
         (Some(theirs), _) => version_mismatch(theirs, VERSION),
         (None, 0) => return Ok(&answer[BANNER_LEN + 1..]),
         (None, 2) => "it holds another key; use one key file on both sides".into(),
-        (None, _) => "that proc is not running on its host".into(),
+        (None, _) => return Err(io::Error::other("that proc is not running on its host")),
     };
-    Err(io::Error::other(refusal))
+    Err(io::Error::new(io::ErrorKind::PermissionDenied, refusal))
 }
 
 impl Hello {

@@ -1,6 +1,7 @@
 //! The node's own thread. It never needs Python, and with nothing to do it never wakes.
 
 use std::collections::{BTreeMap, HashMap};
+use std::fs::File;
 use std::mem::MaybeUninit;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
@@ -8,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use rustix::event::epoll::EventFlags;
 use rustix::io::Errno;
-use rustix::net::{SocketFlags, accept_with};
+use rustix::net::{SendFlags, SocketFlags, accept_with, send};
 use rustix::process::{Signal, kill_current_process_group};
 
 use crate::conn::Conn;
@@ -44,6 +45,8 @@ pub(crate) struct Reactor {
     /// By token. Tokens increase, so the oldest comes first.
     handshakes: BTreeMap<u64, Handshake>,
     heartbeats: Vec<Arc<Conn>>,
+    /// A descriptor to give up when there is none left, so that a caller can be told of that.
+    reserve: Option<File>,
     next_tick: Option<Instant>,
     next_sweep: Option<Instant>,
 }
@@ -56,6 +59,7 @@ impl Reactor {
             sources,
             handshakes,
             heartbeats,
+            reserve: File::open("/dev/null").ok(),
             next_tick: None,
             next_sweep: None,
         }
@@ -148,12 +152,30 @@ impl Reactor {
             }
             Err(Errno::MFILE | Errno::NFILE) => {
                 // The listener stays readable, so free a descriptor, or else sleep and don't spin.
-                if !self.limit_unauthenticated(0) {
+                if !(self.limit_unauthenticated(0) || self.refuse_one(token)) {
                     std::thread::sleep(TICK);
                 }
             }
             Err(_) => {}
         }
+    }
+
+    /// Accepts one caller with the reserve descriptor and hangs up. Says whether it could.
+    fn refuse_one(&mut self, token: u64) -> bool {
+        self.reserve = None;
+        let (listener, source) = &self.sources[&token];
+        let accepted = accept_with(listener, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK);
+        // Over TCP nothing can be said before the handshake.
+        if let (Ok(fd), Source::Local) = (&accepted, source) {
+            let mut bytes = Vec::new();
+            let reason = b"its process has too many open files (ulimit -n)";
+            Header::of(Kind::Refused).encode(&[b"", reason], |part| bytes.extend_from_slice(part));
+            let _ = send(fd, &bytes, SendFlags::NOSIGNAL);
+        }
+        let refused = accepted.is_ok();
+        drop(accepted);
+        self.reserve = File::open("/dev/null").ok();
+        refused
     }
 
     /// If more than `most` peers are unauthenticated, drops the oldest of the least authenticated.
@@ -178,7 +200,7 @@ impl Reactor {
         let dialer = handshake.dialer.clone();
         match (handshake.advance(&self.node), dialer) {
             (Ok(Some(handshake)), _) => self.park(token, handshake),
-            (Err(error), Some(conn)) => conn.abort(&error.to_string()),
+            (Err(error), Some(conn)) => conn.fail_to_connect(&error),
             _ => {}
         }
     }
@@ -195,7 +217,7 @@ impl Reactor {
                 self.handshakes.insert(token, handshake);
                 self.sweep_by(Instant::now() + Duration::from_secs(1));
             }
-            (Err(error), Some(conn)) => conn.abort(&error.to_string()),
+            (Err(error), Some(conn)) => conn.fail_to_connect(&error.into()),
             (Err(_), None) => {}
         }
     }

@@ -3,6 +3,7 @@
 | Module | Runs in | Holds |
 |---|---|---|
 | `_allocation` | the client | the life of one allocation, and printing its output |
+| `_notebook` | the client | showing that output under the right cell |
 | `_requests` | any spawner | asking agents to start, stop and describe procs |
 | `_environment` | any spawner | what a new proc inherits |
 | `_this_host`, `_python` | the client | an agent that is a child process, and its interpreter |
@@ -14,7 +15,7 @@
 """
 
 from ferrule._hosts._allocation import Allocation, Placement, state_actor_beside, state_actor_here
-from ferrule._hosts._environment import child_environ
+from ferrule._hosts._environment import ProcOverrides, checked_variables, child_environ
 from ferrule._hosts._launch import AGENT_INBOX, CLIENT_INBOX, NETWORK_INBOX
 from ferrule._hosts._python import find_python
 from ferrule._hosts._requests import (
@@ -35,10 +36,12 @@ __all__ = [
     "Allocation",
     "Host",
     "Placement",
+    "ProcOverrides",
     "ThisHost",
     "ThreadHost",
     "ask_state",
     "by_agent",
+    "checked_variables",
     "child_environ",
     "find_python",
     "proc_statuses",

@@ -5,13 +5,15 @@ Supervision needs only the agent: it keeps each proc's last lines itself.
 
 from __future__ import annotations
 
+import errno
 import os
 from collections.abc import Callable
 from threading import RLock
 from typing import Any
 
+from ferrule._errors import ResourceLimitError
 from ferrule._future import Future, error_of
-from ferrule._hosts._environment import SpawnEnvironment
+from ferrule._hosts._environment import ProcOverrides, SpawnEnvironment
 from ferrule._hosts.logs import (
     Lines,
     LogEvent,
@@ -22,17 +24,24 @@ from ferrule._hosts.logs import (
     Retention,
     StateActor,
 )
-from ferrule._messaging import Address, ExitInfo, Link, job, link_to
-from ferrule._runtime import Actor, Port, control_of, endpoint, main_proc
+from ferrule._messaging import Address, ExitInfo, Link, control_of, job, label, link_to
+from ferrule._runtime import Actor, Port, endpoint, main_proc
 from ferrule._shape import Point
 
-_TAIL_BYTES = 8 << 10
+_TAIL_BYTES = 24 << 10
 _TAIL_LINES = 20
+#: How `faulthandler` begins its report of a crash. The innermost frames follow.
+_CRASH_HEADING = "Fatal Python error:"
 #: Output that may wait for the state actor before the procs are made to wait.
 _MAX_BACKLOG = 4 << 20
 #: Seconds to wait for a proc's exit status after its connection breaks. If it is still alive
 #: then, the caller is told of a broken connection.
 _EXIT_WAIT = 5.0
+_LIMITS = {
+    errno.EMFILE: "ulimit -n",
+    errno.EAGAIN: "ulimit -u, or the cgroup's pids.max",
+    errno.ENOMEM: "memory",
+}
 
 
 class ProcRecord:
@@ -50,14 +59,45 @@ class ProcRecord:
         #: The proc and everything that it started have ended.
         self.gone = False
         self.exit_waiters: list[Port[ExitInfo]] = []
+        #: What stopping it has cut short, until whoever stopped it is told.
+        self.losses: list[str] = []
+        #: Says so if it had to be killed.
+        self.killed: list[str] = []
+        #: The requests to stop that wait for it.
+        self.stops: list[_StopRequest] = []
 
-    def last_lines(self) -> list[str]:
-        return Lines().feed(self.tail, final=True)[-_TAIL_LINES:]
+    def last_lines(self, crashed: bool = False) -> list[str]:
+        lines = Lines().feed(self.tail, final=True)
+        headings = [at for at, line in enumerate(lines) if line.startswith(_CRASH_HEADING)]
+        if crashed and headings:
+            return lines[max(0, headings[-1] - _TAIL_LINES) : headings[-1] + 2 * _TAIL_LINES]
+        return lines[-_TAIL_LINES:]
 
     def events(self) -> list[LogEvent]:
         host = os.uname().nodename
         started = ProcStarted(self.id, self.name, self.point.rank, self.pid, host, self.log_tail)
         return [started, self.options]
+
+
+class _StopRequest:
+    def __init__(self, port: Port[list[str]], records: list[ProcRecord]) -> None:
+        self._port, self._records = port, records
+        waiting = [record for record in records if not record.gone]
+        for record in waiting:
+            record.stops.append(self)
+        self._left = len(waiting) + 1
+        self.count_down()
+
+    def count_down(self) -> None:
+        """Answers with the losses once the last proc is gone."""
+        self._left -= 1
+        if not self._left:
+            losses: list[str] = []
+            for record in self._records:
+                who = label(record.name, record.point.rank)
+                losses += [f"{who}: {loss}" for loss in record.killed + record.losses]
+                record.killed, record.losses = [], []
+            self._port.send(losses)
 
 
 class Agent(Actor):
@@ -69,14 +109,13 @@ class Agent(Actor):
         self.records: dict[str, ProcRecord] = {}
         self._retention = Retention(self.records)
         self._owners: set[str] = set()
-        self._stops: list[tuple[Port[None], list[ProcRecord]]] = []
         self._state: Link | None = None
         self._events: list[LogEvent] = []
         self._syncs: list[Port[tuple[Address, str]]] = []
         self._backlog = 0
         self._in_flight = False
 
-    def launch(self, record: ProcRecord, environment: SpawnEnvironment) -> None:
+    def launch(self, record: ProcRecord, environment: SpawnEnvironment, own: ProcOverrides) -> None:
         raise NotImplementedError
 
     def end(self, record: ProcRecord, grace: float) -> None:
@@ -128,6 +167,7 @@ class Agent(Actor):
         name: str,
         owner: Address,
         environment: SpawnEnvironment,
+        overrides: dict[str, ProcOverrides],
     ) -> None:
         """Starts a proc for each id in `points`. If one cannot start, none is left."""
         here = job().address
@@ -138,12 +178,15 @@ class Agent(Actor):
                 record = ProcRecord(address, name, point, owner.id)
                 record.log_tail = environment.log_tail
                 with self.lock:
-                    self.launch(record, environment)
+                    self.launch(record, environment, overrides.get(id, ProcOverrides({})))
                     self.records[id] = record
                     self._events += record.events()
                 started.append(record)
-        except BaseException:
+        except BaseException as error:
             self._stop(started, 0.0)
+            if isinstance(error, OSError) and error.errno in _LIMITS:
+                limit = f"{error.strerror}. The limit is {_LIMITS[error.errno]}."
+                raise ResourceLimitError(f"The agent cannot start a proc: {limit}") from None
             raise
         with self.lock:
             self._forward()
@@ -162,28 +205,27 @@ class Agent(Actor):
             return [r for r in self.records.values() if not r.gone and owner in (None, r.owner)]
 
     def _stop(
-        self, records: list[ProcRecord], grace: float, port: Port[None] | None = None
+        self, records: list[ProcRecord], grace: float, port: Port[list[str]] | None = None
     ) -> None:
         with self.lock:
             for record in records:
                 if record.exit_info is None:
                     record.stopping = True
-                    control_of(record.address, record.name).tell("quit")
+                    control_of(record.address, record.name).tell("quit", grace)
                     self.end(record, grace)
             if port is not None:
-                self._stops.append((port, records))
-                self.note_gone([])
+                _StopRequest(port, records)
 
     @endpoint(explicit_response_port=True)
-    def stop_procs(self, port: Port[None], ids: list[str], grace: float) -> None:
+    def stop_procs(self, port: Port[list[str]], ids: list[str], grace: float) -> None:
         self._stop([self.records[id] for id in ids if id in self.records], grace, port)
 
     @endpoint(explicit_response_port=True)
-    def stop_all(self, port: Port[None], owner: str | None, grace: float) -> None:
+    def stop_all(self, port: Port[list[str]], owner: str | None, grace: float) -> None:
         self._stop(self._owned_by(owner), grace, port)
 
     @endpoint(explicit_response_port=True)
-    def exit_info(self, port: Port[ExitInfo], id: str) -> None:
+    def exit_info(self, port: Port[ExitInfo], id: str, symptom: str) -> None:
         """Answers with how a proc ended, for a caller whose connection to it has broken."""
         with self.lock:
             record = self.records.get(id)
@@ -193,7 +235,13 @@ class Agent(Actor):
                 port.send(record.exit_info)
             else:
                 record.exit_waiters.append(port)
-                self.later(_EXIT_WAIT, lambda: _report_broken_connection(record, port))
+                self.later(_EXIT_WAIT, lambda: _report_broken_connection(record, port, symptom))
+
+    @endpoint
+    def set_losses(self, id: str, losses: list[str]) -> None:
+        """A proc that is stopping says what it could not finish in time."""
+        with self.lock:
+            self.records[id].losses = losses
 
     @endpoint
     def last_output(self, id: str) -> list[str]:
@@ -236,7 +284,8 @@ class Agent(Actor):
         if record.exit_info is not None:
             return
         reason = "its proc was stopped" if record.stopping else reason
-        record.exit_info = ExitInfo(reason, record.stopping, signal, code, record.last_lines())
+        output = record.last_lines(crashed=signal is not None)
+        record.exit_info = ExitInfo(reason, record.stopping, signal, code, output)
         record.tail = b""
         while record.exit_waiters:
             record.exit_waiters.pop().send(record.exit_info)
@@ -247,12 +296,8 @@ class Agent(Actor):
         for record in records:
             record.gone = True
             self._retention.add(record.id)
-        stops, self._stops = self._stops, []
-        for port, awaited in stops:
-            if all(record.gone for record in awaited):
-                port.send(None)
-            else:
-                self._stops.append((port, awaited))
+            while record.stops:
+                record.stops.pop().count_down()
 
     def _forward(self) -> None:
         """One batch is in flight at a time, so batches grow just when there is much to report."""
@@ -282,7 +327,8 @@ class Agent(Actor):
         state.ask("record", events).add_done_callback(acknowledged)
 
 
-def _report_broken_connection(record: ProcRecord, port: Port[ExitInfo]) -> None:
+def _report_broken_connection(record: ProcRecord, port: Port[ExitInfo], symptom: str) -> None:
     if port in record.exit_waiters:
         record.exit_waiters.remove(port)
-        port.send(ExitInfo(f"the connection to its proc (pid {record.pid}) broke, though it runs"))
+        reason = f"the connection to its proc (pid {record.pid}) broke, though it runs: {symptom}"
+        port.send(ExitInfo(reason, unreachable=True))

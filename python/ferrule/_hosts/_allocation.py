@@ -8,7 +8,7 @@ from threading import Lock
 from time import sleep
 from typing import NamedTuple
 
-from ferrule._errors import AllocationError, SupervisionError
+from ferrule._errors import AllocationError, SupervisionError, UnreachableError
 from ferrule._future import (
     Future,
     error_of,
@@ -18,15 +18,18 @@ from ferrule._future import (
     succeeded,
     wait_all,
 )
+from ferrule._hosts._notebook import flush_after_notebook_cells
 from ferrule._hosts._requests import Host, flush_output
 from ferrule._hosts.logs import StateActor
-from ferrule._messaging import Address, Gate, Link, gather, host_table, job, link_to, new_id
-from ferrule._runtime import PING, STOP, flush_messages, main_proc
+from ferrule._messaging import PING, Address, Gate, Link, gather, host_table, job, link_to, new_id
+from ferrule._runtime import STOP, flush_messages, main_proc, warn_of_losses
 from ferrule._shape import Extent
+from ferrule._text import complain, report_error
 from ferrule._threads import start_thread
 
 #: Seconds that an agent may take to stop its procs, beyond their grace period.
 _AGENT_SLACK = 10.0
+_REDIAL_PAUSE = 0.2
 
 
 class Placement:
@@ -95,6 +98,8 @@ def _show(stream: int, text: str) -> None:
     except (OSError, ValueError, AttributeError):
         # Closed, or a broken pipe. The procs must not stall for it, and logs() has the lines.
         pass
+    except BaseException as error:
+        complain(f"ferrule: cannot show the procs' output ({error!r}). It was:\n{text.rstrip()}")
 
 
 class Allocation:
@@ -110,13 +115,28 @@ class Allocation:
         self._closing = Lock()
         self._closed = False
         self._state: Link | None = None
+        self._links = [host.link() for host in self.hosts]
         self.job.at_exit(self.close)
-        self._agents = [host.link() for host in self.hosts]
+        if self.job.address.agent is None:
+            self.job.stop_on_sigterm()
+        flush_after_notebook_cells(self._flush_output)
         if placement.gate is None:
             state = self._new_state_actor(self._agents)
             start_thread("output", lambda: self._print_output(state))
         else:
             start_thread("output", self._bring_up)
+
+    @property
+    def _agents(self) -> list[Link]:
+        """Kept after they end, so that a lost host is not dialed again. A broken link is."""
+        if any(link.broken for link in self._links):
+            self._links = [host.link() for host in self.hosts]
+        return self._links
+
+    def _flush_output(self) -> None:
+        gate = self._placement.gate
+        if not self._closed and (gate is None or succeeded(gate)):
+            flush_output(self._agents)
 
     def _new_state_actor(self, agents: Sequence[Link]) -> tuple[Address, str]:
         state = self._start_state_actor(agents)
@@ -155,19 +175,31 @@ class Allocation:
             for agent in self._agents[1:]:
                 self._watch_for_partition(agent, link)
             self._print_from(link)
-            lost = link.address.node
-            living = [a for a in self._agents if not is_settled(a.ended) and a.address.node != lost]
-            if self._closed or not living or len(self.hosts) == 1:
+            if self._closed:
                 return
-            # Its host is lost. The others carry on, with a new state actor on one of them.
+            # The state actor has ended, most likely with its host. Another takes its place.
+            beside = [a for a in self._agents if a.address.node == link.address.node]
+            lost = [a for a in beside if a.ask_watched(PING).exception() is not None]
+            living = [a for a in self._agents if not is_settled(a.ended) and a not in lost]
+            if self._closed or not living:
+                return
             state = self._new_state_actor(living)
 
     def _print_from(self, state: Link) -> None:
         while not self._closed:
             try:
                 chunks, pause = state.ask("pull").get()
+            except UnreachableError:
+                # It was suspended for a while, say. It still has the output.
+                sleep(_REDIAL_PAUSE)
+                state = link_to(state.address, state.inbox, state.name)
+                continue
             except SupervisionError:
                 return
+            except Exception as error:
+                report_error("fetching the procs' output", error)
+                sleep(_REDIAL_PAUSE)
+                continue
             for stream, text in chunks:
                 _show(stream, text)
             if pause:
@@ -215,8 +247,13 @@ class Allocation:
         ours = {(host.address.node, host.inbox) for host in self.hosts}
         left = flush_messages(lambda address: address.agent in ours, grace)()
         # The client's own procs go first: their actors stop the procs that they spawned.
+        losses: list[str] = []
         for owner in (self.job.address.id, None):
             stopping = [agent.ask("stop_all", owner, left) for agent in self._agents]
             wait_all(stopping, left + _AGENT_SLACK)
+            losses += [loss for reply in filter(succeeded, stopping) for loss in reply.get()]
+            if not all(map(is_settled, stopping)):
+                losses.append("an agent did not answer, so its procs are killed")
         if all(is_settled(reply) for reply in stopping):
             flush_output(self._agents)
+        warn_of_losses(losses)

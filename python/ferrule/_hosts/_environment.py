@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from ferrule._errors import FerruleTypeError, FerruleValueError
 from ferrule._hosts._settings import LOG_TAIL
 from ferrule._messaging import job
 
@@ -29,6 +30,25 @@ class SpawnEnvironment(NamedTuple):
     #: The spawner's `sys.prefix` and `sys.base_prefix`. `None` for a proc on another host, whose
     #: `variables` are added to its agent's.
     prefixes: tuple[str, str] | None = None
+
+
+class ProcOverrides(NamedTuple):
+    """What one proc has of its own, from `env=` and `bootstrap_command=`."""
+
+    variables: dict[str, str]
+    python: str | None = None
+
+
+def checked_variables(env: object, what: str = "env") -> dict[str, str]:
+    """A user's variables. The values may be secrets, so no error shows one."""
+    if not isinstance(env, Mapping):
+        raise FerruleTypeError(f"{what}= must be a dict, not a {type(env).__name__}.")
+    if not all(isinstance(text, str) for pair in env.items() for text in pair):
+        raise FerruleTypeError(f"The names and values in {what}= are strings.")
+    for name, value in env.items():
+        if not name or "=" in name or "\0" in name + value:
+            raise FerruleValueError(f"{name!r} cannot name a variable, or its value has a NUL.")
+    return dict(env)
 
 
 def child_environ() -> dict[str, str]:

@@ -22,12 +22,12 @@ LISTENER, LIFELINE = 3, 4
 AGENT_INBOX = "agent"
 #: On another host's agent: where the client's heartbeats go, and the service that tries addresses.
 CLIENT_INBOX, NETWORK_INBOX = "client", "network"
-_BOOT = os.path.join(os.path.dirname(os.path.abspath(__file__)), "main", "_boot.py")
+BOOT_SCRIPT = os.path.join(os.path.dirname(os.path.abspath(__file__)), "main", "_boot.py")
 
 
 def command(python: str, role: str, *flags: str) -> list[str]:
-    if os.path.isfile(_BOOT):
-        return [python, *flags, _BOOT, role]
+    if os.path.isfile(BOOT_SCRIPT):
+        return [python, *flags, BOOT_SCRIPT, role]
     # In a frozen app this package is inside an archive, so that Python needs its own Ferrule.
     return [python, "-u", "-m", "ferrule._hosts.main._boot", role]
 

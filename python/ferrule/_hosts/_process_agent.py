@@ -1,28 +1,33 @@
 """The agent whose procs are child processes.
 
 It adopts every orphan below it, so nothing that a proc starts can outlive that proc, not even a
-daemon in a session of its own. Where it cannot adopt, as under qemu-user, it finds them by a mark
-in their environment, and misses a daemon that has dropped that.
+daemon in a session of its own. Where it cannot adopt, as under qemu-user, it finds them by the
+marks that they inherit.
 """
 
 from __future__ import annotations
 
 import os
+import resource
 import select
 import signal
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from heapq import heappop, heappush
 from time import monotonic, sleep
 
 from ferrule._hosts._agent import Agent, ProcRecord
-from ferrule._hosts._environment import SpawnEnvironment
+from ferrule._hosts._environment import ProcOverrides, SpawnEnvironment
 from ferrule._hosts._launch import AGENT_INBOX, command, describe_status, job_config, launch
+from ferrule._hosts._python import find_python
 from ferrule._messaging import advertised_ip, job, route_to
 from ferrule._native.channel import adopt_orphans
 
 #: Set in each proc, and so inherited by what it starts: it says whose an orphan is.
 _MARK = "FERRULE_PROC"
+#: A daemon may clear its environment, so each proc also has its pid, plus `_LIMIT_MARK`, as a limit
+#: that Linux has not enforced since 2.4. Limits survive `exec` and `setsid`.
+_RLIMIT_LOCKS, _LIMIT_MARK = 10, 1 << 40
 _PIPE_SIZE = 64 << 10
 
 
@@ -48,7 +53,11 @@ def _children() -> list[int]:
     return [int(p) for p, stat in stats if stat and int(stat.rpartition(b")")[2].split()[1]) == me]
 
 
-def _has_mark(pid: int, records: Iterable[ProcRecord]) -> bool:
+def _has_mark(pid: int, records: Sequence[ProcRecord]) -> bool:
+    with suppress(OSError, ValueError):
+        marked_pid = resource.prlimit(pid, _RLIMIT_LOCKS)[0] - _LIMIT_MARK
+        if any(record.pid == marked_pid for record in records):
+            return True
     environ = set(_read(f"/proc/{pid}/environ").split(b"\0"))
     return any(f"{_MARK}={record.id}".encode() in environ for record in records)
 
@@ -75,11 +84,11 @@ class ProcessAgent(Agent):
         except OSError:
             self._adopts = False
 
-    def launch(self, record: ProcRecord, environment: SpawnEnvironment) -> None:
+    def launch(self, record: ProcRecord, environment: SpawnEnvironment, own: ProcOverrides) -> None:
         if environment.prefixes is None:
             variables = {**os.environ, **environment.variables}
             environment = environment._replace(variables=variables, path=self._workspace)
-        environ = {**environment.variables, _MARK: record.id}
+        environ = {**environment.variables, **own.variables, _MARK: record.id}
         if route_to(job().address.host_id):
             environ.setdefault("FERRULE_BUFFER_ADDRESS", advertised_ip())
         config = {
@@ -93,7 +102,7 @@ class ProcessAgent(Agent):
         pipes = os.pipe(), os.pipe()
         try:
             # With -u, C's stdio is unbuffered too, so output shows while a call runs.
-            argv = command(self._python, "proc", "-u")
+            argv = command(find_python(own.python) if own.python else self._python, "proc", "-u")
             record.pid, lifeline = launch(
                 argv, environ, record.id, config, (pipes[0][1], pipes[1][1])
             )
@@ -105,6 +114,9 @@ class ProcessAgent(Agent):
             for _, writer in pipes:
                 os.close(writer)
         self._alive[record.pid] = record, lifeline
+        with suppress(OSError, ValueError):
+            _, hard = resource.prlimit(record.pid, _RLIMIT_LOCKS)
+            resource.prlimit(record.pid, _RLIMIT_LOCKS, (_LIMIT_MARK + record.pid, hard))
         for stream, (reader, _) in enumerate(pipes, 1):
             os.set_blocking(reader, False)
             self._pipes[reader] = record, stream
@@ -120,6 +132,7 @@ class ProcessAgent(Agent):
             if record.exit_info is None and grace >= 1:
                 self.collect_output()
                 self.note_output(record, 2, b"ferrule: killed, still busy after stop_timeout\n")
+                record.killed = [f"killed after {grace:.1f} s (timeout=, or stop_timeout)"]
             send_signal(signal.SIGTERM)
 
         self.later(grace, terminate)

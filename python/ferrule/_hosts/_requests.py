@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-from ferrule._errors import FerruleValueError, SupervisionError
-from ferrule._future import Future, copy_outcome, is_settled, succeeded, wait_all, wait_for
-from ferrule._hosts._environment import spawn_environment
+from ferrule._errors import FerruleValueError, SupervisionError, UnreachableError
+from ferrule._future import Future, error_of, is_settled, succeeded, wait_all, wait_for
+from ferrule._hosts._environment import ProcOverrides, spawn_environment
 from ferrule._messaging import Address, Gate, Link, agent_of, current_proc, link_to, new_id
 from ferrule._runtime import (
     ACTIVITY_TIMEOUT,
@@ -16,6 +16,7 @@ from ferrule._runtime import (
     ProcStatus,
     flush_messages,
     interpret_activity,
+    warn_of_losses,
 )
 from ferrule._shape import Extent, Point
 from ferrule._threads import in_thread
@@ -31,7 +32,9 @@ class Host:
         return link_to(self.address, self.inbox, "The agent")
 
 
-def start_procs(host: Host, name: str, extent: Extent, ranks: range) -> list[Address]:
+def start_procs(
+    host: Host, name: str, extent: Extent, ranks: range, overrides: Mapping[int, ProcOverrides]
+) -> list[Address]:
     """Asks a host for the procs of these ranks. Their addresses' gate is done when it has them."""
     agent, host_gate = host.address, host.address.gate
 
@@ -39,10 +42,15 @@ def start_procs(host: Host, name: str, extent: Extent, ranks: range) -> list[Add
         waits_for_host = host_gate is not None and not is_settled(host_gate)
         return host_gate.why() if host_gate and waits_for_host else "its agent is starting it"
 
-    gate, points = Gate(why), {new_id(): Point(rank, extent) for rank in ranks}
+    points = {new_id(): Point(rank, extent) for rank in ranks}
+    own = {id: overrides[point.rank] for id, point in points.items() if point.rank in overrides}
+    if own and host.threads:
+        raise FerruleValueError(
+            "These procs would be threads, which share one environment and one Python. Use "
+            "this_host().spawn_procs()."
+        )
     owner, environment = current_proc().address, spawn_environment(agent.host_id)
-    started = host.link().ask("spawn", points, name, owner, environment)
-    started.add_done_callback(lambda reply: copy_outcome(reply, gate))
+    gate = Gate(why, host.link().ask_watched("spawn", points, name, owner, environment, own))
     parent = agent.node, host.inbox
     return [
         Address(id, agent.node if host.threads else id, agent.host_id, parent, gate)
@@ -72,9 +80,14 @@ def stop_procs(procs: Sequence[Address], grace: float) -> Future[None]:
 
     def stop() -> None:
         left = flushed()
-        # If an agent is gone, so are its procs.
-        wait_all([agent.ask("stop_procs", ids, left) for agent, ids in agents.items()])
+        stopping = [agent.ask_watched("stop_procs", ids, left) for agent, ids in agents.items()]
+        wait_all(stopping)
+        for reply in stopping:
+            # If an agent is gone, so are its procs. One that is only silent has stopped none.
+            if isinstance(error := error_of(reply), UnreachableError):
+                raise error
         flush_output(list(agents))
+        warn_of_losses([loss for reply in filter(succeeded, stopping) for loss in reply.get()])
 
     return in_thread("stop", stop)
 
@@ -85,13 +98,13 @@ def ask_state(agents: Sequence[Link], endpoint: str, *args: object) -> Any:
     If its host is lost, the client starts another and the agents learn of that, so try again.
     """
     for attempts_left in (2, 1, 0):
-        synced = [agent.ask("sync") for agent in agents]
+        synced = [agent.ask_watched("sync") for agent in agents]
         wait_all(synced)
         address, inbox = next(filter(succeeded, synced), synced[0]).get()
         try:
-            return link_to(address, inbox, "The state actor").ask(endpoint, *args).get()
-        except SupervisionError:
-            if not attempts_left:
+            return link_to(address, inbox, "The state actor").ask_watched(endpoint, *args).get()
+        except SupervisionError as error:
+            if not attempts_left or isinstance(error, UnreachableError):
                 raise
 
 

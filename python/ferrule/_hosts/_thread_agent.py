@@ -5,17 +5,17 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable
 from contextlib import suppress
-from time import sleep
 from typing import Any
 
+from ferrule._errors import ResourceLimitError
 from ferrule._hosts._agent import Agent, ProcRecord
 from ferrule._hosts._allocation import Placement
-from ferrule._hosts._environment import SpawnEnvironment
+from ferrule._hosts._environment import ProcOverrides, SpawnEnvironment
 from ferrule._hosts._requests import Host
 from ferrule._messaging import STOPPED, ExitInfo, job, new_id
 from ferrule._runtime import STOP, ActorRunner, Proc, current_runner, main_proc, start_control
 from ferrule._shape import NO_DIMENSIONS
-from ferrule._threads import start_thread
+from ferrule._threads import call_later, start_thread
 
 _running: dict[object, tuple[_ThreadAgent, ProcRecord]] = {}
 
@@ -59,7 +59,7 @@ class _ThreadAgent(Agent):
     def node_of(self, id: str) -> str:
         return job().address.node
 
-    def launch(self, record: ProcRecord, environment: SpawnEnvironment) -> None:
+    def launch(self, record: ProcRecord, environment: SpawnEnvironment, own: ProcOverrides) -> None:
         proc = Proc(record.address, record.point)
         control = start_control(proc)
         self._procs[record.id] = proc, control
@@ -82,13 +82,12 @@ class _ThreadAgent(Agent):
 
     def later(self, seconds: float, action: Callable[[], object]) -> None:
         def run() -> None:
-            sleep(seconds)
             with self.lock:
                 action()
 
         # Python 3.12 starts no thread at exit, where the wait has a limit of its own.
-        with suppress(RuntimeError):
-            start_thread("timer", run)
+        with suppress(ResourceLimitError):
+            call_later(seconds, run)
 
     def _finish(self, record: ProcRecord, why: ExitInfo, code: int | None) -> None:
         with self.lock:
@@ -100,7 +99,7 @@ class _ThreadAgent(Agent):
             proc.exit_info = why
             for runner in [*proc.runners.values(), control]:
                 runner.close_inbox(why)
-            proc.quit()
+            proc.quit(0.0)
             self.note_exit(record, why.reason, None, code)
             self.note_gone([record])
 

@@ -7,7 +7,8 @@
 | `_callbacks` | the thread that runs the callbacks of replies |
 | `_context` | which actor and message the running code belongs to |
 | `_link`, `_replies`, `_awaiting` | a connection to one inbox, and the futures of its calls |
-| `_exits` | why a connection ended |
+| `_exits`, `_watchdog` | why a connection ended; giving up on a silent agent |
+| `_parent` | how a child of multiprocessing finds this job |
 | `_peers`, `_network` | other hosts and their heartbeats; this host's own addresses |
 | `_backpressure` | what a sender does when a queue is full |
 """
@@ -21,9 +22,18 @@ from ferrule._messaging._context import (
     current_sender,
     handling,
 )
-from ferrule._messaging._exits import STOPPED, ExitInfo
+from ferrule._messaging._exits import STOPPED, ExitInfo, label
 from ferrule._messaging._job import Job, JobLocal, job, join_job, on_job_start, start_job
-from ferrule._messaging._link import Link, agent_of, link_to, make_head, open_links
+from ferrule._messaging._link import (
+    PING,
+    Link,
+    agent_of,
+    control_of,
+    deliver_queued,
+    link_to,
+    make_head,
+    open_links,
+)
 from ferrule._messaging._network import (
     address_of_interface,
     advertise,
@@ -40,6 +50,7 @@ from ferrule._messaging._network import (
     resolve,
     set_advertised_ip,
 )
+from ferrule._messaging._parent import parents_invitation
 from ferrule._messaging._peers import (
     UNLIMITED,
     PeerHost,
@@ -48,13 +59,15 @@ from ferrule._messaging._peers import (
     peer_host,
     working_addresses,
 )
-from ferrule._messaging._replies import MeshReply, Reply, gather
-from ferrule._messaging._settings import HOST_TIMEOUT, PORT
+from ferrule._messaging._replies import MeshReply, Reply, gather, too_large
+from ferrule._messaging._settings import HOST_TIMEOUT, PORT, STOP_TIMEOUT
 
 __all__ = [
     "HOST_TIMEOUT",
+    "PING",
     "PORT",
     "STOPPED",
+    "STOP_TIMEOUT",
     "UNLIMITED",
     "Address",
     "ExitInfo",
@@ -71,10 +84,12 @@ __all__ = [
     "advertised_ip",
     "agent_of",
     "apply_backpressure",
+    "control_of",
     "current_actor",
     "current_proc",
     "current_rank",
     "current_sender",
+    "deliver_queued",
     "format_address",
     "free_port",
     "gather",
@@ -85,6 +100,7 @@ __all__ = [
     "is_remote",
     "job",
     "join_job",
+    "label",
     "link_to",
     "listen",
     "listen_for_job",
@@ -94,6 +110,7 @@ __all__ = [
     "open_links",
     "open_toward",
     "own_addresses",
+    "parents_invitation",
     "parse_address",
     "peer_host",
     "queue_limit",
@@ -103,5 +120,6 @@ __all__ = [
     "set_advertised_ip",
     "set_route",
     "start_job",
+    "too_large",
     "working_addresses",
 ]

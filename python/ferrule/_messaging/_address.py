@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
-from ferrule._future import Future, wait_for
+from ferrule._future import Future, copy_outcome, deadline_after, time_left, wait_for
 
 #: The (IP address, port) pairs at which a host's one TCP port may be reached.
 Route: TypeAlias = tuple[tuple[str, int], ...]
@@ -40,11 +40,23 @@ def new_id() -> str:
 class Gate(Future[None]):
     """Done when a host or a proc has started. `why()` says what it is still waiting for."""
 
-    __slots__ = ("why",)
+    __slots__ = ("_source", "why")
 
-    def __init__(self, why: Callable[[], str]) -> None:
+    def __init__(self, why: Callable[[], str], source: Future[None] | None = None) -> None:
+        """With a `source`, the gate is settled as that is."""
         super().__init__()
-        self.why = why
+        self.why, self._source = why, source
+        if source is not None:
+            source.add_done_callback(self._follow)
+
+    def _follow(self, source: Future[None]) -> None:
+        self._source = None
+        copy_outcome(source, self)
+
+    def _wait(self, timeout: float | None) -> bool:
+        # The waiter may be the callback thread, so it reads the source's reply itself.
+        deadline, source = deadline_after(timeout), self._source
+        return (source is None or wait_for(source, timeout)) and super()._wait(time_left(deadline))
 
 
 class Address:
@@ -80,7 +92,8 @@ class Address:
         return self.id, self.node, self.host_id, self.agent
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # The receiver has no gate to wait at, so the sender waits.
+        # A gate cannot be pickled, and without it the receiver might connect before the proc
+        # exists. So pickling waits until the proc has been started.
         if self.gate is not None:
             wait_for(self.gate)
         return _unpickle, (self.fields(), route_to(self.host_id))

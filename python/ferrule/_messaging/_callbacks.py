@@ -6,12 +6,12 @@ never block.
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable
 from itertools import count
 from threading import get_ident
 
 from ferrule._native.channel import Node, Ticket
+from ferrule._text import report_error
 from ferrule._threads import start_thread
 
 
@@ -41,4 +41,4 @@ class CallbackThread:
                 try:
                     self._callbacks.pop(token)()
                 except BaseException as error:
-                    sys.excepthook(type(error), error, error.__traceback__)
+                    report_error("a callback", error)

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ferrule._errors import SupervisionError
+from ferrule._errors import ActorStartError, ResourceLimitError, SupervisionError, UnreachableError
 from ferrule._text import with_output
 
-#: Begins the payload of a BYE frame whose inbox was closed on request. The reason follows.
-_STOPPED_FLAG = "\x01"
+#: One of these may begin the payload of a BYE frame, before the reason.
+_STOPPED_FLAG, _NO_RESOURCES_FLAG = "\x01", "\x02"
 
 
 class ExitInfo(NamedTuple):
@@ -21,20 +21,32 @@ class ExitInfo(NamedTuple):
     exit_code: int | None = None
     #: The proc's last lines.
     output: Sequence[str] = ()
+    #: Whether only the connection is known to have failed, so that it is worth dialing again.
+    unreachable: bool = False
+    #: Whether the actor never started, for lack of a thread or a descriptor.
+    no_resources: bool = False
 
     def to_goodbye(self) -> str:
         """What `Node.close_inbox` tells the inbox's callers."""
-        return _STOPPED_FLAG * self.stopped + self.reason
+        return _STOPPED_FLAG * self.stopped + _NO_RESOURCES_FLAG * self.no_resources + self.reason
 
     @classmethod
     def from_goodbye(cls, payload: bytes) -> ExitInfo:
         text = str(payload, "utf-8", "replace")
-        return cls(text.removeprefix(_STOPPED_FLAG), text.startswith(_STOPPED_FLAG))
+        reason = text.lstrip(_STOPPED_FLAG + _NO_RESOURCES_FLAG)
+        return cls(reason, text[:1] == _STOPPED_FLAG, no_resources=text[:1] == _NO_RESOURCES_FLAG)
 
     def to_error(self, name: str, rank: int) -> SupervisionError:
         """The error for a call to this actor. `rank` is -1 for one that is in no mesh."""
-        message = f"{label(name, rank)} is gone: {self.reason.rstrip('.')}."
-        error = SupervisionError(with_output(message, () if self.stopped else self.output))
+        who, reason = label(name, rank), f"{self.reason.rstrip('.')}."
+        error: SupervisionError
+        if self.no_resources:
+            error = ActorStartError(ResourceLimitError(reason), f"{who} failed to start: {reason}")
+        elif self.unreachable:
+            error = UnreachableError(f"{who} cannot be reached: {reason}")
+        else:
+            output = () if self.stopped else self.output
+            error = SupervisionError(with_output(f"{who} is gone: {reason}", output))
         error.actor, error.rank, error.stopped = name, None if rank < 0 else rank, self.stopped
         error.signal, error.exit_code, error.output = self.signal, self.exit_code, self.output
         return error

@@ -9,6 +9,7 @@ from __future__ import annotations
 import atexit
 import os
 import resource
+import signal
 import sys
 from collections.abc import Callable
 from contextlib import suppress
@@ -17,11 +18,15 @@ from time import monotonic
 from typing import Any, Generic, TypeVar
 
 from ferrule._errors import FerruleValueError
+from ferrule._future import wait_for
 from ferrule._messaging._address import Address, new_id, routes_to, set_route
 from ferrule._messaging._callbacks import CallbackThread
+from ferrule._messaging._parent import offer_to_children, parents_invitation
 from ferrule._messaging._settings import STOP_TIMEOUT
 from ferrule._native import channel
-from ferrule._shape import NO_DIMENSIONS, Point
+from ferrule._shape import NO_DIMENSIONS, Extent, Point
+from ferrule._text import report_error
+from ferrule._threads import in_thread, require_real_threads
 
 T = TypeVar("T")
 
@@ -58,6 +63,11 @@ class Job:
     def set_place(self, host_id: str, point: Point) -> None:
         """For a rank of torchrun, which learns its place only after it has joined."""
         self.address.host_id, self.point = host_id, point
+        offer_to_children(self._invitation_for_children())
+
+    def _invitation_for_children(self) -> dict[str, Any]:
+        point = self.point.rank, self.point.extent.labels, self.point.extent.sizes
+        return {**self.invitation(self.address), "point": point}
 
     def invitation(self, address: Address) -> dict[str, Any]:
         """Plain data, with which a new process at `address` calls `join_job`."""
@@ -96,6 +106,15 @@ class Job:
         atexit.unregister(self._exit)
         atexit.register(self._exit)
 
+    def stop_on_sigterm(self) -> None:
+        """Makes SIGTERM run the job's exit first, unless the program handles that signal itself.
+
+        Python lets only the main thread do this, so on another it does nothing.
+        """
+        if signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
+            with suppress(ValueError):
+                signal.signal(signal.SIGTERM, _on_sigterm)
+
     def _exit(self) -> None:
         if self.forked:
             return
@@ -103,7 +122,10 @@ class Job:
         # After a second Ctrl-C the process just exits, and its agents then kill every proc.
         with suppress(KeyboardInterrupt):
             while self._closers:
-                self._closers.pop()(grace)
+                try:
+                    self._closers.pop()(grace)
+                except Exception as error:
+                    report_error("stopping at exit", error)
             self.node.drain(min(grace, 1.0))
 
 
@@ -156,6 +178,7 @@ def start_job(
                 "This process already belongs to a job, since it has used actors. Join the "
                 "other job before any other call of ferrule.actor or ferrule.store."
             )
+        require_real_threads()
         _allow_many_files()
         address = address or Address.of_process(new_id())
         _current = Job(
@@ -165,6 +188,7 @@ def start_job(
             secret or os.urandom(64),
             channel.bind(address.node) if listener is None else listener,
         )
+        offer_to_children(_current._invitation_for_children())
         for hook in _start_hooks:
             hook()
         return _current
@@ -190,16 +214,34 @@ def job() -> Job:
     with _lock:
         if _current is not None:
             return _current
-        if not _inherited:
-            return start_job()
-        # A forked child has none of its parent's threads, so it joins as a new process.
-        parent = _inherited[-1]
-        address = Address.of_process(new_id(), parent.address.host_id)
-        return join_job(parent.invitation(address), point=parent.point)
+        parents = _inherited[-1]._invitation_for_children() if _inherited else parents_invitation()
+        if parents is None:
+            started = start_job()
+            started.stop_on_sigterm()
+            return started
+        # A child has none of its parent's threads or sockets, so it joins as a new process.
+        address = Address.of_process(new_id(), Address(*parents["address"]).host_id)
+        rank, labels, sizes = parents["point"]
+        point = Point(rank, Extent(labels, sizes))
+        return join_job({**parents, "address": address.fields()}, point=point)
 
 
 def job_if_started() -> Job | None:
     return _current
+
+
+def _on_sigterm(number: int, frame: object) -> None:
+    # A second signal ends the process at once, and its agents then kill every proc.
+    signal.signal(number, signal.SIG_DFL)
+    if _current is not None:
+        # On another thread and with a limit, since this one may have been stopped holding a lock.
+        wait_for(in_thread("shutdown", _current._exit), 4 * STOP_TIMEOUT.get() + 10)
+        for stream in (sys.stdout, sys.stderr):
+            with suppress(Exception):
+                stream.flush()
+    signal.raise_signal(number)
+    # Process 1 of a container is immune to a signal that it does not handle.
+    os._exit(128 + number)
 
 
 def _allow_many_files() -> None:
@@ -215,6 +257,8 @@ def _after_fork() -> None:
     if parent is not None:
         parent.forked = True
         _inherited.append(parent)
+    if signal.getsignal(signal.SIGTERM) is _on_sigterm:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
 
 os.register_at_fork(after_in_child=_after_fork)

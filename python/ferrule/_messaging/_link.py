@@ -7,16 +7,29 @@ from pickle import dumps
 from threading import RLock
 from typing import Any
 
-from ferrule._errors import SupervisionError
-from ferrule._future import Future, error_of, resolved, set_result, wait_for
+from ferrule._errors import SupervisionError, UnreachableError
+from ferrule._future import (
+    Future,
+    deadline_after,
+    error_of,
+    resolved,
+    set_result,
+    time_left,
+    wait_all,
+    wait_for,
+)
 from ferrule._messaging._address import Address
 from ferrule._messaging._exits import SHUT_DOWN, ExitInfo, label
 from ferrule._messaging._job import Job, JobLocal, job
 from ferrule._messaging._peers import UNLIMITED, PeerHost, host_table, is_remote, peer_host
 from ferrule._messaging._replies import Reply
-from ferrule._native.channel import BYE
+from ferrule._messaging._watchdog import watch_reply
+from ferrule._native.channel import BYE, REFUSED
 from ferrule._serialize import pack_internal
 from ferrule._shape import Extent
+
+#: A message that every actor answers, once it has handled the sender's earlier ones.
+PING = "<ping>"
 
 
 def make_head(endpoint: str, extent: Extent | None = None, sender: Address | None = None) -> bytes:
@@ -40,16 +53,19 @@ class Link:
         self.conn = self.job.node.connection()
         #: Settled when the connection ends, for any reason.
         self.ended: Future[None] = Future()
+        #: Whether a handle should get a new link: this one has failed, and its receiver may live.
+        self.broken = False
         #: Whether the sender has been told that a broadcast to this inbox was lost.
         self.lost_broadcast = False
-        #: On a mesh's first link, which outlives its handles: each endpoint's turn in `choose`.
+        #: The counter that `choose` takes ranks from, for each endpoint. It is kept on the link to
+        #: a mesh's first actor, so that all handles to that mesh share it.
         self.turns: dict[str, Iterator[int]] = {}
         #: On a link to a proc's control inbox: the actors there that this process supervises.
         self.supervised: set[str] = set()
         self._ending = self.conn.ending()
         self._exit_info: Future[ExitInfo] | None = None
         self._exit_lock = RLock()
-        self._never_started = False
+        self._never_started = self._given_up = False
 
     def __str__(self) -> str:
         return label(self.name, self.rank)
@@ -87,6 +103,20 @@ class Link:
         assert ticket is not None
         return Reply(ticket, self, endpoint)
 
+    def ask_watched(self, endpoint: str, *args: object) -> Reply[Any]:
+        """Like `ask`, but fails if the receiver's process is silent for `host_timeout`.
+
+        For agents and state actors, which run no user code and so have no excuse.
+        """
+        reply = self.ask(endpoint, *args)
+        process = Address.of_process(self.address.node, self.address.host_id, self.address.gate)
+
+        def ping() -> Future[Any]:
+            return control_of(process, self.name).ask(PING)
+
+        watch_reply(reply, self.address.gate, ping, self.give_up)
+        return reply
+
     def tell(self, endpoint: str, *args: object) -> None:
         """Like `ask`, with no reply."""
         payload, buffers = pack_internal((args, {}), f"the arguments of {endpoint}")
@@ -97,7 +127,18 @@ class Link:
         with self._exit_lock:
             if self._exit_info is None:
                 self._exit_info = self._find_exit_info()
+                self._exit_info.add_done_callback(self._note_if_broken)
             return self._exit_info
+
+    def _note_if_broken(self, exit_info: Future[ExitInfo]) -> None:
+        if exit_info.get().unreachable:
+            _table.get().remove(self)
+            self.broken = True
+
+    def give_up(self, reason: str) -> None:
+        """Fails the calls that wait on this link, whose receiver runs but does not answer."""
+        self._given_up = True
+        self.conn.abort(reason)
 
     def _find_exit_info(self) -> Future[ExitInfo]:
         outcome = self._ending.wait(0)
@@ -106,12 +147,14 @@ class Link:
         seen, address, hosts = ExitInfo.from_goodbye(payload), self.address, host_table()
         if kind == BYE or self._never_started:
             return resolved(seen)
+        if kind == REFUSED or self._given_up:
+            return resolved(seen._replace(unreachable=True))
         if hosts.was_shut_down(address):
             return resolved(SHUT_DOWN)
         if lost := hosts.why_lost(address.host_id):
             return resolved(ExitInfo(lost))
         if address.agent is not None:
-            return _FromAgent(agent_of(address).ask("exit_info", address.id))
+            return _FromAgent(agent_of(address).ask_watched("exit_info", address.id, seen.reason))
         return resolved(ExitInfo(hosts.exit_reason(address.node) or seen.reason))
 
 
@@ -139,6 +182,9 @@ class _FromAgent(Future[ExitInfo]):
         elif isinstance(error, SupervisionError) and error.stopped:
             # The agent was shut down while the question was on its way, which is no failure.
             set_result(self, SHUT_DOWN)
+        elif isinstance(error, UnreachableError):
+            reason = f"the connection broke, and its agent cannot say why. {error}"
+            set_result(self, ExitInfo(reason, unreachable=True))
         else:
             set_result(self, ExitInfo(f"its proc ended with its agent. {error}"))
 
@@ -177,6 +223,24 @@ def link_to(address: Address, inbox: str, name: str, rank: int = -1, is_port: bo
 
 def open_links() -> list[Link]:
     return list(_table.get().links.values())
+
+
+def control_of(proc: Address, name: str, rank: int = -1) -> Link:
+    """The link to a proc's control service. `name` and `rank` are what errors call the proc."""
+    return link_to(proc, proc.id, name, rank)
+
+
+def deliver_queued(timeout: float) -> list[str]:
+    """Before this process ends: hands over all that it has sent. Describes what it could not.
+
+    A receiver that is busy is asked to take its messages into memory.
+    """
+    deadline = deadline_after(timeout)
+    while (behind := [link for link in open_links() if link.conn.queued]) and time_left(deadline):
+        asked = [control_of(ln.address, ln.name).ask("read_ahead", ln.inbox) for ln in behind]
+        wait_all(asked, min(time_left(deadline), 0.1))
+        job().node.drain(0.002)
+    return [f"{link.conn.queued} bytes for {link} were not delivered" for link in behind]
 
 
 def agent_of(proc: Address) -> Link:

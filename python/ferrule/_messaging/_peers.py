@@ -23,7 +23,7 @@ from ferrule._messaging._address import Address, Route, forget_route, route_to, 
 from ferrule._messaging._job import Job, JobLocal, job
 from ferrule._messaging._network import format_address
 from ferrule._messaging._settings import HOST_TIMEOUT
-from ferrule._native.channel import REPLY, Conn, Ticket
+from ferrule._native.channel import REFUSED, REPLY, Conn, Ticket
 
 #: As the limit of `Conn.call` or `Conn.post`: queue the message, however much is queued.
 UNLIMITED = (1 << 63) - 1
@@ -76,7 +76,7 @@ class PeerHost:
     def _probed(self, conn: Conn, address: tuple[str, int], kind: int, reason: str) -> None:
         if is_settled(self.reached):
             return
-        self.refused &= "os error" not in reason and "nothing was heard" not in reason
+        self.refused &= kind == REFUSED
         if kind != REPLY:
             self._failures.append(f"{format_address(address)}: {reason}")
             if len(self._failures) == len(self._probes):
@@ -93,7 +93,7 @@ class PeerHost:
     def _lose(self, reason: str) -> None:
         with self._lock:
             self.lost, conns, self._conns = reason, self._conns, set()
-            # This object is remembered, and each connection would keep its buffers.
+            # A lost host stays in the `HostTable`, so its probes and their buffers are freed here.
             self._probes = []
         host_table().note_lost(self._host_id, self)
         if not is_settled(self.reached):

@@ -2,12 +2,18 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Generator, Sequence
 from itertools import count
 from pickle import loads
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
-from ferrule._errors import FerruleTimeoutError, FerruleValueError, SerializationError
+from ferrule._errors import (
+    FerruleTimeoutError,
+    FerruleValueError,
+    ResourceLimitError,
+    SerializationError,
+)
 from ferrule._future import (
     Future,
     deadline_after,
@@ -21,7 +27,7 @@ from ferrule._future import (
 from ferrule._messaging._exits import ExitInfo
 from ferrule._messaging._job import Job
 from ferrule._native import channel
-from ferrule._native.channel import RAISED, REPLY, Ticket
+from ferrule._native.channel import DROPPED, RAISED, REPLY, Ticket
 from ferrule._public import LazyModule
 from ferrule._serialize import RaisedException, to_error
 
@@ -49,6 +55,14 @@ def _timed_out(links: Sequence[Callee], endpoint: str, timeout: float | None) ->
     return FerruleTimeoutError(
         f"No answer to {endpoint} from {who} after {timeout} s. The call goes on: get() again "
         "to keep waiting. The proc mesh's status() shows what each actor is doing."
+    )
+
+
+def too_large(what: str, reason: bytes) -> ResourceLimitError:
+    """The error for a DROPPED frame, whose payload is `reason`."""
+    return ResourceLimitError(
+        f"{what} was dropped in process {os.getpid()}: {str(reason, 'utf-8')}. Send less at once, "
+        "or raise its limit on memory (ulimit -v)."
     )
 
 
@@ -114,6 +128,8 @@ class Reply(Future[T]):
         elif kind == RAISED:
             raised = RaisedException.from_bytes(payload)
             set_exception(self, to_error(raised, self._link.name, self._link.rank, self._endpoint))
+        elif kind == DROPPED:
+            set_exception(self, too_large(f"The result of {self._endpoint}", payload))
         else:
             exit_info = self._link.exit_info()
             if wait_for(exit_info, time_left(deadline)):

@@ -8,9 +8,12 @@ RAISED: Final[int]
 BYE: Final[int]
 LOST: Final[int]
 JOINED: Final[int]
+REFUSED: Final[int]
+DROPPED: Final[int]
 
 _Buffers: TypeAlias = list[memoryview] | None
-# The kind, the payload and the buffers. With BYE and LOST the payload is the reason, in UTF-8.
+# The kind, the payload and the buffers. With BYE, LOST, REFUSED and DROPPED the payload is the
+# reason, in UTF-8.
 _Outcome: TypeAlias = tuple[int, bytes, _Buffers]
 # Where to reply, the call's id (0 if it wants no reply), rank, head, payload, buffers and kind.
 _Message: TypeAlias = tuple[Conn, int, int, bytes, bytes, _Buffers, int]
@@ -58,6 +61,9 @@ class Inbox:
     def receive(self, timeout: float | None) -> _Message | None:
         """`None` after the timeout or a signal; raises `EOFError` once the inbox is closed."""
 
+    def read_ahead(self, limit: int) -> int:
+        """Reads from the sockets until `limit` bytes wait, and gives the number of messages."""
+
     def fileno(self) -> int: ...
 
 @final
@@ -84,6 +90,7 @@ class Node:
     def drain(self, timeout: float) -> bool: ...
 
 def bind(name: str) -> int: ...
+def memory_file(name: str) -> int: ...
 def adopt_orphans() -> None: ...
 def dump_plain(value: object) -> bytes | None: ...
 def send_all(

@@ -8,24 +8,19 @@
 | `_responses` | sending a result or an error back |
 | `_ports`, `_receiver` | channels |
 | `_proc`, `_control` | the actors of one proc, and the service that spawns and watches them |
+| `_import_lock` | actors taking turns to import |
 | `_supervision` | passing failures to owners |
 | `_stopping`, `_status` | stopping in order; what `status()` shows |
 """
 
 from ferrule._runtime._actor import Actor, concurrent_endpoint, endpoint
 from ferrule._runtime._actor_mesh import ActorMesh
-from ferrule._runtime._control import (
-    control_of,
-    main_proc,
-    pack_recipe,
-    spawn_actors,
-    start_control,
-)
+from ferrule._runtime._control import main_proc, pack_recipe, spawn_actors, start_control
 from ferrule._runtime._endpoint import Accumulator, Endpoint, Stream, send
 from ferrule._runtime._ports import Channel, Port
 from ferrule._runtime._proc import Proc
 from ferrule._runtime._receiver import PortReceiver
-from ferrule._runtime._runner import ActorRunner, current_runner
+from ferrule._runtime._runner import ActorRunner, Creator, current_runner
 from ferrule._runtime._status import (
     ACTIVITY_TIMEOUT,
     ActorStatus,
@@ -33,7 +28,7 @@ from ferrule._runtime._status import (
     ProcStatus,
     interpret_activity,
 )
-from ferrule._runtime._stopping import PING, STOP, flush_messages
+from ferrule._runtime._stopping import STOP, check_timeout, flush_messages, warn_of_losses
 from ferrule._runtime._supervision import (
     MeshFailure,
     route_unhandled_faults,
@@ -43,7 +38,6 @@ from ferrule._runtime._supervision import (
 
 __all__ = [
     "ACTIVITY_TIMEOUT",
-    "PING",
     "STOP",
     "Accumulator",
     "Actor",
@@ -51,6 +45,7 @@ __all__ = [
     "ActorRunner",
     "ActorStatus",
     "Channel",
+    "Creator",
     "Endpoint",
     "MeshFailure",
     "MeshStatus",
@@ -59,8 +54,8 @@ __all__ = [
     "Proc",
     "ProcStatus",
     "Stream",
+    "check_timeout",
     "concurrent_endpoint",
-    "control_of",
     "current_runner",
     "endpoint",
     "flush_messages",
@@ -73,4 +68,5 @@ __all__ = [
     "start_control",
     "supervise_proc",
     "unhandled_fault_hook",
+    "warn_of_losses",
 ]

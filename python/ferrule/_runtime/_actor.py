@@ -55,6 +55,10 @@ class Actor(_SeenAsMesh):
       It returns true if it has dealt with it; otherwise the failure goes to this actor's owner.
     - `__cleanup__(self, exc)` runs when the actor stops. `exc` is `None` unless it aborted.
 
+    Each actor has a thread of its own. A subclass that sets `run_on_main_thread = True` gets its
+    proc's main thread instead, for libraries that install signal handlers. A proc has room for
+    one such actor at a time.
+
     Example:
         class Counter(Actor):
             def __init__(self):
@@ -65,6 +69,8 @@ class Actor(_SeenAsMesh):
                 self.total += amount
                 return self.total
     """
+
+    run_on_main_thread: bool = False
 
     if TYPE_CHECKING:
 

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
+from types import GenericAlias
 from typing import TYPE_CHECKING, Any
 
 from ferrule._future import Future
-from ferrule._messaging import Address, Link, gather, link_to
+from ferrule._messaging import PING, Address, Link, gather, link_to
 from ferrule._runtime._endpoint import Endpoint
-from ferrule._runtime._stopping import PING, stop_actors
+from ferrule._runtime._stopping import check_timeout, stop_actors
 from ferrule._shape import Extent, Mesh
 from ferrule._threads import in_thread
 
@@ -39,6 +41,10 @@ class ActorMesh(Mesh):
         self._extent, self._members = extent, members
         if not _METHODS.isdisjoint(endpoints):
             self.__class__ = _Shadowed
+
+    def __class_getitem__(cls, actor_class: Any) -> Any:
+        """Allows the annotation `ActorMesh[Trainer]`."""
+        return GenericAlias(cls, actor_class)
 
     def _view(self, extent: Extent, members: Sequence[tuple[Address, int]]) -> ActorMesh:
         return type(self)(self._name, self._id, self._endpoints, extent, members)
@@ -71,18 +77,24 @@ class ActorMesh(Mesh):
         """Done when every actor's `__init__` has returned."""
         return gather([link.ask(PING) for link in self._links()], lambda _: None)
 
-    def stop(self, reason: str = "") -> Future[None]:
+    def stop(self, reason: str = "", timeout: float | None = None) -> Future[None]:
         """Stops these actors after the messages already sent to them. Their procs go on.
 
         Args:
             reason: Accepted for programs written for Monarch, and not used.
+            timeout: The most seconds to wait. By default it waits for running endpoints and
+                `__cleanup__`, and gives up with a `StopWarning` on an `__init__` after 30 s.
 
         Returns:
             A future that is done when every `__cleanup__` has run. It fails with `ActorError` if
-            one of them raised.
+            one of them raised, and with `TimeoutError`, which shows what each actor is doing, if
+            `timeout` ran out. Messages of other senders that were dropped give a `StopWarning`.
+
+        Raises:
+            ValueError: `timeout` is no number from 0 up.
         """
-        wait = stop_actors(self._links())
-        return in_thread("stop", lambda: wait(None))
+        check_timeout(timeout)
+        return in_thread("stop", partial(stop_actors(self._links()), timeout))
 
 
 _METHODS = frozenset(name for name in dir(ActorMesh) if not name.startswith("_"))

@@ -38,6 +38,8 @@ class _Scheduler:
         self._blocking: DispatchEntry | None = None
         #: Whether that call's task has yet to take its first step.
         self._starting = False
+        #: When `blocked_for` last asked the loop for a sign of life, until it gives one.
+        self._probed_at: float | None = None
         self._listening = self._resuming = False
 
     def _may_receive(self) -> bool:
@@ -62,7 +64,8 @@ class _Scheduler:
                 self.listen(True)
             self._handle_batch()
         else:
-            # Not when the call began: most end before the next message, which saves system calls.
+            # The loop stops watching the inbox only when a message arrives during a call. Doing so
+            # as each call begins would cost two system calls a message.
             self.listen(False)
         if self.runner.stop_requests and self._blocking is None:
             self.stopped.set()
@@ -139,6 +142,14 @@ class _Scheduler:
             else:
                 self._resume()
 
+    def blocked_for(self) -> float:
+        """From any thread: at least how long the loop has not turned, going by earlier calls."""
+        if (probed_at := self._probed_at) is not None:
+            return monotonic() - probed_at
+        self._probed_at = monotonic()
+        call_in_loop(self.loop, lambda: setattr(self, "_probed_at", None))
+        return 0.0
+
     def wake(self) -> None:
         call_in_loop(self.loop, self._start_supervising)
 
@@ -194,6 +205,11 @@ def serve(runner: ActorRunner, recipes: list[Recipe]) -> None:
     except SystemExit as error:
         runner.proc.exit(error.code)
     except BaseException as error:
+        if runner.scheduler is None:
+            # The loop itself could not be made, for lack of descriptors.
+            runner.fail_to_start(error)
+            runner.serve()
+            return
         # The actor's own code stopped the loop, or cancelled every task.
         runner.abort(f"its event loop ended with {error!r}")
     runner.finish(cleanup_error)

@@ -2,19 +2,26 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from ferrule._errors import FerruleTypeError
-from ferrule._future import Future, error_of
+from ferrule._future import Future, error_of, when_all
 from ferrule._messaging import (
     UNLIMITED,
     Address,
+    ExitInfo,
     Job,
     JobLocal,
     Link,
     advertise,
+    control_of,
+    current_proc,
     current_rank,
+    job,
     link_to,
     make_head,
     new_id,
@@ -25,23 +32,19 @@ from ferrule._public import LazyModule
 from ferrule._runtime._actor import Actor, endpoint, endpoints_of
 from ferrule._runtime._actor_mesh import ActorMesh, inbox_of
 from ferrule._runtime._ports import Port
-from ferrule._runtime._proc import Proc
+from ferrule._runtime._proc import Proc, SpawnRequest
 from ferrule._runtime._responses import ResponsePort
-from ferrule._runtime._runner import ActorRunner, current_runner
-from ferrule._runtime._status import describe_proc
+from ferrule._runtime._runner import ActorRunner, Creator, current_runner
+from ferrule._runtime._status import actor_report, describe_proc
 from ferrule._runtime._supervision import Fault, supervise_actor
-from ferrule._serialize import Packed, capture, pack, pack_internal
+from ferrule._serialize import Packed, UserValue, capture, pack, pack_internal
 from ferrule._shape import NO_DIMENSIONS, Extent, Point
+from ferrule._threads import call_later
 
 if TYPE_CHECKING:
     import logging
 else:
     logging = LazyModule("logging")
-
-
-def control_of(proc: Address, name: str, rank: int = -1) -> Link:
-    """The link to a proc's control service. `name` and `rank` are what errors call the proc."""
-    return link_to(proc, proc.id, name, rank)
 
 
 def start_control(proc: Proc) -> ActorRunner:
@@ -50,11 +53,14 @@ def start_control(proc: Proc) -> ActorRunner:
 
 def _start_main_proc(here: Job) -> Proc:
     proc = Proc(here.address, here.point)
-    start_control(proc)
-    if here.address.agent is None:
+    control = start_control(proc)
+    if here.address.agent is not None:
+        # If its thread fails, the proc can be neither watched nor stopped, so it ends.
+        control.finished.add_done_callback(lambda _: proc.die(1))
+    else:
         # No spawner will send this process a bootstrap function, or tell it to quit.
         proc.boot(None)
-        here.at_exit(proc.stop_actors)
+        here.at_exit(proc.shut_down)
     return proc
 
 
@@ -63,12 +69,17 @@ main_proc = JobLocal(_start_main_proc).get
 on_job_start(main_proc)
 
 
+_spawned: JobLocal[dict[str, tuple[Extent, list[Address]]]] = JobLocal(lambda _: {})
+
+
 class _Control(Actor):
     """Its endpoints never wait, so it answers whatever the proc's actors are doing."""
 
     def __init__(self, proc: Proc) -> None:
         self.proc = proc
         self.controllers: dict[str, tuple[ActorMesh, ActorRunner]] = {}
+        #: By the inbox of an actor in another proc: the actors here that it spawned.
+        self._owned: dict[str, set[ActorRunner]] = {}
 
     @endpoint
     def boot(self, bootstrap: Packed | None) -> None:
@@ -88,9 +99,32 @@ class _Control(Actor):
         self.proc.booted.add_done_callback(answer)
 
     @endpoint
-    def spawn(self, mesh_id: str, name: str, recipe: Packed) -> None:
-        point = current_rank()
-        self.proc.spawn(inbox_of(mesh_id, point.rank), name, point, recipe)
+    def spawn(self, request: SpawnRequest) -> None:
+        point, creator = current_rank(), request.creator
+        runner = self.proc.spawn(inbox_of(request.mesh_id, point.rank), point, request)
+        if runner and creator.inbox and creator.proc.id != self.proc.address.id:
+            self._stop_with_owner(runner, creator.proc, creator.inbox)
+
+    def _stop_with_owner(self, runner: ActorRunner, proc: Address, inbox: str) -> None:
+        """An owner that stops also stops its actors. This is for one that dies."""
+        is_new = inbox not in self._owned
+        owned = self._owned.setdefault(inbox, set())
+        owned.add(runner)
+        runner.finished.add_done_callback(lambda _: owned.discard(runner))
+
+        def watch() -> None:
+            link = link_to(proc, inbox, "The owner")
+            link.ended.add_done_callback(lambda _: link.exit_info().add_done_callback(explained))
+
+        def explained(exit_info: Future[ExitInfo]) -> None:
+            if exit_info.get().unreachable:
+                call_later(1.0, watch)
+                return
+            for orphan in self._owned.pop(inbox).copy():
+                orphan.request_stop()
+
+        if is_new:
+            watch()
 
     @endpoint(explicit_response_port=True)
     def faults(self, port: Port[list[Fault] | None], inbox: str) -> None:
@@ -108,21 +142,50 @@ class _Control(Actor):
         """The actor of this name, spawned here if there is none and `recipe` says how."""
         if name in self.controllers:
             mesh, runner = self.controllers[name]
-            if runner.start_failure is None and not runner.stop_requests:
+            if runner.start_failure is None and not runner.responder.stopping:
                 return mesh
             del self.controllers[name]
         if recipe is None:
             return None
         address, mesh_id = self.proc.address, new_id()
-        runner = self.proc.spawn(inbox_of(mesh_id, 0), name, Point(0, NO_DIMENSIONS), recipe)
+        inbox, here = inbox_of(mesh_id, 0), Creator("client", self.proc.point, address, None)
+        request = SpawnRequest(mesh_id, name, recipe, here)
+        spawned = self.proc.spawn(inbox, Point(0, NO_DIMENSIONS), request)
         mesh = ActorMesh(name, mesh_id, endpoints, NO_DIMENSIONS, [(address, 0)])
-        self.controllers[name] = mesh, runner
-        supervise_actor(None, control_of(address, "client"), runner.inbox_name, name, 0)
+        if spawned is not None:
+            self.controllers[name] = mesh, spawned
+        supervise_actor(None, control_of(address, "client"), inbox, name, 0)
         return mesh
 
     @endpoint
     def activity(self) -> dict[str, Any]:
-        return describe_proc(self.proc)
+        proc = self.proc
+        return describe_proc(list(proc.runners.values()), proc.booted, proc.main_thread)
+
+    @endpoint
+    def describe(self, inbox: str) -> tuple[bool, str]:
+        """Whether an actor is still starting, and what it is doing."""
+        runner = self.proc.runners.get(inbox)
+        if runner is None:
+            return False, "it has ended"
+        return runner.running == "__init__", actor_report(runner)
+
+    @endpoint
+    def read_ahead(self, inbox: str) -> None:
+        """A sender is about to end, so what it has sent to `inbox` is taken into memory."""
+        with suppress(OSError):
+            job().node.open_inbox(inbox).read_ahead(2 * sys.maxsize + 1)
+
+    @endpoint
+    def procs_of(self, mesh_id: str) -> tuple[Extent, list[Address]]:
+        """Where this process spawned a mesh of actors, some of which still run."""
+        return _spawned.get()[mesh_id]
+
+    @endpoint
+    def script_global(self, name: str) -> list[UserValue]:
+        """For a child from multiprocessing: a name in this proc's `__main__`, if it is there."""
+        namespace = vars(sys.modules["__main__"])
+        return [UserValue(namespace[name])] if name in namespace else []
 
     @endpoint
     def set_log_level(self, level: int) -> None:
@@ -134,8 +197,8 @@ class _Control(Actor):
         advertise(ip)
 
     @endpoint
-    def quit(self) -> None:
-        self.proc.quit()
+    def quit(self, grace: float) -> None:
+        self.proc.quit(grace)
 
 
 def pack_recipe(name: str, cls: type, args: Any, kwargs: Any) -> tuple[tuple[str, ...], Packed]:
@@ -149,15 +212,30 @@ def pack_recipe(name: str, cls: type, args: Any, kwargs: Any) -> tuple[tuple[str
 
 
 def spawn_actors(
-    controls: Sequence[Link], extent: Extent, name: str, cls: type, args: Any, kwargs: Any
+    controls: Sequence[Link], extent: Extent, name: str, cls: type[Actor], args: Any, kwargs: Any
 ) -> ActorMesh:
     """Starts an actor in each of these procs, owned by the running actor. It does not wait."""
     endpoints, recipe = pack_recipe(name, cls, args, kwargs)
-    mesh_id, owner = new_id(), current_runner()
-    payload, buffers = pack_internal(((mesh_id, name, recipe), {}), "an actor")
+    mesh_id, owner, proc = new_id(), current_runner(), current_proc()
+    if owner is None:
+        creator = Creator("client", proc.point, proc.address, None)
+    else:
+        creator = Creator(owner.name, owner.point, proc.address, owner.inbox_name)
+    request = SpawnRequest(mesh_id, name, recipe, creator, bool(cls.run_on_main_thread))
+    procs, spawned = [control.address for control in controls], _spawned.get()
+    payload, buffers = pack_internal(((request,), {}), "an actor")
+    spawned[mesh_id] = extent, procs
     head = make_head("spawn", extent)
     send_all([link.conn for link in controls], head, payload, buffers, UNLIMITED, False)
-    for rank, control in enumerate(controls):
-        supervise_actor(owner, control, inbox_of(mesh_id, rank), name, rank)
-    members = [(control.address, rank) for rank, control in enumerate(controls)]
-    return ActorMesh(name, mesh_id, endpoints, extent, members)
+    members = [(address, rank) for rank, address in enumerate(procs)]
+    mesh = ActorMesh(name, mesh_id, endpoints, extent, members)
+    ended = when_all(
+        [
+            supervise_actor(owner, control, inbox_of(mesh_id, rank), name, rank)
+            for rank, control in enumerate(controls)
+        ]
+    )
+    ended.add_done_callback(lambda _: spawned.pop(mesh_id))
+    if owner is not None:
+        owner.adopt(partial(ActorMesh.stop, mesh), ended)
+    return mesh

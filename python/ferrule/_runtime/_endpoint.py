@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import AsyncIterator, Callable, Iterator
 from itertools import count
+from operator import attrgetter
 from threading import Lock
 from typing import Any, Generic, Literal, ParamSpec, Protocol, TypeVar
 
@@ -29,6 +30,9 @@ R = TypeVar("R")
 A = TypeVar("A")
 
 
+_is_broken = attrgetter("broken")
+
+
 class _Actors(Protocol):
     """What an endpoint needs of its `ActorMesh`."""
 
@@ -49,8 +53,10 @@ class Endpoint(Generic[P, R]):
     def _connect(self) -> None:
         owner = job()
         self._head = make_head(self._name, self._mesh._extent, owner.address)
-        self._links: list[Link] = self._mesh._links()
-        self._conns: list[Conn] = [link.conn for link in self._links]
+        # The connections first: another thread that sees the new links must use them too.
+        links = self._mesh._links()
+        self._conns: list[Conn] = [link.conn for link in links]
+        self._links: list[Link] = links
         self._job = owner
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -67,7 +73,7 @@ class Endpoint(Generic[P, R]):
 
     def _send_one(self, rank: int, args: Any, kwargs: Any) -> Reply[R]:
         payload, buffers = pack((args, kwargs), self._what)
-        if self._job.forked:
+        if self._job.forked or self._links[rank].broken:
             self._connect()
         link = self._links[rank]
         # A limit of 0 accepts only an empty queue. That is the usual case, and it saves looking
@@ -81,7 +87,7 @@ class Endpoint(Generic[P, R]):
 
     def _send_all(self, args: Any, kwargs: Any, replies: bool) -> list[Ticket]:
         payload, buffers = pack((args, kwargs), self._what)
-        if self._job.forked:
+        if self._job.forked or any(map(_is_broken, self._links)):
             self._connect()
         tickets = send_all(self._conns, self._head, payload, buffers, 0, replies)
         while tickets is None:
@@ -169,7 +175,7 @@ class Endpoint(Generic[P, R]):
         first = next(turns)
         for step in range(len(links)):
             rank = (first + step) % len(links)
-            if not is_settled(links[rank].ended):
+            if not is_settled(links[rank].ended) or links[rank].broken:
                 break
             next(turns)
         return rank

@@ -69,7 +69,7 @@ class _ChannelPort(Port[R]):
     def _deliver(self, raised: bool, value: Any, rank: int | None) -> None:
         payload, buffers = pack(value, "a port's value")
         link = self._link
-        if link is None or link.job.forked:
+        if link is None or link.job.forked or link.broken:
             link = self._link = link_to(self._address, self._inbox, "The port", is_port=True)
         if is_settled(link.ended):
             raise link.exit_info().get().to_error(link.name, link.rank)

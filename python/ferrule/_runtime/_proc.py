@@ -3,19 +3,36 @@
 from __future__ import annotations
 
 import os
-import sys
 from collections.abc import Callable
+from contextlib import suppress
+from contextvars import copy_context
+from functools import partial
+from queue import SimpleQueue
 from threading import get_ident
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from ferrule._future import Future, is_settled, set_exception, set_result, succeeded, wait_for
-from ferrule._messaging import STOPPED, Address, agent_of
+from ferrule._errors import FerruleValueError, ResourceLimitError
+from ferrule._future import (
+    Future,
+    deadline_after,
+    is_settled,
+    set_exception,
+    set_result,
+    succeeded,
+    time_left,
+    wait_for,
+)
+from ferrule._messaging import STOPPED, Address, ExitInfo, agent_of, deliver_queued, job
 from ferrule._public import LazyModule
 from ferrule._runtime._actor import endpoints_of, is_async
-from ferrule._runtime._runner import ActorRunner, Recipe
-from ferrule._runtime._supervision import FaultQueue
+from ferrule._runtime._import_lock import take_turns_to_import
+from ferrule._runtime._runner import ActorRunner, Creator, Recipe
+from ferrule._runtime._status import actor_report
+from ferrule._runtime._stopping import dropped_messages, warn_of_losses
+from ferrule._runtime._supervision import FaultQueue, MeshFailure
 from ferrule._serialize import Packed
 from ferrule._shape import Point
+from ferrule._text import complain, report_error
 from ferrule._threads import start_thread
 
 if TYPE_CHECKING:
@@ -28,6 +45,18 @@ else:
 
 #: Seconds to wait for the agent's copy of this proc's last output.
 _LAST_OUTPUT_TIMEOUT = 5.0
+#: This long before it would be killed, a proc reports what it has not finished.
+_TIME_TO_REPORT = 0.6
+
+
+class SpawnRequest(NamedTuple):
+    """What each proc of a mesh is sent, to start one actor."""
+
+    mesh_id: str
+    name: str
+    recipe: Packed
+    creator: Creator
+    on_main_thread: bool = False
 
 
 class Proc:
@@ -47,7 +76,12 @@ class Proc:
         #: What callers are told when one of its actors has ended.
         self.exit_info = STOPPED
         self._bootstrap: Future[Packed | None] = Future()
-        self._quit: Future[None] = Future()
+        self._quitting = False
+        #: Describes the broadcasts that stopping its actors has dropped.
+        self._dropped: list[str] = []
+        #: What the main thread is to run next. `None` ends `serve`.
+        self._main_queue: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
+        self._on_main: ActorRunner | None = None
 
     def start_service(self, inbox: str, name: str, make: Callable[[], object]) -> ActorRunner:
         """Starts one of the runtime's own actors, which `status()` and stopping pass over."""
@@ -55,35 +89,104 @@ class Proc:
         start_thread(name, lambda: _run(runner, lambda: Recipe(make, (), {})))
         return runner
 
-    def spawn(self, inbox: str, name: str, point: Point, recipe: Packed) -> ActorRunner:
-        """Starts a user's actor. Its own thread waits for the bootstrap, and opens `recipe`."""
-        runner = self.runners[inbox] = ActorRunner(self, inbox, name, point)
-        self.faults[inbox] = runner.faults
-        unopened = [recipe]
+    def spawn(self, inbox: str, point: Point, request: SpawnRequest) -> ActorRunner | None:
+        """Starts a user's actor. Its own thread waits for the bootstrap, and opens the recipe.
+
+        If there is no descriptor or thread for it, its callers and its owner are told so.
+        """
+        name = request.name
+        try:
+            runner = ActorRunner(self, inbox, name, point)
+        except OSError as error:
+            why = ExitInfo(f"{error}. The limit is ulimit -n", no_resources=True)
+            job().node.close_inbox(inbox, why.to_goodbye(), True)
+            faults = self.faults[inbox] = FaultQueue(lambda: self.on_faults_drained(inbox))
+            faults.add(MeshFailure(name, point.rank, why.to_error(name, point.rank)))
+            faults.close()
+            return None
+        self.runners[inbox], self.faults[inbox] = runner, runner.faults
+        runner.creator, unopened = request.creator, [request.recipe]
+        # An actor that the bootstrap function spawns must not wait for that function.
+        waits = request.creator.proc.id != self.address.id
+        wants_main = request.on_main_thread
+        refusal = self._why_main_is_taken() if wants_main else ""
 
         def load() -> Recipe:
-            self.booted.get()
+            take_turns_to_import()
+            if waits:
+                self.booted.get()
+            if refusal:
+                raise FerruleValueError(f"{name} sets run_on_main_thread, but {refusal}.")
             return Recipe(*unopened.pop().open())
 
-        start_thread(name, lambda: _run(runner, load))
+        if wants_main and not refusal:
+            self._on_main = runner
+            self._main_queue.put(lambda: copy_context().run(_run, runner, load))
+            return runner
+        try:
+            start_thread(name, lambda: _run(runner, load))
+        except ResourceLimitError as error:
+            runner.end_without_cleanup(ExitInfo(str(error), no_resources=True))
+            return None
         return runner
+
+    def _why_main_is_taken(self) -> str:
+        if self.address.agent is None or self.address.node != self.address.id:
+            return "only a process from spawn_procs() has a main thread to give"
+        if self._on_main is not None:
+            return f"{self._on_main.name} has this proc's main thread. Use another proc"
+        return ""
 
     def set_bootstrap(self, bootstrap: Packed | None) -> None:
         """The spawner has sent the bootstrap function, or said that there is none."""
         if not is_settled(self._bootstrap):
             set_result(self._bootstrap, bootstrap)
 
-    def quit(self) -> None:
-        """Makes `serve` stop the actors and return."""
+    def quit(self, grace: float) -> None:
+        """Stops the actors and makes `serve` return. After `grace`, the agent kills the proc."""
         self.set_bootstrap(None)
-        set_result(self._quit, None)
+        if self._quitting:
+            return
+        self._quitting = True
+        stop = partial(self._wind_down, deadline_after(grace))
+        if self._on_main is not None or not is_settled(self.booted):
+            with suppress(ResourceLimitError):
+                return start_thread("stop", stop)
+        self._main_queue.put(stop)
 
     def serve(self) -> None:
         """The main thread of a spawned proc, until its actors have stopped."""
         self.main_thread = get_ident()
+        take_turns_to_import()
         self.boot(self._bootstrap.get())
-        self._quit.get()
-        self.stop_actors(None)
+        while work := self._main_queue.get():
+            work()
+
+    def _wind_down(self, deadline: float) -> None:
+        grace = time_left(deadline)
+        report_at = deadline - min(_TIME_TO_REPORT, grace / 2)
+        unfinished = self._stop_actors(report_at) + self._deliver(report_at)
+        if unfinished or self._dropped:
+            self._report(unfinished)
+        if unfinished:
+            # What is late may yet finish before the proc is killed, and is then no loss.
+            self._report(self._stop_actors(None) + self._deliver((report_at + deadline) / 2))
+        self._main_queue.put(None)
+
+    def _deliver(self, deadline: float) -> list[str]:
+        is_thread = self.address.node != self.address.id
+        return [] if is_thread else deliver_queued(time_left(deadline))
+
+    def _report(self, unfinished: list[str]) -> None:
+        losses = self._dropped + unfinished
+        asked = agent_of(self.address).ask("set_losses", self.address.id, losses)
+        wait_for(asked, _LAST_OUTPUT_TIMEOUT)
+
+    def shut_down(self, grace: float) -> None:
+        """The end of a process that no agent started, such as the client."""
+        unfinished = self._stop_actors(deadline_after(grace)) + deliver_queued(grace)
+        dropped, self._dropped = self._dropped, []
+        warn_of_losses(dropped + unfinished)
 
     def boot(self, bootstrap: Packed | None) -> None:
         try:
@@ -95,14 +198,31 @@ class Proc:
         else:
             set_result(self.booted, None)
 
-    def stop_actors(self, timeout: float | None) -> None:
-        """Last spawned, first stopped: an actor's cleanup may call those that it was given."""
-        for runner in reversed(list(self.runners.values())):
+    def _stop_actors(self, deadline: float | None) -> list[str]:
+        """Last spawned, first stopped: an actor's cleanup may call those that it was given.
+
+        Returns a description of each thing that would be lost if the proc ended now.
+        """
+        losses, runners = [], list(self.runners.values())
+        while runners:
+            runner = runners.pop()
             runner.request_stop()
-            wait_for(runner.finished, timeout)
+            if not wait_for(runner.finished, time_left(deadline)):
+                losses.append(actor_report(runner))
+                losses += [
+                    f"{other.name} did not get to run __cleanup__"
+                    for other in runners
+                    if hasattr(other.instance, "__cleanup__")
+                ]
+                losses += [actor_report(other) for other in runners if other.count_waiting()]
+                break
+            if dropped := runner.finished.get():
+                self._dropped.append(dropped_messages(runner.name, dropped))
+        return losses
 
     def on_actor_finished(self, inbox_name: str) -> None:
-        self.runners.pop(inbox_name, None)
+        if self.runners.pop(inbox_name, None) is self._on_main:
+            self._on_main = None
 
     def on_faults_drained(self, inbox_name: str) -> None:
         self.faults.pop(inbox_name, None)
@@ -110,7 +230,7 @@ class Proc:
     def exit(self, code: object) -> None:
         """Ends the proc as `sys.exit(code)` ends a script."""
         if code is not None and not isinstance(code, int):
-            print(code, file=sys.stderr)
+            complain(str(code))
         self.die(code if isinstance(code, int) else int(code is not None))
 
     def last_output(self) -> list[str]:
@@ -127,6 +247,16 @@ async def _await(awaitable: Any) -> None:
 
 def _run(runner: ActorRunner, load: Callable[[], Recipe]) -> None:
     """An actor's thread, from start to end."""
+    try:
+        _load_and_serve(runner, load)
+    except BaseException as error:
+        if runner.creator is None:
+            # A service has no owner to tell.
+            report_error(f"the thread {runner.name}", error)
+        runner.crash(error)
+
+
+def _load_and_serve(runner: ActorRunner, load: Callable[[], Recipe]) -> None:
     runner.thread = get_ident()
     runner.enter()
     try:

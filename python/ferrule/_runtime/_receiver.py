@@ -7,14 +7,21 @@ taken while `_reading` is held, never the other way round.
 
 from __future__ import annotations
 
+from collections import OrderedDict, deque
 from collections.abc import Generator
 from pickle import loads
 from threading import Lock, RLock
 from typing import Any, Generic, TypeVar
 
-from ferrule._errors import FerruleTypeError, FerruleValueError, SerializationError
+from ferrule._errors import (
+    FerruleTypeError,
+    FerruleValueError,
+    ResourceLimitError,
+    SerializationError,
+)
 from ferrule._future import Future, deadline_after, set_exception, set_result, time_left
-from ferrule._messaging import job, new_id
+from ferrule._messaging import job, new_id, too_large
+from ferrule._native.channel import DROPPED
 from ferrule._threads import start_thread
 
 R = TypeVar("R")
@@ -92,9 +99,9 @@ class PortReceiver(Generic[R]):
     def __init__(self, once: bool, ranked: bool) -> None:
         self._job, self._inbox_name, self._once, self._ranked = job(), new_id(), once, ranked
         self._inbox = self._job.node.open_inbox(self._inbox_name)
-        self._waiting: list[_Receive[R]] = []
+        self._waiting: OrderedDict[_Receive[R], None] = OrderedDict()
         #: Messages that no waiter was there for. It is empty while `_waiting` is not.
-        self._unclaimed: list[Any] = []
+        self._unclaimed: deque[Any] = deque()
         # Reentrant: the garbage collector may end an abandoned wait in a thread that holds it.
         self._reading, self._changing = Lock(), RLock()
         self._background = False
@@ -132,9 +139,9 @@ class PortReceiver(Generic[R]):
             if waiter._taken or waiter._message is not None or waiter in self._waiting:
                 return
             if self._unclaimed:
-                waiter._message = self._unclaimed.pop(0)
+                waiter._message = self._unclaimed.popleft()
             else:
-                self._waiting.append(waiter)
+                self._waiting[waiter] = None
 
     def _leave(self, waiter: _Receive[R]) -> None:
         with self._changing:
@@ -142,17 +149,16 @@ class PortReceiver(Generic[R]):
             if waiter._waiters or waiter._taken:
                 return
             message, waiter._message, waiter._delivery = waiter._message, None, _Delivery(self)
-            if waiter in self._waiting:
-                self._waiting.remove(waiter)
+            self._waiting.pop(waiter, None)
         if message is not None:
             self._give(message, returned=True)
 
     def _give(self, message: Any, returned: bool = False) -> None:
         with self._changing:
             if not self._waiting:
-                self._unclaimed.insert(0 if returned else len(self._unclaimed), message)
+                (self._unclaimed.appendleft if returned else self._unclaimed.append)(message)
                 return
-            waiter = self._waiting.pop(0)
+            waiter, _ = self._waiting.popitem(last=False)
             waiter._message, delivery = message, waiter._delivery
         set_result(delivery, None)
 
@@ -186,8 +192,12 @@ class PortReceiver(Generic[R]):
 
         with self._changing:
             idle, self._background = not self._background, True
-        if idle:
-            start_thread("port", serve)
+        try:
+            if idle:
+                start_thread("port", serve)
+        except ResourceLimitError:
+            self._background = False
+            raise
 
     def _read(self, timeout: float) -> bool:
         try:
@@ -211,7 +221,10 @@ class PortReceiver(Generic[R]):
         if message is _CLOSED:
             set_exception(waiter, FerruleValueError("The channel is closed, so no value can come."))
             return True
-        _, _, rank, head, payload, buffers, _ = message
+        _, _, rank, head, payload, buffers, kind = message
+        if kind == DROPPED:
+            set_exception(waiter, too_large("A port's value", payload))
+            return True
         try:
             value = loads(payload, buffers=buffers)
         except Exception as error:

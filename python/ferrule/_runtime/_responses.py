@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from pickle import dumps
 from typing import Any, TypeVar
 
@@ -13,6 +12,7 @@ from ferrule._runtime._ports import Channel, Port
 from ferrule._runtime._receiver import PortReceiver
 from ferrule._runtime._supervision import EndpointFault, FaultQueue
 from ferrule._serialize import RaisedException, capture, pack, pack_internal
+from ferrule._text import complain
 
 R = TypeVar("R")
 
@@ -48,7 +48,7 @@ class Responder:
             return
         # The owner gets the traceback. This line stays in the logs even if the owner is gone.
         line = f"{self._name}.{endpoint} failed with nobody waiting: {raised.summary}"
-        print(line, file=sys.stderr)
+        complain(line)
         self._faults.add(EndpointFault(endpoint, raised))
 
     def close(self) -> None:

@@ -7,9 +7,8 @@ fields that `status()` shows.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
-from itertools import count
 from pickle import loads
 from time import monotonic
 from types import CoroutineType
@@ -17,11 +16,22 @@ from typing import Any, NamedTuple, Protocol, cast
 
 from ferrule._errors import SerializationError, SupervisionError
 from ferrule._future import Future, set_result, wait_all
-from ferrule._messaging import Address, ExitInfo, Link, current_actor, handling, job, link_to
-from ferrule._native.channel import Conn
+from ferrule._messaging import (
+    PING,
+    STOP_TIMEOUT,
+    Address,
+    ExitInfo,
+    Link,
+    current_actor,
+    handling,
+    job,
+    link_to,
+    too_large,
+)
+from ferrule._native.channel import DROPPED, Conn
 from ferrule._runtime._actor import endpoints_of
 from ferrule._runtime._responses import Responder, ResponsePort, reply_raised
-from ferrule._runtime._stopping import PING, STOP, WAKE_UP
+from ferrule._runtime._stopping import STOP, WAKE_UP
 from ferrule._runtime._supervision import EndpointFault, FaultQueue, MeshFailure
 from ferrule._serialize import RaisedException, capture
 from ferrule._shape import Extent, Point
@@ -29,6 +39,20 @@ from ferrule._shape import Extent, Point
 #: The dispatch table has an entry for each endpoint and sender. It is emptied when it outgrows
 #: this many, plus this many for each sender that is still connected.
 _DISPATCH_ENTRIES, _DISPATCH_ENTRIES_PER_SENDER = 128, 16
+
+
+#: The most bytes of waiting messages that are read just to count them.
+_COUNT_LIMIT = 1 << 20
+
+
+class Creator(NamedTuple):
+    """Who spawned an actor."""
+
+    name: str
+    point: Point
+    proc: Address
+    #: `None` outside any actor.
+    inbox: str | None
 
 
 class Recipe(NamedTuple):
@@ -69,6 +93,8 @@ class Scheduler(Protocol):
 
     def wake(self) -> None: ...
 
+    def blocked_for(self) -> float: ...
+
 
 class DispatchEntry:
     """A message's head, unpickled and looked up once."""
@@ -106,7 +132,9 @@ class ActorRunner:
         self.failures: list[MeshFailure] = []
         #: The connection and call id of each request to stop.
         self.stop_requests: list[tuple[Conn, int]] = []
-        self.finished: Future[None] = Future()
+        #: Gives the number of broadcasts that it did not run.
+        self.finished: Future[int] = Future()
+        self.creator: Creator | None = None
 
         # For `status()`: the method that is running, since when, on which thread; and the async
         # calls that are under way, each with its endpoint and start.
@@ -154,8 +182,16 @@ class ActorRunner:
         """Runs one message and replies. An async endpoint is handed to the scheduler instead."""
         if message is None:
             return
-        conn, call_id, rank, head, payload, buffers, _ = message
-        entry = self._dispatch_table.get(head) or self._add_dispatch_entry(head)
+        conn, call_id, rank, head, payload, buffers, kind = message
+        entry = self._dispatch_table.get(head)
+        if entry is None:
+            try:
+                if kind == DROPPED:
+                    raise too_large(f"A message for {self.name}", payload)
+                entry = self._add_dispatch_entry(head)
+            except Exception as error:
+                self.responder.fail(conn, call_id, "<message>", error)
+                return
         method = entry.method
         if method is None:
             self._handle_builtin(conn, call_id, entry.name)
@@ -221,17 +257,10 @@ class ActorRunner:
         else:
             port.endpoint_raised(error)
 
-    def adopt(self, stop: Callable[[], Future[None]], ends: Sequence[Future[None]]) -> None:
-        """Has `stop` called when this actor ends, unless all of `ends` are done by then."""
+    def adopt(self, stop: Callable[[], Future[None]], ended: Future[None]) -> None:
+        """Has `stop` called when this actor ends, unless the mesh has `ended` by then."""
         self._child_stops.add(stop)
-        ended = count(1)
-
-        def on_end(_: Future[None]) -> None:
-            if next(ended) == len(ends):
-                self._child_stops.discard(stop)
-
-        for end in ends:
-            end.add_done_callback(on_end)
+        ended.add_done_callback(lambda _: self._child_stops.discard(stop))
 
     def supervise(self, failure: MeshFailure) -> None:
         """A mesh that this actor owns has failed."""
@@ -291,19 +320,58 @@ class ActorRunner:
 
     def finish(self, cleanup_error: BaseException | None) -> None:
         """Stops what the actor spawned, answers the requests to stop, and closes the inbox."""
-        wait_all([stop() for stop in self._child_stops.copy()])
+        # With a limit, since a child may be waiting for this actor, which reads no more messages.
+        wait_all([stop() for stop in self._child_stops.copy()], 2 * STOP_TIMEOUT.get())
         self.instance = self.scheduler = None
         self._dispatch_table.clear()
+        dropped = 0 if self._aborted else self._discard_waiting()
         self.proc.on_actor_finished(self.inbox_name)
         for conn, call_id in self.stop_requests:
             if cleanup_error is None:
-                self.responder.answer(conn, call_id, STOP, None)
+                self.responder.answer(conn, call_id, STOP, dropped)
             else:
                 self.responder.fail(conn, call_id, "__cleanup__", cleanup_error)
-        self.close_inbox(self._aborted or self.proc.exit_info)
-        set_result(self.finished, None)
+        self._end(self._aborted or self.proc.exit_info, dropped)
+
+    def crash(self, error: BaseException) -> None:
+        """The runtime's own code failed on the actor's thread, which is about to end."""
+        why = ExitInfo(f"its thread ended with {type(error).__name__}")
+        with suppress(Exception):
+            why = ExitInfo(f"its thread ended with this error:\n{capture(error).traceback}")
+        self.end_without_cleanup(why)
+
+    def end_without_cleanup(self, why: ExitInfo) -> None:
+        """Tells every caller and the owner."""
+        self.responder.stopping = True
+        self.close_inbox(why)
+        self.proc.on_actor_finished(self.inbox_name)
+        self.faults.add(
+            MeshFailure(self.name, self.point.rank, why.to_error(self.name, self.point.rank))
+        )
+        self._end(why, 0)
+
+    def _end(self, why: ExitInfo, dropped: int) -> None:
+        self.close_inbox(why)
+        set_result(self.finished, dropped)
         self.responder.close()
         self.faults.close()
+
+    def count_waiting(self) -> int:
+        """At least this many messages wait. More may be queued in their senders."""
+        return self.inbox.read_ahead(_COUNT_LIMIT)
+
+    def _discard_waiting(self) -> int:
+        """Counts the broadcasts that will never run. A call's sender is told by the inbox."""
+        dropped = 0
+        with suppress(EOFError):
+            for _ in range(self.count_waiting()):
+                if message := self.inbox.receive(0):
+                    conn, call_id, _, head, *_ = message
+                    name = loads(head)[0] if head else ""
+                    if name == STOP:
+                        self.stop_requests.append((conn, call_id))
+                    dropped += not call_id and name in self.endpoints
+        return dropped
 
     def close_inbox(self, why: ExitInfo) -> None:
         """Fails every call that has no reply yet, and all later ones."""

@@ -8,20 +8,30 @@ from __future__ import annotations
 
 import os
 import signal
-import sys
+from collections import deque
 from collections.abc import Callable
-from threading import Lock
+from threading import Lock, RLock
 from typing import Any, NamedTuple, Protocol, TypeAlias, cast
 
-from ferrule._errors import ActorError, SupervisionError
-from ferrule._future import Future, error_of
-from ferrule._messaging import ExitInfo, Link, current_actor
+from ferrule._errors import ActorError, ResourceLimitError, SupervisionError, UnreachableError
+from ferrule._future import Future, error_of, is_settled, resolved, set_result, wait_for
+from ferrule._messaging import (
+    ExitInfo,
+    Job,
+    JobLocal,
+    Link,
+    control_of,
+    current_actor,
+    on_job_start,
+)
 from ferrule._runtime._ports import Port
 from ferrule._serialize import RaisedException, UserValue, to_error
-from ferrule._text import printable
+from ferrule._text import complain
+from ferrule._threads import call_later, start_thread
 
 #: Faults that one actor keeps for an owner that is not collecting them. Later ones are dropped.
 _MAX_FAULTS = 100
+_REDIAL_PAUSE = 1.0
 
 
 class MeshFailure:
@@ -70,14 +80,14 @@ class Supervisor(Protocol):
 def unhandled_fault_hook(failure: MeshFailure) -> None:
     """Gets the failures that reach the client. This one prints them, and the job goes on.
 
-    Assign `ferrule.actor.unhandled_fault_hook` to replace it; it runs on the callback thread. One
-    that raises interrupts the main thread, as Ctrl-C does.
+    Assign `ferrule.actor.unhandled_fault_hook` to replace it. It runs on a thread of its own, for
+    one failure at a time, and may wait for calls. One that raises interrupts the main thread, as
+    Ctrl-C does.
 
     Args:
         failure: What failed, and why.
     """
-    lines = failure.report().split("\n")
-    print("ferrule:", "\n".join(map(printable, lines)), file=sys.stderr, flush=True)
+    complain(f"ferrule: {failure.report()}")
 
 
 _on_unhandled: Callable[[MeshFailure], object] = unhandled_fault_hook
@@ -89,16 +99,54 @@ def route_unhandled_faults(handler: Callable[[MeshFailure], object]) -> None:
     _on_unhandled = handler
 
 
-def report(owner: Supervisor | None, failure: MeshFailure) -> None:
-    if owner is not None:
+class _HookThread:
+    """Runs the hook, which is user code, on a thread that lives while there are failures."""
+
+    def __init__(self, owner: Job) -> None:
+        self._failures: deque[MeshFailure] = deque()
+        self._idle = resolved(None)
+        self._lock = RLock()
+        owner.at_exit(self._finish)
+
+    def add(self, failure: MeshFailure) -> None:
+        with self._lock:
+            if is_settled(self._idle):
+                try:
+                    start_thread("faults", self._run)
+                except ResourceLimitError:
+                    unhandled_fault_hook(failure)
+                    return
+                self._idle = Future()
+            self._failures.append(failure)
+
+    def _finish(self, grace: float) -> None:
+        wait_for(self._idle, grace)
+
+    def _run(self) -> None:
+        while True:
+            with self._lock:
+                if not self._failures:
+                    set_result(self._idle, None)
+                    return
+                failure = self._failures.popleft()
+            try:
+                _on_unhandled(failure)
+            except BaseException as error:
+                unhandled_fault_hook(failure)
+                complain(f"ferrule: interrupting, as unhandled_fault_hook raised {error!r}")
+                os.kill(os.getpid(), signal.SIGINT)
+
+
+_hook_thread = JobLocal(_HookThread).get
+# At the start, so that at exit it finishes last, after the failures that stopping brings out.
+on_job_start(_hook_thread)
+
+
+def tell_owner(owner: Supervisor | None, failure: MeshFailure) -> None:
+    if owner is None:
+        _hook_thread().add(failure)
+    else:
         owner.supervise(failure)
-        return
-    try:
-        _on_unhandled(failure)
-    except BaseException as error:
-        unhandled_fault_hook(failure)
-        print(f"ferrule: interrupting, as unhandled_fault_hook raised {error!r}", file=sys.stderr)
-        os.kill(os.getpid(), signal.SIGINT)
 
 
 class FaultQueue:
@@ -141,31 +189,45 @@ class FaultQueue:
 
 def supervise_actor(
     owner: Supervisor | None, control: Link, inbox: str, name: str, rank: int
-) -> None:
-    """Reports each fault of one actor, and the death of its proc, to `owner`."""
+) -> Future[None]:
+    """Reports each fault of one actor, and the death of its proc, to `owner`.
 
-    def answered(reply: Future[list[Fault] | None]) -> None:
+    The future is done when the actor has ended.
+    """
+    ended: Future[None] = Future()
+
+    def watch(link: Link) -> None:
+        link.supervised.add(inbox)
+        link.ask("faults", inbox).add_done_callback(lambda reply: answered(link, reply))
+
+    def answered(link: Link, reply: Future[list[Fault] | None]) -> None:
         error = error_of(reply)
-        if isinstance(error, SupervisionError):
+        if isinstance(error, UnreachableError):
+            # The actor may well be running, so the watch goes on over a new connection.
+            call_later(_REDIAL_PAUSE, lambda: watch(control_of(link.address, link.name, link.rank)))
+        elif isinstance(error, SupervisionError):
             if not error.stopped:
-                death = control.exit_info().get().to_error(name, rank)
-                report(owner, MeshFailure(name, rank, death))
+                tell_owner(
+                    owner, MeshFailure(name, rank, link.exit_info().get().to_error(name, rank))
+                )
+            set_result(ended, None)
         elif error is not None:
-            supervise_actor(owner, control, inbox, name, rank)
+            watch(link)
             text = f"{name} (rank {rank}) reported a failure that cannot be read here: {error}"
-            report(owner, MeshFailure(name, rank, ActorError(error, text)))
+            tell_owner(owner, MeshFailure(name, rank, ActorError(error, text)))
         elif (faults := reply.get()) is None:
-            control.supervised.discard(inbox)
+            link.supervised.discard(inbox)
+            set_result(ended, None)
         else:
-            supervise_actor(owner, control, inbox, name, rank)
+            watch(link)
             for fault in faults:
                 if isinstance(fault, EndpointFault):
                     raised = to_error(fault.raised, name, rank, fault.endpoint)
                     fault = MeshFailure(name, rank, raised)
-                report(owner, fault)
+                tell_owner(owner, fault)
 
-    control.supervised.add(inbox)
-    control.ask("faults", inbox).add_done_callback(answered)
+    watch(control)
+    return ended
 
 
 def supervise_proc(owner: Supervisor | None, control: Link) -> None:
@@ -174,7 +236,7 @@ def supervise_proc(owner: Supervisor | None, control: Link) -> None:
     def explained(exit_info: Future[ExitInfo]) -> None:
         if not exit_info.get().stopped and not control.supervised:
             error = exit_info.get().to_error(control.name, control.rank)
-            report(owner, MeshFailure(control.name, control.rank, error))
+            tell_owner(owner, MeshFailure(control.name, control.rank, error))
 
     control.ended.add_done_callback(lambda _: control.exit_info().add_done_callback(explained))
 
@@ -189,6 +251,6 @@ def report_lost_broadcast(link: Link, endpoint: str) -> None:
     def explained(exit_info: Future[ExitInfo]) -> None:
         error = exit_info.get().to_error(link.name, link.rank)
         error.args = (f"A broadcast of {endpoint} was not delivered. {error}",)
-        report(sender, MeshFailure(link.name, link.rank, error))
+        tell_owner(sender, MeshFailure(link.name, link.rank, error))
 
     link.exit_info().add_done_callback(explained)

@@ -1,7 +1,16 @@
 """Values, code and exceptions to bytes, and back. Nothing here knows of jobs or sockets."""
 
+from ferrule._serialize._by_value import host_script_in
 from ferrule._serialize._exceptions import RaisedException, capture, to_error
-from ferrule._serialize._values import Packed, UserValue, dumps_whole, pack, pack_internal, size_of
+from ferrule._serialize._values import (
+    Packed,
+    UserValue,
+    dumps_whole,
+    load_pickler,
+    pack,
+    pack_internal,
+    size_of,
+)
 
 __all__ = [
     "Packed",
@@ -9,6 +18,8 @@ __all__ = [
     "UserValue",
     "capture",
     "dumps_whole",
+    "host_script_in",
+    "load_pickler",
     "pack",
     "pack_internal",
     "size_of",

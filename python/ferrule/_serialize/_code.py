@@ -1,4 +1,4 @@
-"""Code that travels by value: its bytecode and source, and the identity of its classes."""
+"""Bytecode that travels by value, with its source lines for tracebacks."""
 
 from __future__ import annotations
 
@@ -6,12 +6,10 @@ import linecache
 import marshal
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import cache, lru_cache
-from threading import RLock
 from types import CodeType
 from typing import Any
-from weakref import WeakKeyDictionary, WeakSet, WeakValueDictionary
 
 from ferrule._errors import SerializationError
 
@@ -88,45 +86,3 @@ def _load_code(
     if lines and not os.path.isfile(filename):
         _remember_source(filename, first, lines)
     return code if code.co_filename == filename else _renamed(code, filename)
-
-
-# A class has one key throughout the job, so that it is one class in each process.
-_keys: WeakKeyDictionary[type, bytes] = WeakKeyDictionary()
-_classes: WeakValueDictionary[bytes, type] = WeakValueDictionary()
-_defined_here: WeakSet[type] = WeakSet()
-_lock = RLock()
-
-
-def _new_lock() -> None:
-    global _lock
-    _lock = RLock()
-
-
-os.register_at_fork(after_in_child=_new_lock)
-
-
-def reduce_class(cls: type, make: Any, args: Any, fill: Any, state: Any) -> tuple[Any, ...]:
-    """Where `cls` is new, `make(*args)` gives it empty. Then `fill(cls, state)` completes it."""
-    with _lock:
-        if cls not in _keys:
-            _keys[cls] = os.urandom(16)
-            _classes[_keys[cls]] = cls
-            _defined_here.add(cls)
-        return _find_class, (_keys[cls], make, args), (fill, state), None, None, _fill_class
-
-
-def _find_class(key: bytes, make: Callable[..., type], args: tuple[Any, ...]) -> type:
-    cls = _classes.get(key)
-    if cls is None:
-        made = make(*args)
-        with _lock:
-            cls = _classes.setdefault(key, made)
-            _keys.setdefault(cls, key)
-    return cls
-
-
-def _fill_class(cls: type, parts: tuple[Any, Any]) -> None:
-    """A class that returns to its own process is left alone: the copy has stale globals."""
-    if cls not in _defined_here:
-        fill, state = parts
-        fill(cls, state)

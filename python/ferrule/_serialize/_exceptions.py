@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from pickle import dumps, loads
 from types import FrameType
 from typing import TYPE_CHECKING, NamedTuple
@@ -52,7 +53,7 @@ def _pickled(error: BaseException) -> bytes | None:
                 form is not error or repr(loads(pickled).args) == repr(error.args)
             ):
                 return pickled
-        except Exception:
+        except BaseException:
             continue
     return None
 
@@ -63,12 +64,19 @@ def _is_plumbing(frame: FrameType) -> bool:
 
 
 def capture(error: BaseException, output: list[str] | None = None) -> RaisedException:
-    """Describes `error`, leaving out the runtime's frames above the user's code."""
+    """Describes `error`, without the runtime's frames above the user's code. It never raises."""
     frames = error.__traceback__
     while frames and _is_plumbing(frames.tb_frame):
         frames = frames.tb_next
-    summary = "".join(traceback.format_exception_only(type(error), error)).strip()
-    text = "".join(traceback.format_exception(type(error), error, frames)).rstrip()
+    try:
+        summary = "".join(traceback.format_exception_only(type(error), error)).strip()
+        text = "".join(traceback.format_exception(type(error), error, frames)).rstrip()
+    except Exception as problem:
+        # With no descriptor or memory left, even importing `traceback` fails.
+        summary = f"{type(error).__name__} (describing it raised {type(problem).__name__})"
+        with suppress(Exception):
+            summary = f"{type(error).__name__}: {error}"
+        text = summary
     return RaisedException(summary, text, _pickled(error), output)
 
 

@@ -23,6 +23,11 @@ else:
 Buffers: TypeAlias = list[memoryview] | None
 
 
+def load_pickler() -> None:
+    """Imports cloudpickle now, while there are still descriptors to do it with."""
+    _pickler.dump(None, None)
+
+
 def dumps_whole(value: object) -> bytes:
     """One pickle with everything in it, for a value that is stored rather than sent."""
     return _pickler.dump(value, None)

@@ -11,7 +11,9 @@ from ferrule._errors import (
     OutOfRangeError,
     SendQueueFullError,
     SerializationError,
+    StopWarning,
     SupervisionError,
+    UnreachableError,
 )
 from ferrule._future import Future
 from ferrule._messaging import current_rank
@@ -36,9 +38,14 @@ from ferrule._runtime import (
     unhandled_fault_hook,
 )
 from ferrule._shape import Extent, Point, ValueMesh
+from ferrule.actor._command import BootstrapCommand, default_bootstrap_cmd
 from ferrule.actor._context import Context, Instance, context, current_actor_name, current_size
 from ferrule.actor._controllers import find_controller, get_or_spawn_controller
-from ferrule.actor._distributed import setup_torch_elastic_env, setup_torch_elastic_env_async
+from ferrule.actor._distributed import (
+    SPMDActor,
+    setup_torch_elastic_env,
+    setup_torch_elastic_env_async,
+)
 from ferrule.actor._meshes import HostMesh, ProcMesh, shutdown_context, this_host, this_proc
 
 __all__ = [
@@ -48,6 +55,7 @@ __all__ = [
     "ActorMesh",
     "ActorStartError",
     "ActorStatus",
+    "BootstrapCommand",
     "Channel",
     "Context",
     "Endpoint",
@@ -65,10 +73,13 @@ __all__ = [
     "PortReceiver",
     "ProcMesh",
     "ProcStatus",
+    "SPMDActor",
     "SendQueueFullError",
     "SerializationError",
+    "StopWarning",
     "Stream",
     "SupervisionError",
+    "UnreachableError",
     "ValueMesh",
     "attach_to_workers",
     "concurrent_endpoint",
@@ -76,6 +87,7 @@ __all__ = [
     "current_actor_name",
     "current_rank",
     "current_size",
+    "default_bootstrap_cmd",
     "endpoint",
     "find_controller",
     "get_or_spawn_controller",

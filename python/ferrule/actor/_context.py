@@ -3,10 +3,23 @@
 from __future__ import annotations
 
 from ferrule._errors import FerruleValueError
-from ferrule._messaging import current_rank, current_sender, job
-from ferrule._runtime import ActorMesh, ActorRunner, current_runner
+from ferrule._messaging import control_of, current_rank, current_sender, job
+from ferrule._runtime import ActorMesh, ActorRunner, Creator, current_runner
 from ferrule._shape import NO_DIMENSIONS
 from ferrule.actor._meshes import ProcMesh, mesh_of, this_proc
+
+
+class ActorId(str):
+    """A name that no other actor has. `actor_name` is the one that it was spawned with."""
+
+    actor_name: str
+
+
+class CreatorInstance:
+    """Whoever spawned an actor: its `name`, its `rank` at spawn, and its `proc`."""
+
+    def __init__(self, creator: Creator) -> None:
+        self.name, self.rank, self.proc = creator.name, creator.point, mesh_of(creator.proc)
 
 
 class Instance:
@@ -17,7 +30,8 @@ class Instance:
         self.name = runner.name if runner else "client"
         #: The place at spawn, whatever slice was called.
         self.rank = runner.point if runner else job().point
-        self.actor_id = runner.inbox_name if runner else job().address.id
+        self.actor_id = ActorId(runner.inbox_name if runner else job().address.id)
+        self.actor_id.actor_name = self.name
 
     @property
     def proc_id(self) -> str:
@@ -28,6 +42,22 @@ class Instance:
     def proc(self) -> ProcMesh:
         """The proc that the actor lives in."""
         return this_proc()
+
+    @property
+    def creator(self) -> CreatorInstance | None:
+        """The actor or client that spawned this one."""
+        creator = self._runner.creator if self._runner else None
+        return CreatorInstance(creator) if creator else None
+
+    @property
+    def proc_mesh(self) -> ProcMesh:
+        """All the procs that this actor's mesh was spawned in. It asks the creator's process."""
+        runner = self._runner
+        if runner is None or runner.creator is None or not runner.point.extent:
+            return self.proc
+        creator, mesh_id = runner.creator.proc, runner.inbox_name.rpartition(".")[0]
+        extent, procs = control_of(creator, "The creator").ask("procs_of", mesh_id).get()
+        return ProcMesh("procs", extent, [(proc, rank) for rank, proc in enumerate(procs)])
 
     @property
     def mesh(self) -> ActorMesh | None:

@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import Any, TypeVar
 
 from ferrule._future import Future
-from ferrule._messaging import job
-from ferrule._runtime import Actor, control_of, pack_recipe
+from ferrule._messaging import control_of, job
+from ferrule._runtime import Actor, pack_recipe
 
 A = TypeVar("A", bound=Actor)
 

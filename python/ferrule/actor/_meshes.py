@@ -8,7 +8,7 @@ from threading import RLock
 from typing import Any, TypeVar, cast
 
 from ferrule._errors import FerruleTypeError, FerruleValueError
-from ferrule._future import Future, succeeded, wait_all
+from ferrule._future import Future, succeeded, wait_all, when_all
 from ferrule._hosts import (
     Allocation,
     Host,
@@ -21,19 +21,29 @@ from ferrule._hosts import (
     state_actor_beside,
     stop_procs,
 )
-from ferrule._messaging import Address, Job, JobLocal, Link, current_proc, gather, job
-from ferrule._runtime import (
+from ferrule._messaging import (
     PING,
+    Address,
+    Job,
+    JobLocal,
+    Link,
+    control_of,
+    current_proc,
+    gather,
+    job,
+)
+from ferrule._runtime import (
     Actor,
     MeshStatus,
-    control_of,
+    check_timeout,
     current_runner,
     spawn_actors,
     supervise_proc,
 )
 from ferrule._serialize import Packed, pack
-from ferrule._shape import NO_DIMENSIONS, Extent, Mesh
+from ferrule._shape import NO_DIMENSIONS, Extent, Mesh, Point
 from ferrule._threads import in_thread
+from ferrule.actor._command import BootstrapCommand, proc_overrides
 
 A = TypeVar("A", bound=Actor)
 
@@ -120,20 +130,25 @@ class ProcMesh(Mesh):
         """
         return cast("A", spawn_actors(self._controls(), self._extent, name, cls, args, kwargs))
 
-    def stop(self, reason: str = "") -> Future[None]:
-        """Lets the actors finish what was sent and clean up, within the setting `stop_timeout`.
+    def stop(self, reason: str = "", timeout: float | None = None) -> Future[None]:
+        """Lets the actors finish what was sent and clean up, and then ends the procs.
 
         Args:
             reason: Accepted for programs written for Monarch, and not used.
+            timeout: The seconds after which a proc that is still busy is killed. By default the
+                setting `stop_timeout`.
 
         Returns:
             A future that is done when the procs and all that they started are gone, and their
-            output has been shown.
+            output has been shown. If a method or a `__cleanup__` was cut short, or messages were
+            lost, a `StopWarning` says which. It fails with `UnreachableError` if an agent does
+            not answer.
 
         Raises:
-            ValueError: These procs did not come from `spawn_procs`.
+            ValueError: These procs did not come from `spawn_procs`, or `timeout` is negative.
         """
-        return self._stop(None)
+        check_timeout(timeout)
+        return self._stop(None) if timeout is None else stop_procs(self._addresses(), timeout)
 
     def _stop(self, cause: BaseException | None) -> Future[None]:
         return stop_procs(self._addresses(), job().grace_period(cause))
@@ -176,7 +191,9 @@ class ProcMesh(Mesh):
         if not isinstance(level, int) or level < 0:
             raise FerruleValueError(f"level is a number such as logging.INFO, not {level!r}.")
         shown, agents = bool(stream_to_client), by_agent(self._addresses(), "logging_option()")
-        asked = [agent.ask("set_options", ids, shown, window) for agent, ids in agents.items()]
+        asked = [
+            agent.ask_watched("set_options", ids, shown, window) for agent, ids in agents.items()
+        ]
         asked += [control.ask("set_log_level", level) for control in self._controls()]
 
         def wait() -> None:
@@ -245,13 +262,16 @@ class HostMesh(Mesh):
         gate = self._members[0].address.gate
         if gate is not None and not succeeded(gate):
             return gate
-        return gather([host.link().ask(PING) for host in self._members], lambda _: None)
+        return gather([host.link().ask_watched(PING) for host in self._members], lambda _: None)
 
     def spawn_procs(
         self,
         per_host: Mapping[str, int] | None = None,
         bootstrap: Callable[[], object] | None = None,
         name: str | None = None,
+        *,
+        env: Mapping[str, str] | Callable[[Point], Mapping[str, str]] | None = None,
+        bootstrap_command: BootstrapCommand | Callable[[Point], BootstrapCommand] | None = None,
     ) -> ProcMesh:
         """Starts procs on each host. It returns at once, and actors can be spawned at once.
 
@@ -259,13 +279,17 @@ class HostMesh(Mesh):
             per_host: The dimensions of each host's procs, such as `{"gpus": 8}`. By default one.
             bootstrap: A function that each proc runs before any actor.
             name: The prefix of their output.
+            env: Variables that the procs have from their start, before any import. A function is
+                called here with each proc's point, and returns that proc's.
+            bootstrap_command: Monarch's way to say the same; see `default_bootstrap_cmd`.
 
         Returns:
             A mesh with this mesh's dimensions, followed by those of `per_host`.
 
         Raises:
             TypeError: `per_host` is no mapping, or `bootstrap` is no function.
-            ValueError: A size is below 1, or a dimension's name is taken.
+            ValueError: A size is below 1, a dimension's name is taken, or procs that are threads
+                are given an environment.
 
         Example:
             procs = this_host().spawn_procs({"gpus": 4})
@@ -281,6 +305,7 @@ class HostMesh(Mesh):
         inner = per_host or {}
         extent = Extent([*self._extent, *inner], [*self._extent.sizes, *inner.values()])
         packed = Packed(*pack(bootstrap, "the bootstrap function")) if bootstrap else None
+        overrides = proc_overrides(extent, env, bootstrap_command)
         if name is None:
             number = next(_unnamed)
             name = "procs" if number == 1 else f"procs{number}"
@@ -288,14 +313,15 @@ class HostMesh(Mesh):
         members: list[tuple[Address, int]] = []
         for index, host in enumerate(self._members):
             ranks = range(index * each, (index + 1) * each)
-            members += zip(start_procs(host, str(name), extent, ranks), ranks, strict=True)
+            started = start_procs(host, str(name), extent, ranks, overrides)
+            members += zip(started, ranks, strict=True)
         procs, owner = ProcMesh(str(name), extent, members), current_runner()
         controls = procs._controls()
         for control in controls:
             control.tell("boot", packed)
             supervise_proc(owner, control)
         if owner is not None:
-            owner.adopt(procs.stop, [control.ended for control in controls])
+            owner.adopt(procs.stop, when_all([control.ended for control in controls]))
         return procs
 
     def shutdown(self) -> Future[None]:

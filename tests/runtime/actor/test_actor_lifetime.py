@@ -39,7 +39,7 @@ def test_ctrl_c_during_a_call(programs):
     _, err = client.communicate(timeout=LONG)
     assert client.returncode == -signal.SIGINT
     assert (err.count("KeyboardInterrupt"), err.count("Traceback")) == (1, 1)
-    assert err.endswith("KeyboardInterrupt\n")
+    assert err.partition("ferrule:0: StopWarning")[0].endswith("KeyboardInterrupt\n")
     assert programs.alive() == []
 
 
@@ -207,7 +207,7 @@ def test_a_proc_whose_agent_is_shut_down_before_it_answers_has_not_failed():
     hosts = ProcessAllocator().allocate()
     [agent] = hosts._allocation._agents
     hosts.shutdown().get(LONG)
-    exit_info = _FromAgent(agent.ask("exit_info", "a proc")).get(LONG)
+    exit_info = _FromAgent(agent.ask("exit_info", "a proc", "")).get(LONG)
     assert (exit_info.reason, exit_info.stopped) == ("its hosts were shut down", True)
 
 

@@ -227,3 +227,17 @@ def test_ended_procs_are_kept_for_as_many_as_ran_at_once(monkeypatch):
             ).get(LONG)
             assert len(agent._owners) == 1
         until(lambda: not agent._owners)
+
+
+def test_a_new_window_does_not_wait_for_the_old_one(programs):
+    out, _ = programs.run("""
+        procs = this_host().spawn_procs()
+        worker = procs.spawn("worker", Worker)
+        for window, line in (LONG * 9, "first"), (0.1, "second"):
+            procs.logging_option(aggregate_window_sec=window).get()
+            worker.run.call_one(print, line).get()
+        sys.stdout = open("shown", "w")
+        worker.run.call_one(print, "third").get()
+        until(lambda: "third" in open("shown").read())
+    """)
+    assert "first" in out + (programs.folder / "shown").read_text()

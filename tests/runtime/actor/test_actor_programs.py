@@ -162,6 +162,13 @@ def test_a_jupyter_kernel(tmp_path, monkeypatch):
         for cell in CELLS:
             reply = client.execute_interactive(cell, timeout=LONG, output_hook=shown.append)
             assert reply["content"]["status"] == "ok", reply["content"]
+        for cell in (CELLS[0], CELLS[2].partition("await")[0]):
+            client.execute_interactive(cell, timeout=LONG, output_hook=lambda message: None)
+        for _ in range(5):
+            own = []
+            cell = "await procs.spawn('models', Model).step.call(0);"
+            client.execute_interactive(cell, timeout=LONG, output_hook=own.append)
+            assert "".join(m["content"].get("text", "") for m in own).count("redefined") == 2
     finally:
         client.stop_channels()
         manager.shutdown_kernel(now=True)

@@ -167,3 +167,16 @@ def test_a_workspace_that_cannot_be_sent_is_explained(tmp_path, settings):
     settings(max_workspace_size=1000)
     (one / "model.pt").write_bytes(bytes(1000))
     assert "largest files are " + str(one / "model.pt") in failure_of(Here(()), workspace=one)
+
+
+def test_a_launchers_mistakes_are_named():
+    class Uninitialised(Here):
+        def __init__(self):
+            self.size = 1
+
+    with pytest.raises(TypeError, match=r"Uninitialised.__init__ must call super"):
+        allocate(Uninitialised())
+    for method, result in ("acquire", None), ("command", "ssh a"):
+        broken = type("Broken", (Here,), {method: lambda *_, result=result: result})
+        told = failure_of(broken(()))
+        assert f": The result of {method}() must be a list of strings, not {result!r}." in told

@@ -64,6 +64,7 @@ pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(conn::wait_all, module)?)?;
     module.add_function(wrap_pyfunction!(node::adopt_orphans, module)?)?;
     module.add_function(wrap_pyfunction!(node::bind, module)?)?;
+    module.add_function(wrap_pyfunction!(node::memory_file, module)?)?;
     module.add_function(wrap_pyfunction!(plain::dump_plain, module)?)?;
     module.add_function(wrap_pyfunction!(key_pair, module)?)?;
     module.add_function(wrap_pyfunction!(seal_for, module)?)?;
@@ -74,6 +75,8 @@ pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
         ("BYE", Kind::Bye),
         ("LOST", Kind::Lost),
         ("JOINED", Kind::Joined),
+        ("REFUSED", Kind::Refused),
+        ("DROPPED", Kind::Dropped),
     ] {
         module.add(name, kind as u8)?;
     }

@@ -30,6 +30,11 @@ pub fn adopt_orphans() -> PyResult<()> {
     Ok(channel::adopt_orphans()?)
 }
 
+#[pyfunction]
+pub fn memory_file(name: &str) -> PyResult<RawFd> {
+    Ok(channel::memory_file(name)?.into_raw_fd())
+}
+
 #[pymethods]
 impl Node {
     #[new]
@@ -128,6 +133,10 @@ impl Inbox {
         (Conn(conn), id, rank, head, payload, buffers, kind as u8)
             .into_pyobject(py)
             .map(Some)
+    }
+
+    fn read_ahead(&self, py: Python<'_>, limit: usize) -> usize {
+        py.detach(|| self.0.read_ahead(limit))
     }
 
     #[getter]

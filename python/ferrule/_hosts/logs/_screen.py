@@ -122,6 +122,10 @@ class Screen:
         for key in [key for key, window in self._windows.items() if window.due <= now]:
             self._release(key)
 
+    def release_mesh(self, name: str) -> None:
+        for stream in (1, 2):
+            self._release((name, stream))
+
     def _release(self, key: tuple[str, int]) -> None:
         if window := self._windows.pop(key, None):
             self._end_line()

@@ -58,7 +58,10 @@ class StateActor(Actor):
             elif isinstance(event, ProcOutput):
                 self._take_output(event.proc_id, event.stream, event.data)
             elif isinstance(event, LogOptions):
-                self._logs[event.proc_id].options = event
+                log = self._logs[event.proc_id]
+                if event.window != log.options.window:
+                    self._screen.release_mesh(log.name)
+                log.options = event
             else:
                 self._take_exit(event.proc_id, event.exit_info)
         self._offer()

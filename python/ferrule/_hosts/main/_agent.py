@@ -43,7 +43,9 @@ def serve_as_agent(client: str, python: str, workspace: Sequence[str], lifeline:
     agent = ProcessAgent(client, python, workspace, wake)
     for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT):
         signal.signal(number, lambda *_: agent.finish())
-    main_proc().start_service(AGENT_INBOX, "agent", lambda: agent)
+    service = main_proc().start_service(AGENT_INBOX, "agent", lambda: agent)
+    # If its thread fails, nothing could stop the procs any more.
+    service.finished.add_done_callback(lambda _: agent.finish())
     try:
         agent.watch(woken, lifeline)
     finally:

@@ -35,3 +35,13 @@ def main() -> None:
 
 if __name__ == "__main__":
     main()
+elif __name__ == "__mp_main__":
+    # multiprocessing has spawned this process from a proc, and runs this in place of the script.
+    sys.meta_path.append(_Finder())  # type: ignore[arg-type]
+
+    def __getattr__(name: str) -> object:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        from ferrule._hosts.main import script_global
+
+        return script_global(name)

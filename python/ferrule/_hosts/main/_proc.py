@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import faulthandler
 import logging
 import os
 import sys
+from importlib import import_module
+from types import ModuleType
 
-from ferrule._hosts._launch import LIFELINE, join_parent, read_config
+from ferrule._hosts._launch import BOOT_SCRIPT, LIFELINE, join_parent, read_config
+from ferrule._messaging import Address, control_of, parents_invitation
 from ferrule._runtime import main_proc
+from ferrule._serialize import host_script_in, load_pickler
 from ferrule._shape import Extent, Point
 
 
@@ -31,11 +36,35 @@ def _collect_logging() -> None:
         logging.lastResort.setFormatter(logging.Formatter(logging.BASIC_FORMAT))
 
 
+class _ScriptModule(ModuleType):
+    """A proc's `__main__`, which holds the globals of the client's script."""
+
+    @property
+    def __file__(self) -> str:  # type: ignore[override]
+        """What multiprocessing runs in a child that it spawns. The script must not run again."""
+        return BOOT_SCRIPT
+
+
+def script_global(name: str) -> object:
+    """In such a child: a class or function of the script, from the proc that has it."""
+    parent = parents_invitation()
+    if parent is not None and not name.startswith("__"):
+        control = control_of(Address(*parent["address"]), "The parent")
+        for value in control.ask("script_global", name).get():
+            return value
+    raise AttributeError(f"The script's {name!r} has not been sent to this process's parent.")
+
+
 def run_proc(homes: list[str]) -> None:
     """`homes` is where `_boot` looks for cloudpickle."""
     _collect_logging()
     config = read_config()
     homes += config["path"]
+    # Before joining, since from then on the control thread unpickles, and it must import nothing.
+    load_pickler()
+    import_module("ferrule.actor")
+    faulthandler.enable(all_threads=False)
+    host_script_in(_ScriptModule("__main__"))
     joined = join_parent(config, Point(config["rank"], Extent(*config["shape"])))
     joined.node.die_with(LIFELINE)
     _take_path(config["path"], config["prefixes"])

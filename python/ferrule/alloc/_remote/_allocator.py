@@ -8,9 +8,9 @@ from collections import deque
 from collections.abc import Mapping, Sequence
 from queue import Empty, SimpleQueue
 
-from ferrule._errors import AllocationError, FerruleTypeError, FerruleValueError
+from ferrule._errors import AllocationError, FerruleError, FerruleTypeError
 from ferrule._future import deadline_after, time_left
-from ferrule._hosts import AGENT_INBOX, Host, Placement
+from ferrule._hosts import AGENT_INBOX, Host, Placement, checked_variables
 from ferrule._messaging import HOST_TIMEOUT, PORT, Address, Gate, Link, job, new_id
 from ferrule._shape import Extent
 from ferrule._text import printable, with_output
@@ -24,7 +24,7 @@ from ferrule.alloc._remote._bundle import (
     workspace_roots,
 )
 from ferrule.alloc._remote._handshake import Handshake, Payload
-from ferrule.alloc._remote._launcher import Launcher, node_count
+from ferrule.alloc._remote._launcher import Launcher, Reservation, node_count, string_list
 from ferrule.alloc._settings import PARALLEL_STARTS, START_TIMEOUT
 
 #: After one host fails, how long the others have to fail too and be named in the same error.
@@ -65,13 +65,7 @@ class RemoteAllocator(Allocator):
             )
         node_count(getattr(initializer, "size", None), "A launcher's size")
         self.initializer, self.roots = initializer, workspace_roots(workspace)
-        self.env = dict(env or {})
-        # The values may be secrets, so the error shows none.
-        if not all(isinstance(text, str) for pair in self.env.items() for text in pair):
-            raise FerruleTypeError("The names and values in env= are strings.")
-        for name, value in self.env.items():
-            if not name or "=" in name or "\0" in name + value:
-                raise FerruleValueError(f"{name!r} cannot name a variable, or its value has a NUL.")
+        self.env = checked_variables(env or {})
         if not isinstance(interface, (str, type(None))):
             raise FerruleTypeError(f"interface is the name of a network interface: {interface!r}.")
         self.interface = interface
@@ -87,6 +81,13 @@ class _Hosts(Placement):
     def __init__(self, allocator: RemoteAllocator) -> None:
         self._allocator, self._job = allocator, job()
         self._reservation = allocator.initializer.reserve()
+        if not isinstance(self._reservation, Reservation):
+            raise FerruleTypeError(
+                f"A launcher's reserve() must return a Reservation, not {self._reservation!r}."
+            )
+        if not hasattr(self._reservation, "released"):
+            name = type(self._reservation).__name__
+            raise FerruleTypeError(f"{name}.__init__ must call super().__init__().")
         self._handshakes: list[Handshake] = []
         self._lock = threading.RLock()
         gate = Gate(lambda: self._reservation.why)
@@ -113,7 +114,7 @@ class _Hosts(Placement):
     def bring_up(self) -> None:
         # Packed first: the files are those of this moment, and a mistake costs no wait in a queue.
         payload = self._pack()
-        labels = self._reservation.acquire()
+        labels = string_list("The result of acquire()", self._reservation.acquire())
         if len(labels) != len(self.hosts):
             raise AllocationError(
                 f"The launcher's size is {len(self.hosts)}, but its acquire() named {len(labels)} "
@@ -154,7 +155,7 @@ class _Hosts(Placement):
                 self._start_one(index, payload)
                 results.put((self._handshakes[index], ""))
             except Exception as error:
-                known = isinstance(error, AllocationError)
+                known = isinstance(error, FerruleError)
                 results.put((self._handshakes[index], str(error) if known else repr(error)))
 
         waiting = deque(range(len(self._handshakes)))

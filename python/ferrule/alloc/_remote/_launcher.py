@@ -97,7 +97,7 @@ class Reservation:
 
     def _enter(self, index: int) -> HostEntry:
         """Starts the Python on one host. Ray and `ferrule worker` do so without a command."""
-        argv = string_list("The launcher's command", self.command(index, PYTHON_ARGS))
+        argv = string_list("The result of command()", self.command(index, PYTHON_ARGS))
         try:
             return HostEntry(Subprocess(argv, self.environ))
         except OSError as error:

@@ -1,0 +1,198 @@
+"""Stopping delivers what was accepted, or says what it lost."""
+
+import os
+import signal
+import subprocess
+import threading
+import time
+import warnings
+
+import pytest
+from actor_kit import LONG, Worker, is_running, until
+
+from ferrule._runtime import _stopping
+from ferrule.actor import Actor, Channel, StopWarning, SupervisionError, UnreachableError
+
+
+class SlowToClean(Worker):
+    def __cleanup__(self, exc):
+        time.sleep(LONG)
+
+
+def test_a_cleanup_that_is_killed_is_named_with_its_line(host):
+    proc = host.spawn_procs(name="trainers")
+    proc.spawn("earlier", SlowToClean)
+    proc.spawn("saver", SlowToClean).initialized.get(LONG)
+    with pytest.warns(StopWarning) as caught:
+        proc.stop(timeout=1.5).get(LONG)
+    [told] = [str(warning.message) for warning in caught]
+    assert "trainers (rank 0): killed after" in told
+    assert "saver: busy in __cleanup__" in told and "in __cleanup__\n" in told
+    assert "earlier did not get to run __cleanup__" in told
+
+
+def test_a_stop_that_loses_nothing_says_nothing(host):
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        proc = host.spawn_procs()
+        worker = proc.spawn("worker", Worker)
+        for number in range(100):
+            worker.note.broadcast(number)
+        assert proc.stop(timeout=LONG).get(LONG) is None
+
+
+def test_a_bad_timeout_is_refused(proc, spawn):
+    for mesh in proc, spawn(proc):
+        with pytest.raises(ValueError, match="timeout must be"):
+            mesh.stop(timeout=-1)
+
+
+@pytest.mark.parametrize("to", ["port", "actor"])
+def test_what_a_proc_has_sent_outlives_its_stop(host, proc, spawn, latch, to):
+    port, receiver = Channel.open()
+    sink = spawn(proc)
+    held = sink.hold.call_one(latch)
+
+    def flood():
+        for number in range(300):
+            (port.send if to == "port" else sink.note.broadcast)((number, bytes(10_000)))
+
+    with host.spawn_procs() as sender:
+        sender.spawn("sender", Worker).run.call_one(flood).get(LONG)
+    latch.touch()
+    held.get(LONG)
+    if to == "port":
+        got = [receiver.recv().get(LONG) for _ in range(300)]
+    else:
+        got = until(lambda: len(notes := sink.notes.call_one().get(LONG)) == 300 and notes)
+    assert [number for number, _ in got] == list(range(300))
+
+
+def test_what_cannot_be_delivered_is_reported(host):
+    with host.spawn_procs() as frozen:
+        sink = frozen.spawn("sink", Worker)
+        pid = sink.pid.call_one().get(LONG)
+        os.kill(pid, signal.SIGSTOP)
+        try:
+            sender = host.spawn_procs()
+            worker = sender.spawn("sender", Worker)
+            worker.run.call_one(lambda: sink.note.broadcast(bytes(4 << 20))).get(LONG)
+            with pytest.warns(StopWarning, match=r"bytes for sink \(rank 0\) were not delivered"):
+                sender.stop(timeout=1.5).get(LONG)
+        finally:
+            os.kill(pid, signal.SIGCONT)
+
+
+def test_broadcasts_behind_a_stop_are_reported(proc, tmp_path):
+    worker = proc.spawn("worker", Worker)
+    worker.hold.broadcast(tmp_path / "latch")
+    with pytest.warns(StopWarning, match="did not run 3 broadcasts"):
+        stopping = worker.stop()
+        for number in range(3):
+            worker.note.broadcast(number)
+        (tmp_path / "latch").touch()
+        stopping.get(LONG)
+
+
+def test_stopping_an_actor_that_never_starts_ends(host, configure, monkeypatch):
+    class Stuck(Actor):
+        def __init__(self, port):
+            port.send(None)
+            threading.Event().wait()
+
+    port, started = Channel.open()
+    proc = host.spawn_procs()
+    stuck = proc.spawn("stuck", Stuck, port)
+    started.recv().get(LONG)
+    with pytest.raises(TimeoutError, match=r"stuck: starting in __init__(?s:.*)in __init__"):
+        stuck.stop(timeout=0.1).get(LONG)
+    configure(stop_timeout=0.1)
+    monkeypatch.setattr(_stopping, "_INIT_PATIENCE", 0.1)
+    with pytest.warns(StopWarning, match="starting in __init__"):
+        stuck.stop().get(LONG)
+        proc.stop().get(LONG)
+
+
+@pytest.mark.parametrize("end", ["stops", "is killed"])
+def test_actors_end_with_their_owner(host, proc, end):
+    with host.spawn_procs() as home:
+        owner = home.spawn("owner", Worker)
+        helper = owner.run.call_one(lambda: proc.spawn("helper", Worker)).get(LONG)
+        assert helper.add.call_one().get(LONG) == 1
+        if end == "stops":
+            owner.stop().get(LONG)
+        else:
+            os.kill(owner.pid.call_one().get(LONG), signal.SIGKILL)
+            until(lambda: helper.add.call_one().exception(LONG))
+        with pytest.raises(SupervisionError, match="it was stopped"):
+            helper.add.call_one().get(LONG)
+
+
+def test_a_daemon_with_no_environment_lives_as_long_as_its_own_proc(host):
+    def start_daemon():
+        line = "/bin/sleep 600 </dev/null >/dev/null 2>&1 & echo $!"
+        return int(subprocess.check_output(line, shell=True, env={}, start_new_session=True))
+
+    with host.spawn_procs() as proc:
+        pid = proc.spawn("server", Worker).run.call_one(start_daemon).get(LONG)
+        with host.spawn_procs() as other:
+            other.initialized.get(LONG)
+        assert is_running(pid)
+    assert not is_running(pid)
+
+
+def test_sigterm_to_the_client_stops_the_job_in_order(programs):
+    client = programs.start("""
+        class Saver(Worker):
+            def __cleanup__(self, exc):
+                print("saved", self.total)
+        saver = this_host().spawn_procs().spawn("saver", Saver)
+        saver.add.call_one(5).get()
+        print("ready", flush=True)
+        Channel.open()[1].recv().get()
+    """)
+    assert client.stdout.readline() == "ready\n"
+    client.terminate()
+    assert client.communicate(timeout=LONG) == ("[procs 0] saved 5\n", "")
+    assert client.returncode == -signal.SIGTERM
+    assert programs.alive() == []
+
+
+def test_a_programs_own_handler_of_sigterm_is_kept(programs):
+    out, _ = programs.run("""
+        signal.signal(signal.SIGTERM, lambda *_: print("mine"))
+        this_host()
+        signal.raise_signal(signal.SIGTERM)
+    """)
+    assert out == "mine\n"
+
+
+def test_every_wait_on_a_suspended_agent_ends(programs):
+    out, _ = programs.run("""
+        import ferrule
+        ferrule.configure(host_timeout=1)
+        hosts = this_host()
+        procs = hosts.spawn_procs()
+        worker = procs.spawn("worker", Worker)
+        agent = worker.run.call_one(os.getppid).get()
+        os.kill(agent, signal.SIGSTOP)
+        for wait in procs.logs, procs.stop, lambda: hosts.spawn_procs().initialized:
+            error = wait().exception()
+            print(isinstance(error, SupervisionError), "host_timeout" in str(error))
+        os.kill(agent, signal.SIGCONT)
+        ferrule.configure(host_timeout=LONG)
+        print(hosts.spawn_procs().spawn("later", Worker).add.call_one(2).get())
+    """)
+    assert out == "True True\n" * 3 + "2\n"
+
+
+def test_every_handle_dials_a_broken_connection_again(proc, spawn):
+    worker = spawn(proc)
+    add = worker.add
+    assert add.call_one().get(LONG) == 1
+    [link] = worker._links()
+    link.give_up("a test broke it")
+    with pytest.raises(UnreachableError, match="cannot be reached: a test broke it"):
+        add.call_one().get(LONG)
+    assert add.call_one().get(LONG) == 2
+    assert add.call().get(LONG).values() == [3]

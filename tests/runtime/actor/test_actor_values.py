@@ -1,0 +1,199 @@
+"""A value behaves in an actor as it does in its sender."""
+
+import collections
+import dataclasses
+import datetime
+import decimal
+import enum
+import fractions
+import functools
+import pickle
+import types
+
+import cloudpickle
+from actor_kit import LONG
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+
+class Model:
+    def forward(self):
+        return "original"
+
+
+def patched(value):
+    def forward(self):
+        return "patched", value
+
+    model = Model()
+    model.forward = types.MethodType(forward, model)
+    return model
+
+
+def local_instance(value):
+    class Local:
+        __slots__ = ("held",)
+        shared = value
+
+        @property
+        def forward(self):
+            return lambda: (self.held, self.shared)
+
+    instance = Local()
+    instance.held = value
+    return instance
+
+
+def cyclic(value):
+    loop = [value]
+    loop.append(loop)
+    return loop
+
+
+WRAPPERS = [
+    patched,
+    local_instance,
+    cyclic,
+    lambda value: [value, value],
+    lambda value: lambda: value,
+    lambda value: functools.partial(lambda held: held, value),
+    lambda value: collections.OrderedDict(a=value),
+    lambda value: collections.deque([value], 3),
+    lambda value: collections.namedtuple("Pair", "a b")(value, 1),
+    lambda value: dataclasses.make_dataclass("Record", ["field"])(value),
+    lambda value: types.SimpleNamespace(field=value),
+    lambda value: types.MappingProxyType({"key": value}),
+    lambda value: KeyError(value),
+]
+LEAVES = st.one_of(
+    st.none(),
+    st.integers(),
+    st.floats(),
+    st.text(max_size=5),
+    st.binary(max_size=5).map(bytearray),
+    st.frozensets(st.integers(0, 5), max_size=2),
+    st.sampled_from([fractions.Fraction(1, 3), decimal.Decimal("1.10"), datetime.date.min, ...]),
+    st.builds(lambda: enum.Enum("Colour", "RED GREEN").GREEN),
+)
+VALUES = st.recursive(
+    LEAVES,
+    lambda inner: (
+        st.lists(inner, max_size=3)
+        | st.tuples(st.sampled_from(WRAPPERS), inner).map(lambda pair: pair[0](pair[1]))
+    ),
+    max_leaves=6,
+)
+
+
+def observe(value, seen=None):
+    """All that a program can learn of a value, with what it shares, as plain data."""
+    seen = {} if seen is None else seen
+    if isinstance(value, list):
+        if id(value) in seen:
+            return "again", seen[id(value)][0]
+        seen[id(value)] = len(seen), value
+    if hasattr(value, "forward"):
+        parts = [value.forward()]
+    elif callable(value):
+        parts = [value()]
+    elif isinstance(value, (dict, types.MappingProxyType)):
+        parts = value.items()
+    elif isinstance(value, (list, tuple, collections.deque)):
+        parts = value
+    elif hasattr(value, "field") or isinstance(value, KeyError):
+        parts = getattr(value, "args", None) or [value.field]
+    else:
+        return repr(value)
+    return type(value).__name__, [observe(part, seen) for part in parts]
+
+
+def test_random_values_arrive_as_cloudpickle_would_give_them(proc, spawn):
+    worker = spawn(proc)
+
+    @settings(max_examples=150)
+    @given(VALUES)
+    def check(value):
+        expected = observe(value)
+        assert worker.run.call_one(observe, value).get(LONG) == expected
+        assert observe(worker.echo.call_one(value).get(LONG)) == expected
+        assert observe(pickle.loads(cloudpickle.dumps(value))) == expected
+
+    check()
+
+
+def test_a_script_has_one_set_of_globals_in_each_proc(programs):
+    out, _ = programs.run("""
+        DEVICE, SEEN, RATE = "cpu", [], 1
+        def setup():
+            global DEVICE
+            DEVICE = f"cuda:{current_rank().rank}"
+        def remember(x, memory=[]):
+            memory.append(x)
+            return len(memory)
+        class Tally(Worker):
+            sum = 0
+            @endpoint
+            def take(self, x):
+                SEEN.append(x)
+                Tally.sum += x * RATE
+                return DEVICE, list(SEEN), Tally.sum
+        procs = this_host().spawn_procs({"gpus": 2}, bootstrap=setup)
+        both = procs.spawn("a", Tally)
+        zero, one = both.slice(gpus=0), both.slice(gpus=1)
+        one.take.call_one(5).get()
+        procs.spawn("b", Tally).initialized.get()
+        print(one.take.call_one(7).get())
+        # What one proc has changed does not spread with the code that it passes on.
+        one.run.call_one(lambda: zero.echo.call_one(Tally).get()).get()
+        print(zero.take.call_one(1).get(), Tally.sum, SEEN, DEVICE)
+        # What the script has changed arrives with the next code that uses it.
+        RATE, Tally.sum = 10, 100
+        print(one.run.call_one(lambda: (RATE, Tally.sum, SEEN)).get())
+        print([one.run.call_one(remember, x).get() for x in "abc"])
+        print(one.echo.call_one(setup).get() is setup)
+        for i in range(3):
+            print(one.run.call_one(lambda: i).get(), end="")
+    """)
+    assert out.splitlines() == [
+        "('cuda:1', [5, 7], 12)",
+        "('cuda:0', [1], 1) 0 [] cpu",
+        "(10, 100, [5, 7])",
+        "[1, 2, 3]",
+        "True",
+        "012",
+    ]
+
+
+def test_a_local_class_is_not_rewound_by_its_instances(proc, spawn):
+    class Sample:
+        made = 0
+
+    def make(like):
+        type(like).made += 1
+        return type(like).made
+
+    worker = spawn(proc)
+    assert [worker.run.call_one(make, Sample()).get(LONG) for _ in range(3)] == [1, 2, 3]
+
+
+def test_a_scripts_classes_can_be_pickled_in_a_proc_and_reach_its_children(programs):
+    client = programs.start(
+        """
+        import multiprocessing, pickle
+        from concurrent.futures import ProcessPoolExecutor
+        print("the script runs", flush=True)
+        class Config:
+            rate = 3
+        def double(config):
+            return Config() if config is None else 2 * config.rate
+        def work():
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+                doubled, made = pool.map(double, [Config(), None])
+            return doubled, type(made) is Config, pickle.dumps(Config())
+        worker = this_host().spawn_procs().spawn("worker", Worker)
+        doubled, is_same, pickled = worker.run.call_one(work).get()
+        print(doubled, is_same, type(pickle.loads(pickled)) is Config)
+        """,
+        file="script.py",
+    )
+    assert client.communicate(timeout=LONG) == ("the script runs\n6 True True\n", "")
