@@ -62,7 +62,8 @@ def _version_bumper() -> Callable[[Sequence[Any]], object]:
         return bump_all
 
     def write_nothing(tensor: Any) -> None:
-        if not is_wrapper(tensor):
+        # torch itself writes to the other kinds, and counts that.
+        if not is_wrapper(tensor) and is_dense(tensor):
             tensor.detach().as_strided((0,), (1,)).zero_()
 
     # Older releases take one tensor, and none from inference mode. 2.0 has no such function.
