@@ -36,7 +36,8 @@ __all__ = [
     "FerruleTypeError",
     "FerruleValueError",
     "Future",
-    "ResourceLimitError", "UnavailableError",
+    "ResourceLimitError",
+    "UnavailableError",
     "__version__",
     "configure",
 ]
