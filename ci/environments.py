@@ -25,7 +25,9 @@ def requirements(group: str) -> list[str]:
 
 
 def make_environment(group: str, wheel: Path | None) -> Path:
-    base = conda_environment("torch", TORCH) if wheel else conda_environment("python", TORCH[:1])
+    # The cache never prunes an environment whose name starts with "nox-".
+    name, specs = ("nox-torch", TORCH) if wheel else ("nox-python", TORCH[:1])
+    base = conda_environment(name, specs)
     folder = ROOT / ".nox" / group
     wanted = requirements(group)
     stamp = folder / digest(folder, base, wanted)

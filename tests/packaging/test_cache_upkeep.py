@@ -100,6 +100,14 @@ def test_prune_spares_what_a_running_build_uses_and_the_shared_stores(tools, cac
     assert ask(tools, "prune", "--all")["size"] == 0
 
 
+def test_prune_spares_the_interpreters_that_a_checkouts_environments_link_to(tools, cache):
+    for name in ("nox-torch-0123", "torch-0123"):
+        (cache / "conda" / name).mkdir(parents=True)
+        (cache / "conda" / f"{name}.lock").touch()
+    assert [e["name"] for e in ask(tools, "prune", "--all")["removed"]] == ["conda/torch-0123"]
+    assert (cache / "conda/nox-torch-0123").is_dir()
+
+
 def test_a_killed_build_holds_nothing(tools, cache):
     user = start_using("one")
     user.kill()

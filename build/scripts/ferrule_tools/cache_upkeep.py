@@ -26,7 +26,9 @@ _LIMIT_FILE = "limit"
 _MEASURED_FILE = "measured.json"
 _TRASH = "trash"
 # A checkout's nox runs from here, and does not list itself as a user.
-_NEVER_PRUNED = "nox"
+_NOX = "nox"
+# Nor do the environments in its `.nox/`, which link to the interpreters with these names.
+_NEVER_PRUNED = (_NOX, "conda/nox-")
 # Each subfolder of these is a kind of its own.
 _NESTED = ("work",)
 _MEASURE_EVERY = 3600
@@ -159,7 +161,8 @@ def prune(max_size: float, unused_for: float = math.inf, *, dry_run: bool = Fals
                 if size <= max_size and time.time() - entry.used < unused_for:
                     continue
                 busy = entry.path in listed or not (entry.has_lock or alone)
-                if busy or entry.name == _NEVER_PRUNED or not _discard(entry, trash, dry_run):
+                kept = busy or entry.name.startswith(_NEVER_PRUNED)
+                if kept or not _discard(entry, trash, dry_run):
                     spared.append(entry)
                     continue
                 removed.append(entry)
@@ -206,7 +209,7 @@ def _paths() -> Iterator[Path]:
             locks = {path.with_suffix("") for path in inside if path.suffix == ".lock"}
             if kind.name == "logs":
                 yield from inside
-            elif locks and kind.name != _NEVER_PRUNED:
+            elif locks and kind.name != _NOX:
                 yield from locks | {path for path in inside if path.is_dir()}
             elif inside:
                 yield folder
