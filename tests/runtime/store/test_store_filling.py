@@ -187,3 +187,9 @@ def test_a_dtensor_of_a_subclass_is_stored_and_filled(torch, run_program):
         store.get_state_dict("k", {"w": mine.detach()}).get()
         assert mine.to_local().inner.eq(1).all() and mine._version > version
     """)
+
+
+def test_a_module_inside_the_dict_is_not_replaced_in_silence(store, kit):
+    store.put_state_dict({"model": kit.model(["linear"], 1)}, "k")
+    with pytest.raises(NotLoadedWarning, match="'model' of 'k' takes the place of the Sequential"):
+        store.get_state_dict("k", {"model": kit.model(["linear"], 2)})

@@ -5,16 +5,19 @@ import threading
 
 import numpy as np
 import pytest
-from store_kit import MIB, block, chunks, filled
+from store_kit import LONG, MIB, block, chunks, filled
 
 from ferrule import FerruleError
 from ferrule.store import (
     LocalShard,
     MismatchError,
     StateDictMismatchError,
+    StoreError,
     TensorSlice,
     VersionError,
 )
+from ferrule.store._client import client_for
+from ferrule.store._protocol import Open
 
 GRID = np.arange(35.0).reshape(5, 7)
 Pair = collections.namedtuple("Pair", "left right")
@@ -333,3 +336,19 @@ def test_init_logging_prints_each_record_once(run_program, monkeypatch):
             print(error)
     """)
     assert done.stdout.startswith("at debug\n'loud' is not a log level")
+
+
+def test_a_pickle_that_was_changed_in_the_volume_is_not_unpickled(any_store):
+    """Whoever has seen a transfer in the clear can write to the segment, as this test does."""
+    any_store.put("k", {"name": "original"})
+    client = client_for(any_store.name)
+    ticket = client.new_ticket()
+    [[part]] = client.start(client.ask(Open(ticket, ["k"], None, None)), ["k"]).get(LONG)
+    client.release(ticket)
+    volume, segment, _, offset = part.location
+    [memory] = client.store.volumes[volume].actor.expose.call_one([segment], None).get(LONG)
+    stored = bytearray(64)
+    memory.read_into(stored, offset).get(LONG)
+    memory.write_from(b"tampered", offset + stored.index(b"original")).get(LONG)
+    with pytest.raises(StoreError, match="not what its writer stored"):
+        any_store.get("k")

@@ -31,6 +31,9 @@ class Format(NamedTuple):
     other_dtype: str | None = None
     #: For a numpy array whose dtype's name does not say all: that dtype, pickled.
     pickled_dtype: bytes | None = None
+    #: For the bytes of a pickle: their SHA-256. A format travels in the job's authenticated
+    #: messages, so this authenticates the pickle, by whatever transport it comes.
+    digest: bytes | None = None
 
 
 _tensor_formats: dict[Any, Format] = {}

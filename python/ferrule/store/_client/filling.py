@@ -23,6 +23,11 @@ def is_module(value: object) -> bool:
     return torch is not None and isinstance(value, torch.nn.Module)
 
 
+def holds_own_state(value: object) -> bool:
+    """Whether it is an object that `torch.distributed.checkpoint` would load, such as a module."""
+    return hasattr(type(value), "load_state_dict")
+
+
 def extra_state_root(path: Path) -> Path | None:
     """The start of `path` that names a module's `_extra_state`, if it leads through one."""
     for depth, key in enumerate(path, 1):

@@ -108,6 +108,7 @@ class PackedValue:
         except Exception as error:
             raise SerializationError(f"Cannot pickle the value of {key!r}: {error!r}") from error
         _refuse_pickled_shards(key, pickled.data)
+        pickled.format = pickled.format._replace(digest=sha256(pickled.data).digest())
         self.parts[0].add(SKELETON, pickled, pickled.format, False)
         self._add(arrays, cast)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 import warnings
+from hashlib import sha256
 from pickle import loads
 from typing import Any
 
@@ -15,6 +16,7 @@ from ferrule.store._client.filling import (
     PASS_THE_MODULE,
     extra_state_root,
     fill,
+    holds_own_state,
     is_module,
     reaches_aliases,
     summary,
@@ -30,7 +32,13 @@ from ferrule.store._client.tree import (
     flatten,
     format_path,
 )
-from ferrule.store._errors import MismatchError, NotLoadedWarning, StateDictMismatchError, listing
+from ferrule.store._errors import (
+    MismatchError,
+    NotLoadedWarning,
+    StateDictMismatchError,
+    StoreError,
+    listing,
+)
 from ferrule.store._protocol import Location, StoredPart
 from ferrule.store._regions import Region, box, shape_of
 from ferrule.store._slices import LocalShard, TensorSlice
@@ -144,6 +152,13 @@ class KeyRead:
             self._plan({path: self._arrays.pop(number) for number, path in paths})
 
     def _unpickle(self, pickled: bytearray) -> Any:
+        assert self.skeleton is not None
+        if sha256(pickled).digest() != self.skeleton.format.digest:
+            raise StoreError(
+                f"The pickled part of {self.key!r} is not what its writer stored, so it was not "
+                "unpickled. It was changed on the network or in the volume. Put it again, and on "
+                "a network that you do not trust, turn on the setting tcp_encrypt."
+            )
         try:
             return loads(pickled)
         except Exception as error:
@@ -170,6 +185,11 @@ class KeyRead:
                 )
             else:
                 self._values[path] = leaf
+                if holds_own_state(mine := self._leaves[path]):
+                    self._warn(
+                        f"{self._name(path)} takes the place of the {type(mine).__name__} in the "
+                        "dict, which is not filled. Put and get its state_dict() instead."
+                    )
         self._plan(wanted)
 
     def _plan(self, wanted: dict[Path, StoredArray]) -> None:
