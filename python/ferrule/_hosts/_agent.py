@@ -193,7 +193,7 @@ class Agent(Actor):
         # The client needs no watching: this agent ends with it, and may not be able to reach it.
         if owner.id not in self._owners and owner.id != self.client:
             self._owners.add(owner.id)
-            ended = control_of(owner, "The owner").ended
+            ended = control_of(owner, "The owner").when_gone()
             ended.add_done_callback(lambda _: self._on_owner_exit(owner.id))
 
     def _on_owner_exit(self, owner: str) -> None:

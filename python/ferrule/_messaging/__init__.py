@@ -23,7 +23,15 @@ from ferrule._messaging._context import (
     handling,
 )
 from ferrule._messaging._exits import STOPPED, ExitInfo, label
-from ferrule._messaging._job import Job, JobLocal, job, join_job, on_job_start, start_job
+from ferrule._messaging._job import (
+    Job,
+    JobLocal,
+    job,
+    job_if_started,
+    join_job,
+    on_job_start,
+    start_job,
+)
 from ferrule._messaging._link import (
     PING,
     Link,
@@ -99,6 +107,7 @@ __all__ = [
     "is_loopback",
     "is_remote",
     "job",
+    "job_if_started",
     "join_job",
     "label",
     "link_to",

@@ -27,9 +27,12 @@ from ferrule._messaging._watchdog import watch_reply
 from ferrule._native.channel import BYE, REFUSED
 from ferrule._serialize import pack_internal
 from ferrule._shape import Extent
+from ferrule._threads import call_later
 
 #: A message that every actor answers, once it has handled the sender's earlier ones.
 PING = "<ping>"
+#: Seconds between attempts to watch a receiver whose connection keeps failing.
+_REDIAL_PAUSE = 1.0
 
 
 def make_head(endpoint: str, extent: Extent | None = None, sender: Address | None = None) -> bytes:
@@ -57,6 +60,8 @@ class Link:
         self.broken = False
         #: Whether the sender has been told that a broadcast to this inbox was lost.
         self.lost_broadcast = False
+        #: Whether a broadcast has gone by this link, so that its end may have to be reported.
+        self.has_broadcast = False
         #: The counter that `choose` takes ranks from, for each endpoint. It is kept on the link to
         #: a mesh's first actor, so that all handles to that mesh share it.
         self.turns: dict[str, Iterator[int]] = {}
@@ -64,6 +69,7 @@ class Link:
         self.supervised: set[str] = set()
         self._ending = self.conn.ending()
         self._exit_info: Future[ExitInfo] | None = None
+        self._gone: Future[None] | None = None
         self._exit_lock = RLock()
         self._never_started = self._given_up = False
 
@@ -129,6 +135,36 @@ class Link:
                 self._exit_info = self._find_exit_info()
                 self._exit_info.add_done_callback(self._note_if_broken)
             return self._exit_info
+
+    def when_gone(self) -> Future[None]:
+        """Done when the receiver has ended. Unlike `ended`, it outlasts a failed connection."""
+        with self._exit_lock:
+            gone, is_new = self._gone or Future(), self._gone is None
+            self._gone = gone
+        if is_new:
+            self._watch_until(gone)
+        return gone
+
+    def _watch_until(self, gone: Future[None]) -> None:
+        def redial() -> None:
+            link_to(self.address, self.inbox, self.name, self.rank)._watch_until(gone)
+
+        def explained(exit_info: Future[ExitInfo]) -> None:
+            if exit_info.get().unreachable:
+                call_later(_REDIAL_PAUSE, redial)
+            else:
+                set_result(gone, None)
+
+        def ended(_: object) -> None:
+            outcome = self._ending.wait(0)
+            assert outcome is not None
+            if outcome[0] == REFUSED or self._given_up or is_remote(self.address.host_id):
+                self.exit_info().add_done_callback(explained)
+            else:
+                # A Unix socket breaks only with its process, so the agent need not be asked.
+                set_result(gone, None)
+
+        self.ended.add_done_callback(ended)
 
     def _note_if_broken(self, exit_info: Future[ExitInfo]) -> None:
         if exit_info.get().unreachable:

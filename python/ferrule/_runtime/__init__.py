@@ -17,6 +17,7 @@ from ferrule._runtime._actor import Actor, concurrent_endpoint, endpoint
 from ferrule._runtime._actor_mesh import ActorMesh
 from ferrule._runtime._control import main_proc, pack_recipe, spawn_actors, start_control
 from ferrule._runtime._endpoint import Accumulator, Endpoint, Stream, send
+from ferrule._runtime._import_lock import take_turns_to_import
 from ferrule._runtime._ports import Channel, Port
 from ferrule._runtime._proc import Proc
 from ferrule._runtime._receiver import PortReceiver
@@ -67,6 +68,7 @@ __all__ = [
     "spawn_actors",
     "start_control",
     "supervise_proc",
+    "take_turns_to_import",
     "unhandled_fault_hook",
     "warn_of_losses",
 ]

@@ -13,7 +13,6 @@ from ferrule._future import Future, error_of, when_all
 from ferrule._messaging import (
     UNLIMITED,
     Address,
-    ExitInfo,
     Job,
     JobLocal,
     Link,
@@ -39,7 +38,6 @@ from ferrule._runtime._status import actor_report, describe_proc
 from ferrule._runtime._supervision import Fault, supervise_actor
 from ferrule._serialize import Packed, UserValue, capture, pack, pack_internal
 from ferrule._shape import NO_DIMENSIONS, Extent, Point
-from ferrule._threads import call_later
 
 if TYPE_CHECKING:
     import logging
@@ -112,19 +110,12 @@ class _Control(Actor):
         owned.add(runner)
         runner.finished.add_done_callback(lambda _: owned.discard(runner))
 
-        def watch() -> None:
-            link = link_to(proc, inbox, "The owner")
-            link.ended.add_done_callback(lambda _: link.exit_info().add_done_callback(explained))
-
-        def explained(exit_info: Future[ExitInfo]) -> None:
-            if exit_info.get().unreachable:
-                call_later(1.0, watch)
-                return
+        def stop_orphans(_: object) -> None:
             for orphan in self._owned.pop(inbox).copy():
                 orphan.request_stop()
 
         if is_new:
-            watch()
+            link_to(proc, inbox, "The owner").when_gone().add_done_callback(stop_orphans)
 
     @endpoint(explicit_response_port=True)
     def faults(self, port: Port[list[Fault] | None], inbox: str) -> None:

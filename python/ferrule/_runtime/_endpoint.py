@@ -21,7 +21,7 @@ from ferrule._messaging import (
 )
 from ferrule._native.channel import Conn, Ticket, send_all
 from ferrule._runtime._ports import Port
-from ferrule._runtime._supervision import report_lost_broadcast
+from ferrule._runtime._supervision import report_lost_broadcast, watch_broadcasts
 from ferrule._serialize import pack, size_of
 from ferrule._shape import Extent, ValueMesh
 
@@ -89,6 +89,10 @@ class Endpoint(Generic[P, R]):
         payload, buffers = pack((args, kwargs), self._what)
         if self._job.forked or any(map(_is_broken, self._links)):
             self._connect()
+        if not replies:
+            for link in self._links:
+                if not link.has_broadcast:
+                    watch_broadcasts(link, self._name)
         tickets = send_all(self._conns, self._head, payload, buffers, 0, replies)
         while tickets is None:
             tickets = send_all(self._conns, self._head, payload, buffers, queue_limit(), replies)

@@ -11,6 +11,7 @@ from collections import OrderedDict, deque
 from collections.abc import Generator
 from pickle import loads
 from threading import Lock, RLock
+from time import sleep
 from typing import Any, Generic, TypeVar
 
 from ferrule._errors import (
@@ -22,6 +23,7 @@ from ferrule._errors import (
 from ferrule._future import Future, deadline_after, set_exception, set_result, time_left
 from ferrule._messaging import job, new_id, too_large
 from ferrule._native.channel import DROPPED
+from ferrule._text import report_error
 from ferrule._threads import start_thread
 
 R = TypeVar("R")
@@ -187,8 +189,13 @@ class PortReceiver(Generic[R]):
                     )
                     if not self._background:
                         return
-                with self._reading:
-                    self._read(0.5)
+                try:
+                    with self._reading:
+                        self._read(0.5)
+                except BaseException as error:
+                    # Its waiters have no other reader, so the thread must go on.
+                    report_error("reading a channel", error)
+                    sleep(0.1)
 
         with self._changing:
             idle, self._background = not self._background, True

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple, Protocol, TypeAlias, cast
 from ferrule._errors import ActorError, ResourceLimitError, SupervisionError, UnreachableError
 from ferrule._future import Future, error_of, is_settled, resolved, set_result, wait_for
 from ferrule._messaging import (
+    PING,
     ExitInfo,
     Job,
     JobLocal,
@@ -241,16 +242,43 @@ def supervise_proc(owner: Supervisor | None, control: Link) -> None:
     control.ended.add_done_callback(lambda _: control.exit_info().add_done_callback(explained))
 
 
+def watch_broadcasts(link: Link, endpoint: str) -> None:
+    """Call it before a link's first broadcast, since a new link cannot yet know of any failure.
+
+    The sender is told if the actor turns out to have stopped, or if the connection fails. The
+    death of a proc goes to its owner.
+    """
+    link.has_broadcast = True
+    sender = cast("Supervisor | None", current_actor())
+
+    def pinged(ping: Future[None]) -> None:
+        error = error_of(ping)
+        if isinstance(error, SupervisionError) and error.stopped:
+            _tell_sender(sender, link, f"A broadcast of {endpoint} was not delivered.")
+
+    def explained(exit_info: Future[ExitInfo]) -> None:
+        if exit_info.get().unreachable:
+            _tell_sender(sender, link, f"Broadcasts, such as of {endpoint}, may have been lost.")
+
+    link.ask(PING).add_done_callback(pinged)
+    link.ended.add_done_callback(lambda _: link.exit_info().add_done_callback(explained))
+
+
 def report_lost_broadcast(link: Link, endpoint: str) -> None:
-    """Tells the sender, once for each actor, that a broadcast went to an actor that is gone."""
+    """Tells the sender that a broadcast went to an actor that is gone."""
+    sender = cast("Supervisor | None", current_actor())
+    _tell_sender(sender, link, f"A broadcast of {endpoint} was not delivered.")
+
+
+def _tell_sender(sender: Supervisor | None, link: Link, loss: str) -> None:
+    """Once for each link."""
     if link.lost_broadcast:
         return
     link.lost_broadcast = True
-    sender = cast("Supervisor | None", current_actor())
 
     def explained(exit_info: Future[ExitInfo]) -> None:
         error = exit_info.get().to_error(link.name, link.rank)
-        error.args = (f"A broadcast of {endpoint} was not delivered. {error}",)
+        error.args = (f"{loss} {error}",)
         tell_owner(sender, MeshFailure(link.name, link.rank, error))
 
     link.exit_info().add_done_callback(explained)

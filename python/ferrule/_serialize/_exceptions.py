@@ -91,7 +91,8 @@ def to_error(raised: RaisedException, actor: str, rank: int, endpoint: str) -> A
             text += f"\n(The exception cannot be unpickled here: {problem})"
     error: ActorError
     if output is None:
-        error = ActorError(exception, f"{actor}.{endpoint} failed on rank {rank}:\n{text}")
+        where = f" on rank {rank}" if rank >= 0 else ""
+        error = ActorError(exception, f"{actor}.{endpoint} failed{where}:\n{text}")
     else:
         message = with_output(f"{actor} failed to start on rank {rank}:\n{text}", output)
         error = ActorStartError(exception, message)

@@ -101,7 +101,7 @@ class ProcMesh(Mesh):
             ValueError: The mesh has several procs.
         """
         self._only("ended()")
-        return self._controls()[0].ended
+        return self._controls()[0].when_gone()
 
     @property
     def initialized(self) -> Future[None]:

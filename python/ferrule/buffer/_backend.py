@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Sequence
 from functools import partial
 from time import monotonic, sleep
@@ -11,6 +10,7 @@ from typing import Any
 from ferrule._errors import FerruleError, FerruleTypeError, FerruleValueError
 from ferrule._future import Future, deadline_after, set_exception, set_result, time_left
 from ferrule._native.transfer import Item, Lease, Owner
+from ferrule._text import report_error
 from ferrule._threads import start_thread
 from ferrule.buffer import _adapters
 from ferrule.buffer._errors import TransferError, TransferTimeoutError
@@ -220,10 +220,10 @@ class Exposure:
             while self.tickets:
                 self.tickets = [(b, ticket) for b, ticket in self.tickets if not b.revoke(ticket)]
                 sleep(0.002 if self.tickets else 0)
-        except Exception:
+        except Exception as error:
             # Peers may still have access, so the memory stays held and drop() times out.
             _unrevoked.append(self)
-            sys.excepthook(*sys.exc_info())
+            report_error("a backend's revoke", error)
             return
         if self.lease is not None:
             self.lease.release()

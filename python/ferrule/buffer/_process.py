@@ -11,6 +11,7 @@ from threading import Lock
 
 from ferrule._future import Future
 from ferrule._native import transfer
+from ferrule._text import report_error
 from ferrule._threads import start_thread
 
 
@@ -59,8 +60,8 @@ class Process:
                 try:
                     if token:
                         self._callbacks.pop(token)()
-                except BaseException:
-                    sys.excepthook(*sys.exc_info())
+                except BaseException as error:
+                    report_error("a buffer's callback", error)
 
 
 current = Process()

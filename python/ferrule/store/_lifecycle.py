@@ -8,6 +8,7 @@ from typing import TypeVar
 
 from ferrule._errors import FerruleTypeError, FerruleValueError
 from ferrule._future import Future, copy_outcome, wait_all, wait_for
+from ferrule._messaging import job
 from ferrule._settings import size
 from ferrule._threads import in_thread
 from ferrule.actor import ProcMesh, this_host
@@ -99,6 +100,8 @@ def initialize(
         else:
             assemble(options, mesh.flatten("volumes").slice(volumes=slice(volumes)), [])
 
+    # Here and not on the thread below, since only the main thread can take charge of SIGTERM.
+    job()
     return in_turn(store_name, start)
 
 

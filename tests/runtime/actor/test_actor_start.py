@@ -208,7 +208,8 @@ CHILDREN = """
     class Inner(Actor):
         @endpoint
         def hello(self): return "hello"
-    def grandchild(worker): worker.add.call_one(10).get()
+    from ferrule import store
+    def grandchild(worker): worker.add.call_one(store.get("amount").get()).get()
     def child(worker, method):
         worker.add.call_one(1).get()
         assert find_controller("named").get().add.call_one().get()
@@ -221,6 +222,8 @@ CHILDREN = """
         return process.exitcode
     if __name__ == "__main__":
         get_or_spawn_controller("named", Worker).get()
+        store.initialize().get()
+        store.put("amount", 10).get()
         procs = this_host().spawn_procs()
         worker = procs.spawn("worker", Worker)
         print(run("spawn", child, worker, "spawn"), run("forkserver", child, worker, "forkserver"))

@@ -141,8 +141,10 @@ def test_a_daemon_with_no_environment_lives_as_long_as_its_own_proc(host):
     assert not is_running(pid)
 
 
-def test_sigterm_to_the_client_stops_the_job_in_order(programs):
-    client = programs.start("""
+@pytest.mark.parametrize("first", ["pass", "import ferrule.store as s; s.initialize().get()"])
+def test_sigterm_to_the_client_stops_the_job_in_order(programs, first):
+    client = programs.start(f"""
+        {first}
         class Saver(Worker):
             def __cleanup__(self, exc):
                 print("saved", self.total)
@@ -196,3 +198,33 @@ def test_every_handle_dials_a_broken_connection_again(proc, spawn):
         add.call_one().get(LONG)
     assert add.call_one().get(LONG) == 2
     assert add.call().get(LONG).values() == [3]
+
+
+@pytest.mark.parametrize("stopped", ["actor", "proc"])
+def test_a_first_broadcast_to_what_has_stopped_is_reported(host, faults, stopped):
+    with host.spawn_procs() as proc:
+        worker = proc.spawn("worker", Worker)
+        worker.initialized.get(LONG)
+        [link] = worker._links()
+        (worker if stopped == "actor" else proc).stop().get(LONG)
+        link.ended.get(LONG)
+        worker.note.broadcast(1)
+        assert "broadcast of note was not delivered" in faults.get(timeout=LONG).report()
+
+
+def test_broadcasts_on_a_connection_that_breaks_are_reported(proc, spawn, faults):
+    worker = spawn(proc)
+    worker.note.broadcast(1)
+    worker._links()[0].give_up("a test broke it")
+    assert "such as of note, may have been lost" in faults.get(timeout=LONG).report()
+
+
+def test_a_broken_connection_is_not_the_end_of_a_proc(host):
+    with host.spawn_procs() as proc:
+        proc.initialized.get(LONG)
+        ended, [link] = proc.ended(), proc._controls()
+        link.give_up("a test broke it")
+        until(lambda: link.broken)
+        assert proc.spawn("worker", Worker).add.call_one().get(LONG) == 1
+        assert not ended.done()
+    ended.get(LONG)

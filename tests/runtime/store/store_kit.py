@@ -195,3 +195,18 @@ def counting(shape, start=0):
     import torch
 
     return torch.arange(start, start + int(np.prod(shape)), dtype=torch.float32).reshape(shape)
+
+
+def inject(cls, method, thread, error):
+    """The next call of the method on that thread raises. Returns an event that says it has."""
+    real, raised = getattr(cls, method), threading.Event()
+
+    def fail_once(*args):
+        if threading.current_thread().name != f"ferrule-{thread}" or raised.is_set():
+            return real(*args)
+        setattr(cls, method, real)
+        raised.set()
+        raise error
+
+    setattr(cls, method, fail_once)
+    return raised

@@ -24,7 +24,7 @@ from ferrule._future import Future, is_settled, resolved, set_exception, set_res
 from ferrule._messaging import UNLIMITED, Reply, job, make_head
 from ferrule._native.segment import set_copy_threads
 from ferrule._native.tensor import describe
-from ferrule.actor import SupervisionError
+from ferrule.actor import SupervisionError, UnreachableError
 from ferrule.buffer import RDMABuffer, host_id
 from ferrule.store._client.runner import Operation, Work, background, until
 from ferrule.store._errors import NoStoreError, StoreError, no_answer
@@ -131,6 +131,11 @@ class Client:
     def _store_ended(self, cause: SupervisionError) -> NoStoreError:
         if cause.stopped:
             return NoStoreError(f"The store {self.name!r} has been shut down.")
+        if isinstance(cause, UnreachableError):
+            return NoStoreError(
+                f"The connection to the store {self.name!r} failed, though the store may still "
+                f"run with all its keys. The next call connects again. {cause}"
+            )
         return NoStoreError(
             f"The store {self.name!r} has lost its controller, and with it all keys. Call "
             f"shutdown(), and initialize() again. {cause}"

@@ -42,6 +42,9 @@ from ferrule._future import (
     time_left,
     wait_for,
 )
+from ferrule._messaging import job_if_started
+from ferrule._runtime import take_turns_to_import
+from ferrule._text import report_error
 from ferrule._threads import start_thread
 from ferrule.store._errors import StoreError
 
@@ -144,6 +147,9 @@ class Background:
                     item.on_tick()
 
     def _work(self) -> None:
+        if (here := job_if_started()) and here.address.agent is not None:
+            # In a proc. Unpickling a value imports, perhaps just while an actor is starting.
+            take_turns_to_import()
         while True:
             with suppress(Empty):
                 _report_errors(self.tasks.get(timeout=_IDLE_WAKEUP))
@@ -153,7 +159,7 @@ def _report_errors(task: Callable[[], object]) -> None:
     try:
         task()
     except BaseException as error:
-        sys.excepthook(type(error), error, error.__traceback__)
+        report_error("a thread of the store", error)
 
 
 _background = Background()

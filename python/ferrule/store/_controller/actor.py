@@ -17,7 +17,7 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 from ferrule._future import Future, error_of
 from ferrule._messaging import job
 from ferrule._threads import start_thread
-from ferrule.actor import Actor, Port, SupervisionError, context, endpoint
+from ferrule.actor import Actor, Port, SupervisionError, UnreachableError, context, endpoint
 from ferrule.store import _protocol as protocol
 from ferrule.store._controller.directory import Directory
 from ferrule.store._controller.intake import Intake
@@ -58,7 +58,8 @@ class Controller(Actor):
         self._pool_seconds = POOL_SECONDS.get()
         for pool, volume in zip(directory.pools, volumes, strict=True):
             self._when(volume.proc.ended(), pool.lose)
-        start_thread("store-timer", self._run_timer)
+        self._abort = context().actor_instance.abort
+        start_thread("store-timer", self._run_timer_or_abort)
 
     def _handle(
         self, kind: Callable[P, Request[R]], handler: Callable[Concatenate[Session, P], R]
@@ -181,7 +182,7 @@ class Controller(Actor):
 
         def answered() -> None:
             error = error_of(reply)
-            if isinstance(error, SupervisionError):
+            if isinstance(error, SupervisionError) and not isinstance(error, UnreachableError):
                 pool.lose()
                 return
             refusal = str(error) if error else reply.get()
@@ -206,6 +207,14 @@ class Controller(Actor):
                     self._when(freed, lambda: self._empty_pools(host, then))
                     return
         then()
+
+    def _run_timer_or_abort(self) -> None:
+        """Without its timer no wait would end. So the controller ends too, which clients see."""
+        try:
+            self._run_timer()
+        except BaseException as error:
+            self._abort(f"its timer raised {error!r}")
+            raise
 
     def _run_timer(self) -> None:
         with self._lock:

@@ -16,6 +16,7 @@ from functools import partial
 from time import sleep
 
 from ferrule._native import segment, tensor
+from ferrule._text import report_error
 from ferrule._threads import start_thread
 
 _ID = struct.Struct("Q")
@@ -73,6 +74,10 @@ class SegmentServer:
                 except OSError:
                     self._close_reserve()
                     sleep(0.01)
+                except Exception as error:
+                    # Clients would take a closed socket for the death of the volume.
+                    report_error("accepting a client of the volume", error)
+                    sleep(0.1)
         self._close_reserve()
 
     def _close_reserve(self) -> None:
