@@ -141,7 +141,7 @@ class Explainer:
                     return Fault(_error("needed", file, message, fix, [name]))
         if self._package.name != "torch" and (cause := self._torch_lacks(attempt)):
             others = [name for name in names if not torch_abi.comes_with_torch(name)]
-            causes = [torch and self._fit.built_for(torch), cause]
+            causes = [self._fit.built_for(torch) if torch else None, cause]
             fixes = [self._commands.change_torch()]
             if others:
                 causes.append(f"it also finds no {some(others)}")
