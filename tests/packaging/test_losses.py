@@ -49,6 +49,15 @@ def test_a_platform_wheel_with_no_binary_fails_with_the_cause(build, tmp_path):
     assert not (tmp_path / "out").exists()
 
 
+@pytest.mark.slow
+def test_a_feature_behind_has_include_is_named(build):
+    headers = ["zstd.h", "stdio.h", "windows.h", "lz4.h"]
+    asks = "".join(f"#if __has_include(<{header}>)\n#endif\n" for header in headers)
+    result, _ = build({"setup.py": setup_py(), "demo.c": asks + module(), "vendor/lz4.h": ""})
+    assert names(result["losses"]) == [("probe", "zstd.h")]
+    assert "--library zstd" in result["losses"][0]["fix"]
+
+
 HALF = """
 import os, subprocess
 from setuptools import Extension, setup

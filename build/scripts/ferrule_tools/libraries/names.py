@@ -51,6 +51,7 @@ _PACKAGES = {
     "libxml2": "xml xml-2.0",
     "libxslt": "exslt",
     "lz4-c": "lz4 lz4frame",
+    "lzo": "lzo1x lzo2",
     "mariadb-connector-c": "mariadb",
     "mpfr": "",
     "mysql-devel": "mysql mysqlclient",

@@ -15,6 +15,7 @@ from ferrule_tools.wheel import (
     debug_files,
     exports,
     finish,
+    optional_headers,
     provenance,
     variables,
     workspace,
@@ -30,8 +31,8 @@ _UNDEFINED = r"undefined (?:\w+: |reference to [`'])(\w+)"
 def compile_wheel(job: Job) -> Path:
     """The finished wheel, in the cache beside its logs. It has not been through the gate."""
     project = job.project
-    modules = (bundle, components, debug_files, exports, finish, provenance, workspace)
-    code = [Path(__file__), *(Path(str(module.__file__)) for module in modules)]
+    steps = (bundle, components, debug_files, exports, finish, optional_headers, provenance)
+    code = [Path(__file__), *(Path(str(module.__file__)) for module in (*steps, workspace))]
     key = digest(
         [project.snapshot.digest, project.folder.relative_to(project.snapshot.root)],
         [
@@ -87,6 +88,7 @@ def _attempt(job: Job, keep: set[str], out: Path) -> set[str]:
                     error.message, fix, detail=error.detail, output=error.output, probes=probes
                 ) from None
             shutil.copyfile(build.log, out / LOG)
+            optional_headers.probe_optional_headers(build, space)
             shutil.copyfile(space.probes, out / PROBES)
         with step(f"strip and pack {job.project.name}") as pack:
             tree = space.scratch / "tree"
