@@ -31,14 +31,13 @@ def _endpoint(handle):
 
 
 def _altered(handle, *, address=None, server_key=None, key=None):
-    (owner, refusals), grant, *rest = handle.__getstate__()
-    owner = (
-        *owner[:4],
-        address or owner[4],
-        owner[5] if server_key is None else server_key or None,
+    owner, (_, region, *rest) = handle._target.peer.info, handle.__getstate__()
+    owner = owner._replace(
+        address=address or owner.address,
+        server_key=owner.server_key if server_key is None else server_key or None,
     )
     altered = TCPBuffer.__new__(TCPBuffer)
-    altered.__setstate__(((owner, refusals), (key or grant[0], *grant[1:]), *rest))
+    altered.__setstate__((owner, (key or region[0], *region[1:]), *rest))
     return altered
 
 
@@ -225,7 +224,7 @@ def test_curve_hides_the_bytes_and_the_capability(configure, encrypt):
 def test_an_encrypting_owner_serves_nobody_in_the_clear_or_under_another_key(launch):
     handle, other = launch("curve").offer(10), launch("curve").offer(10)
     memory = bytearray(10)
-    for server_key in ("", other.__getstate__()[0][0][5]):
+    for server_key in ("", other._target.peer.info.server_key):
         with pytest.raises(OwnerLostError):
             _altered(handle, server_key=server_key).read_into(memory).get()
     assert memory == bytes(10)
