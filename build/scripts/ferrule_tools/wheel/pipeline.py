@@ -119,7 +119,10 @@ def with_options(project: Project, options: Options) -> Project:
 
     def anchored(value: str, spec: Spec) -> str:
         is_package = spec.or_package and "/" not in value and not os.path.isfile(value)
-        return os.path.abspath(value) if os.path.exists(value) and not is_package else value
+        # A path that exists nowhere is reported as the caller meant it.
+        mistyped = value.startswith(("./", "../")) and not (project.folder / value).exists()
+        here = os.path.exists(value) or mistyped
+        return os.path.abspath(value) if here and not is_package else value
 
     paths: dict[str, Any] = {
         name: tuple(anchored(each, spec) for each in value)
