@@ -115,8 +115,8 @@ def test_a_transfer_passes_over_efa_with_one_warning(sysfs):
     add_device(sysfs, "rdmap0s6", "efa", "7: unspecified")
     program = """
 import warnings
-from ferrule.buffer import RDMABuffer, _paths, is_rdma_available
-del _paths.automatic[0]  # As between two hosts.
+from ferrule.buffer import RDMABuffer, _adapters, is_rdma_available
+del _adapters.automatic[0]  # As between two hosts.
 warnings.simplefilter("always")
 with RDMABuffer(b"abc") as handle:
     for _ in range(2):

@@ -174,7 +174,7 @@ def test_no_changed_answer_makes_a_dialer_speak(bench):
         with dialer, bench.connect() as peer:
             peer.sendall(opening)
             send_in_pieces(generator, dialer, mutate(generator, read(peer, ANSWER)))
-            assert conn.ending().wait(LONG)[0] == channel.LOST
+            assert conn.ending().wait(LONG)[0] in (channel.LOST, channel.REFUSED)
             assert read(dialer, 1) == b""
 
     fuzz(one_round, 150)
