@@ -5,10 +5,11 @@ from __future__ import annotations
 import os
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextvars import Context
 from heapq import heappop, heappush
 from itertools import count
+from time import sleep
 from typing import TypeVar
 
 from ferrule._errors import ResourceLimitError, UnavailableError
@@ -16,6 +17,9 @@ from ferrule._future import Future, deadline_after, set_exception, set_result, t
 from ferrule._text import report_error
 
 T = TypeVar("T")
+
+#: The most seconds that `await_thread_exits` waits.
+_EXIT_WAIT = 0.5
 
 
 def require_real_threads() -> None:
@@ -73,6 +77,18 @@ def in_thread(name: str, work: Callable[[], T]) -> Future[T]:
         # Stopping must work with no thread to spare, and while Python exits.
         run()
     return future
+
+
+def await_thread_exits(native_ids: Iterable[int]) -> None:
+    """Gives threads that are ending a moment to do so, before the interpreter exits.
+
+    torch's thread-local destructors take the GIL, and abort the process if Python is finalizing.
+    They run after `Thread.join` has returned, so only the kernel knows when they are done.
+    """
+    deadline = deadline_after(_EXIT_WAIT)
+    for thread in set(native_ids) - {os.getpid(), threading.get_native_id()}:
+        while os.path.exists(f"/proc/self/task/{thread}") and time_left(deadline):
+            sleep(0.0002)
 
 
 class _Timers:

@@ -8,7 +8,7 @@ from contextlib import suppress
 from contextvars import copy_context
 from functools import partial
 from queue import SimpleQueue
-from threading import get_ident
+from threading import get_ident, get_native_id
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ferrule._errors import FerruleValueError, ResourceLimitError
@@ -33,7 +33,7 @@ from ferrule._runtime._supervision import FaultQueue, MeshFailure
 from ferrule._serialize import Packed
 from ferrule._shape import Point
 from ferrule._text import complain, report_error
-from ferrule._threads import start_thread
+from ferrule._threads import await_thread_exits, start_thread
 
 if TYPE_CHECKING:
     import asyncio
@@ -203,7 +203,7 @@ class Proc:
 
         Returns a description of each thing that would be lost if the proc ended now.
         """
-        losses, runners = [], list(self.runners.values())
+        losses, runners, stopped = [], list(self.runners.values()), []
         while runners:
             runner = runners.pop()
             runner.request_stop()
@@ -218,6 +218,8 @@ class Proc:
                 break
             if dropped := runner.finished.get():
                 self._dropped.append(dropped_messages(runner.name, dropped))
+            stopped.append(runner.native_thread)
+        await_thread_exits(stopped)
         return losses
 
     def on_actor_finished(self, inbox_name: str) -> None:
@@ -257,7 +259,7 @@ def _run(runner: ActorRunner, load: Callable[[], Recipe]) -> None:
 
 
 def _load_and_serve(runner: ActorRunner, load: Callable[[], Recipe]) -> None:
-    runner.thread = get_ident()
+    runner.thread, runner.native_thread = get_ident(), get_native_id()
     runner.enter()
     try:
         # In a list that is emptied, so that no frame keeps the arguments alive.

@@ -140,7 +140,7 @@ class ActorRunner:
         # calls that are under way, each with its endpoint and start.
         self.running: str | None = "__init__"
         self.since = monotonic()
-        self.thread = 0
+        self.thread = self.native_thread = 0
         self.tasks: dict[Any, tuple[str, float]] = {}
 
         self._dispatch_table: dict[bytes, DispatchEntry] = {}

@@ -172,9 +172,9 @@ def reduce_class(cls: type, reduced: Any, fingerprint: Fingerprint) -> Any:
         if cls not in _ledgers:
             _ledgers[cls] = _Ledger(os.urandom(16), defined_here=True)
             _classes[_ledgers[cls].key] = cls
-    if "__slots__" in attributes and not issubclass(cls, Enum):
+    if "__slots__" in attributes and not issubclass(cls, (Enum, tuple)):
         # cloudpickle would make the class without them. Its instances would then keep their state
-        # in a `__dict__`, which the original class cannot take back.
+        # in a `__dict__`, which the original class cannot take back. `NamedTuple` sets its own.
         metaclass, name, bases, body, *rest = args
         args = metaclass, name, bases, {**body, "__slots__": attributes["__slots__"]}, *rest
     ledger, binding = _ledgers[cls], None

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copyreg
 import pickle
 import sys
+from functools import cached_property, lru_cache
 from io import BytesIO
 from itertools import count
 from pickle import PickleBuffer
@@ -21,6 +22,16 @@ from ferrule._serialize._tensors import Tensors
 # cloudpickle chains its own table to copyreg's, and looking through both in Python would take a
 # fifth of a call. So its own is consulted in `reducer_override`, and copyreg's by the C pickler.
 _BY_TYPE = cloudpickle.CloudPickler.dispatch_table.maps[0]
+_CACHED_FUNCTION: type = type(lru_cache(len))
+
+
+def _is_made_at_run_time(function: Any) -> bool:
+    """Whether no import gives it. pickle would send only its name even so."""
+    return function.__module__ in SCRIPT_NAMES or "<locals>" in function.__qualname__
+
+
+def _cached_function(function: FunctionType, parameters: dict[str, Any]) -> Any:
+    return lru_cache(**parameters)(function)
 
 
 def _is_importable(code: type | FunctionType) -> bool:
@@ -48,6 +59,11 @@ class _Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
             return reduce_code(value)
         if kind in _BY_TYPE:
             return _BY_TYPE[kind](value)
+        if kind is _CACHED_FUNCTION and _is_made_at_run_time(value):
+            return _cached_function, (value.__wrapped__, value.cache_parameters())
+        if kind is cached_property:
+            # Before Python 3.12 it holds a lock.
+            return cached_property, (value.func,), {"attrname": value.attrname}
         return self.tensors.reduce(value)
 
     def _reduce_definition(self, value: Any) -> Any:

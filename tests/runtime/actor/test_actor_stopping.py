@@ -228,3 +228,21 @@ def test_a_broken_connection_is_not_the_end_of_a_proc(host):
         assert proc.spawn("worker", Worker).add.call_one().get(LONG) == 1
         assert not ended.done()
     ended.get(LONG)
+
+
+def test_a_proc_exits_only_after_its_actors_threads(host):
+    def keep_thread_local():
+        import atexit
+
+        class Held:
+            def __del__(self):
+                time.sleep(0.02)
+                print("freed")
+
+        os.local = threading.local()
+        os.local.held = Held()
+        atexit.register(print, "exiting")
+
+    with host.spawn_procs() as proc:
+        proc.spawn("worker", Worker).run.call_one(keep_thread_local).get(LONG)
+    assert proc.logs(rank=0).get(LONG) == "freed\nexiting\n"

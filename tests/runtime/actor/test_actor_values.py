@@ -197,3 +197,86 @@ def test_a_scripts_classes_can_be_pickled_in_a_proc_and_reach_its_children(progr
         file="script.py",
     )
     assert client.communicate(timeout=LONG) == ("the script runs\n6 True True\n", "")
+
+
+DEFINITIONS = """
+    import abc, collections, contextlib, dataclasses, enum, functools, typing
+    T = typing.TypeVar("T")
+    class Step(typing.NamedTuple):
+        reward: float
+        done: bool = False
+        def scaled(self): return 2 * self.reward
+    class Longer(Step):
+        __slots__ = ()
+    class Options(typing.TypedDict, total=False):
+        rate: float
+    @typing.runtime_checkable
+    class Scorer(typing.Protocol):
+        def scaled(self): ...
+    class Box(typing.Generic[T]):
+        __slots__ = ("item", "__weakref__")
+        def __init__(self, item): self.item = item
+    @dataclasses.dataclass(frozen=True, slots=True, order=True)
+    class Sample:
+        tokens: tuple = (1, 2)
+        notes: list = dataclasses.field(default_factory=list)
+    class Mode(enum.IntFlag):
+        TRAIN, EVAL = 1, 2
+    class Role(str, enum.Enum):
+        USER = "user"
+        def shout(self): return self.value.upper()
+    class Counted(type):
+        def __call__(cls, *args): return super().__call__(*args), cls.__name__
+    class Made(metaclass=Counted):
+        pass
+    class Environment(abc.ABC):
+        @abc.abstractmethod
+        def step(self): ...
+        @classmethod
+        def name(cls): return cls.__name__
+        @staticmethod
+        def version(): return 1
+    class Grid(Environment):
+        def step(self): return super().name()
+        @functools.cached_property
+        def cells(self): return []
+        @functools.cache
+        def cost(self): return object()
+    class Rows(collections.defaultdict):
+        pass
+    class Refusal(Exception):
+        pass
+    @functools.lru_cache(maxsize=7)
+    def fibonacci(n): return n if n < 2 else fibonacci(n - 1) + fibonacci(n - 2)
+    @contextlib.contextmanager
+    def managed(): yield "inside"
+    def entered():
+        with managed() as value: return value
+    CASES = [
+        (lambda step: (step, step.scaled(), type(step) is Step, Step(1)._asdict()), Step(2.0)),
+        (lambda step: (step._replace(done=True), isinstance(step, Scorer)), Longer(1.0)),
+        (lambda options: (Options(rate=1) == options, Options.__total__), Options(rate=1)),
+        (lambda box: (box.item, hasattr(box, "__dict__"), Box[int](4).item), Box(3)),
+        (lambda s: (dataclasses.asdict(s), s == Sample(), s < Sample((2,))), Sample()),
+        (lambda mode: (mode | Mode.EVAL, mode is Mode.TRAIN), Mode.TRAIN),
+        (lambda role: (role.shout(), role == "user", Role("user") is role), Role.USER),
+        (lambda _: Made()[1], None),
+        (lambda grid: (grid.step(), grid.version(), Environment.__abstractmethods__), Grid()),
+        (lambda grid: (grid.cells is grid.cells, grid.cost() is grid.cost()), Grid()),
+        (lambda rows: (type(rows) is Rows, rows["new"]), Rows(list)),
+        (lambda error: isinstance(error, Refusal) and error.args, Refusal("no")),
+        (lambda n: (fibonacci(n), fibonacci.cache_info().maxsize), 60),
+        (lambda _: entered(), None),
+    ]
+"""
+
+
+def test_a_scripts_definitions_of_every_kind_behave_in_a_proc_as_at_home(programs):
+    source = """
+    worker = this_host().spawn_procs().spawn("worker", Worker)
+    for observe, value in CASES * 2:
+        returned = worker.echo.call_one(value).get()
+        assert worker.run.call_one(observe, value).get() == observe(returned) == observe(value)
+    print(worker.run.call_one(lambda: fibonacci.cache_info().misses).get())
+    """
+    assert programs.run(DEFINITIONS + source) == ("61\n", "")

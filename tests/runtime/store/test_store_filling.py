@@ -1,6 +1,8 @@
 """A get fills a model as `load_state_dict` would, or says that it has not."""
 
+import collections
 import random
+import types
 
 import numpy as np
 import pytest
@@ -189,7 +191,15 @@ def test_a_dtensor_of_a_subclass_is_stored_and_filled(torch, run_program):
     """)
 
 
-def test_a_module_inside_the_dict_is_not_replaced_in_silence(store, kit):
-    store.put_state_dict({"model": kit.model(["linear"], 1)}, "k")
-    with pytest.raises(NotLoadedWarning, match="'model' of 'k' takes the place of the Sequential"):
-        store.get_state_dict("k", {"model": kit.model(["linear"], 2)})
+@pytest.mark.parametrize("kind", ["Linear", "SimpleNamespace", "UserDict", "deque", "MaskedArray"])
+def test_what_holds_tensors_is_not_replaced_in_silence(store, torch, kind):
+    make = {
+        "Linear": lambda size: torch.nn.Linear(size, size),
+        "SimpleNamespace": lambda size: types.SimpleNamespace(mean=torch.ones(size)),
+        "UserDict": lambda size: collections.UserDict(mean=np.ones(size)),
+        "deque": lambda size: collections.deque([torch.ones(size)]),
+        "MaskedArray": np.ma.ones,
+    }[kind]
+    store.put_state_dict({"config": types.SimpleNamespace(rate=1), "held": make(2)}, "k")
+    with pytest.raises(NotLoadedWarning, match=f"'held' of 'k' takes the place of the {kind} "):
+        store.get_state_dict("k", {"config": types.SimpleNamespace(rate=2), "held": make(3)})

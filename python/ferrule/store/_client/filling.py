@@ -9,9 +9,13 @@ for `_extra_state`, which only `load_state_dict` can hand over.
 from __future__ import annotations
 
 import sys
+from collections import deque
+from collections.abc import Mapping
 from typing import Any
 
+from ferrule._native.tensor import is_tensor
 from ferrule._torch import tensors
+from ferrule.store._client.arrays import is_array
 from ferrule.store._client.tree import Path
 from ferrule.store._errors import StoreError
 
@@ -24,8 +28,17 @@ def is_module(value: object) -> bool:
 
 
 def holds_own_state(value: object) -> bool:
-    """Whether it is an object that `torch.distributed.checkpoint` would load, such as a module."""
-    return hasattr(type(value), "load_state_dict")
+    """Whether it is a module or the like, or has arrays as its attributes or items.
+
+    The store fills only dicts, lists and tuples, so it can only replace such an object.
+    """
+    if hasattr(type(value), "load_state_dict"):
+        return True
+    if isinstance(value, (deque, Mapping)):
+        inside = value.values() if isinstance(value, Mapping) else value
+    else:
+        inside = getattr(value, "__dict__", {}).values()
+    return any(is_tensor(item) or is_array(item) for item in inside)
 
 
 def extra_state_root(path: Path) -> Path | None:

@@ -185,12 +185,20 @@ class KeyRead:
                 )
             else:
                 self._values[path] = leaf
-                if holds_own_state(mine := self._leaves[path]):
+                mine = self._leaves[path]
+                if path not in self.opaque and self._cannot_fill(mine, leaf):
                     self._warn(
                         f"{self._name(path)} takes the place of the {type(mine).__name__} in the "
-                        "dict, which is not filled. Put and get its state_dict() instead."
+                        "dict, which is not filled. To fill it, put and get its state_dict(), or "
+                        "hold its tensors in a dict, a list or a tuple."
                     )
         self._plan(wanted)
+
+    def _cannot_fill(self, mine: Any, stored: Any) -> bool:
+        """Whether `mine` has arrays that stay stale when `stored` replaces it."""
+        if self._module is not None or _can_fill_array(mine, stored):
+            return False
+        return _is_ndarray(mine) or holds_own_state(mine)
 
     def _plan(self, wanted: dict[Path, StoredArray]) -> None:
         """Makes one fetch for each array, or for each set of tied arrays."""
@@ -345,8 +353,8 @@ class KeyRead:
         if self._replaced:
             self._gather_extra_state()
         for path in list(values):
-            if _fill_array(self._leaves.get(path), values[path]):
-                del values[path]
+            if _can_fill_array(self._leaves.get(path), values[path]):
+                self._leaves[path][...] = values.pop(path)
         result = assign(self._target, values) if values else self._target
         if self._module is not None:
             self._module.load_state_dict(result, strict=False)
@@ -378,13 +386,13 @@ def _is_nothing(leaf: Any) -> bool:
     return leaf is None or (type(leaf) is StoredArray and 0 in leaf.shape)
 
 
-def _fill_array(destination: Any, source: Any) -> bool:
-    """Fills a numpy array that is no plain block, such as a masked one, if the source is alike."""
-    ndarray = getattr(sys.modules.get("numpy"), "ndarray", ())
-    if not (isinstance(destination, ndarray) and isinstance(source, ndarray)):
+def _is_ndarray(value: Any) -> bool:
+    return isinstance(value, getattr(sys.modules.get("numpy"), "ndarray", ()))
+
+
+def _can_fill_array(destination: Any, source: Any) -> bool:
+    """For a numpy array that is no plain block, such as a masked one: if the source is alike."""
+    if not (_is_ndarray(destination) and _is_ndarray(source)):
         return False
-    if (destination.shape, destination.dtype) != (source.shape, source.dtype):
-        return False
-    if destination.flags.writeable:
-        destination[...] = source
-    return bool(destination.flags.writeable)
+    alike = (destination.shape, destination.dtype) == (source.shape, source.dtype)
+    return bool(alike and destination.flags.writeable)
