@@ -3,6 +3,7 @@
 use pyo3::prelude::*;
 
 mod channel;
+mod delta;
 mod devices;
 mod segment;
 mod tensor;
@@ -11,9 +12,10 @@ mod transfer;
 
 type Register = fn(&Bound<'_, PyModule>) -> PyResult<()>;
 
-const SUBMODULES: [(&str, Register); 6] = [
+const SUBMODULES: [(&str, Register); 7] = [
     ("_testing", testing::register),
     ("channel", channel::register),
+    ("delta", delta::register),
     ("devices", devices::register),
     ("segment", segment::register),
     ("tensor", tensor::register),

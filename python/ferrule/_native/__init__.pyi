@@ -1,5 +1,6 @@
 from . import _testing as _testing
 from . import channel as channel
+from . import delta as delta
 from . import devices as devices
 from . import segment as segment
 from . import tensor as tensor
