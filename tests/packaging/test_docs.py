@@ -80,6 +80,28 @@ def test_each_step_of_the_weight_sync_runs_where_it_says(tmp_path):
     assert run(WEIGHT_SYNC.format(steps), tmp_path) == "[[7, 8], [7, 8]]\n"
 
 
+TWO_JOBS = """
+import subprocess, sys, numpy as np
+from ferrule import store
+
+store.initialize().get()
+store.put_state_dict({{"w": np.arange(3)}}, "policy").get()
+{trainer}
+start = f"import numpy as np; from ferrule import store; address = {{address!r}}\\n"
+model = 'model = dict(w=np.zeros(3, int))\\n'
+end = 'weights.pull().get(); print(model["w"])'
+subprocess.run([sys.executable, "-c", start + model + {other!r} + end], check=True)
+"""
+
+
+def test_another_job_joins_the_store_as_shown(tmp_path, monkeypatch):
+    monkeypatch.setenv("FERRULE_KEY_FILE", str(tmp_path / "key"))
+    subprocess.run([sys.executable, "-m", "ferrule", "keygen"], check=True)
+    trainer, other = block("subscribers.md", "In the other job").text.split("\n\n")
+    trainer = trainer.replace(":29700", "127.0.0.1:0")
+    assert run(TWO_JOBS.format(trainer=trainer, other=other), tmp_path) == "[0 1 2]\n"
+
+
 SHARDED_MODEL = """
 import os, torch
 from torch.distributed.fsdp import fully_shard

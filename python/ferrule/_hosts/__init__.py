@@ -16,7 +16,7 @@
 
 from ferrule._hosts._allocation import Allocation, Placement, state_actor_beside, state_actor_here
 from ferrule._hosts._environment import ProcOverrides, checked_variables, child_environ
-from ferrule._hosts._launch import AGENT_INBOX, CLIENT_INBOX, NETWORK_INBOX
+from ferrule._hosts._launch import AGENT_INBOX, CLIENT_INBOX, NETWORK_INBOX, module_command
 from ferrule._hosts._python import find_python
 from ferrule._hosts._requests import (
     Host,
@@ -44,6 +44,7 @@ __all__ = [
     "checked_variables",
     "child_environ",
     "find_python",
+    "module_command",
     "proc_statuses",
     "start_procs",
     "state_actor_beside",

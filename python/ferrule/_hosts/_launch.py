@@ -32,6 +32,11 @@ def command(python: str, role: str, *flags: str) -> list[str]:
     return [python, "-u", "-m", "ferrule._hosts.main._boot", role]
 
 
+def module_command(python: str, module: str) -> list[str]:
+    """Runs `main()` of a module of this very Ferrule, in a process that is no proc."""
+    return [*command(python, "module"), module]
+
+
 def launch(
     argv: list[str],
     environ: Mapping[str, str],

@@ -15,6 +15,7 @@ from ferrule._errors import AllocationError, FerruleValueError
 from ferrule._messaging._address import Route, route_to, set_route
 from ferrule._messaging._job import Job, JobLocal, job
 from ferrule._messaging._settings import ADDRESS, PORT
+from ferrule._native.channel import Node
 from ferrule._public import LazyModule
 from ferrule._settings import set_unchecked
 
@@ -145,8 +146,8 @@ def _bound(ip: str, port: int) -> socket.socket:
     return listener
 
 
-def listen(ip: str | None, port: int) -> int:
-    """Has this process's node accept other hosts, on `ip` or on all addresses. Gives the port."""
+def listen(ip: str | None, port: int, node: Node | None = None) -> int:
+    """Has a node, by default the job's, accept other hosts on `ip` or on all. Gives the port."""
     try:
         try:
             listener = _bound(ip or "::", port)
@@ -157,7 +158,7 @@ def listen(ip: str | None, port: int) -> int:
     except OSError as error:
         raise AllocationError(f"Cannot listen on {ip or '*'} port {port}: {error}.") from None
     port = int(listener.getsockname()[1])
-    job().node.listen(listener.detach())
+    (node or job().node).listen(listener.detach())
     return port
 
 

@@ -133,6 +133,7 @@ class HostTable:
 
     def __init__(self, owner: Job) -> None:
         self._secret = owner.secret
+        self._foreign_secrets: dict[str, bytes] = {}
         self._peers: dict[str, PeerHost] = {}
         self._exit_reasons: dict[str, Callable[[], str]] = {}
         #: The hosts that have ended, oldest first, and whether this process shut each down.
@@ -142,13 +143,23 @@ class HostTable:
     def peer(self, host_id: str) -> PeerHost:
         with self._lock:
             if host_id not in self._peers:
-                self._peers[host_id] = PeerHost(host_id, route_to(host_id), self._secret)
+                secret = self._foreign_secrets.get(host_id, self._secret)
+                self._peers[host_id] = PeerHost(host_id, route_to(host_id), secret)
             return self._peers[host_id]
 
     def add_peer(self, host_id: str, peer: PeerHost, route: Route) -> None:
         with self._lock:
             self._peers[host_id] = peer
             set_route(host_id, route)
+
+    def add_foreign(self, host_id: str, route: Route, secret: bytes) -> None:
+        """A host of another job, which has its own key. If it was lost, it is tried again."""
+        with self._lock:
+            self._foreign_secrets[host_id] = secret
+            set_route(host_id, route)
+            if self.why_lost(host_id):
+                del self._peers[host_id]
+                self._ended.pop(host_id, None)
 
     def why_lost(self, host_id: str) -> str:
         peer = self._peers.get(host_id)

@@ -9,6 +9,7 @@ from functools import cache
 from typing import Any
 
 from ferrule._errors import FerruleTypeError
+from ferrule._torch import staging
 from ferrule._torch.dtensor import is_dtensor
 
 #: What a functional collective returns. Its memory is not filled until `wait()`.
@@ -94,7 +95,13 @@ def name_and_size(dtype: Any) -> tuple[str, int]:
 
 
 def converted(tensor: Any, dtype: str) -> Any:
-    return tensor.detach().to(getattr(sys.modules["torch"], dtype))
+    """A copy in another dtype. That of a GPU's tensor is on the host, which has more room."""
+    torch = sys.modules["torch"]
+    if tensor.device.type != "cuda":
+        return tensor.detach().to(getattr(torch, dtype))
+    result = torch.empty(tensor.shape, dtype=getattr(torch, dtype), device="cpu")
+    staging.copy([(result, tensor.detach())])
+    return result
 
 
 class Streams:
@@ -119,8 +126,13 @@ class Streams:
         if pairs:
             # Only inference mode may write to a tensor that was made in it.
             with self.current(), sys.modules["torch"].inference_mode():
+                staged = []
                 for destination, source in pairs:
-                    destination.detach().copy_(source.detach())
+                    if staging.crosses(destination, source):
+                        staged.append((destination.detach(), source.detach()))
+                    else:
+                        destination.detach().copy_(source.detach())
+                staging.copy(staged)
             self.synchronize()
 
     def synchronize(self) -> None:

@@ -14,6 +14,8 @@ errors come from the future.
 #   _protocol                 the requests between a client and the controller
 #   _controller/              the one actor that knows keys, versions and where their bytes are
 #   _volume/                  the actors that own the memory
+#   _sync/                    subscribers, and the relays that fetch changes for them
+#   _gateway                  letting another job use a store
 #   _registry                 the job's stores, by name
 #   _regions                  which blocks to copy between two shardings
 
@@ -45,14 +47,17 @@ from ferrule.store._errors import (
     VolumeLostError,
     WaitTimeoutError,
 )
+from ferrule.store._gateway import address, connect
 from ferrule.store._lifecycle import initialize, shutdown
 from ferrule.store._logging import init_logging
 from ferrule.store._slices import LocalShard, TensorSlice
 from ferrule.store._spmd import initialize_spmd
 from ferrule.store._strategy import HostStrategy, LocalRankStrategy, Strategy
+from ferrule.store._sync import Entry, Place, PullResult, Subscriber, describe
 from ferrule.store._tracker import LatencyTracker, Record
 
 __all__ = [
+    "Entry",
     "HostStrategy",
     "LatencyTracker",
     "LocalRankStrategy",
@@ -61,18 +66,24 @@ __all__ = [
     "MissingKeyError",
     "NoStoreError",
     "NotLoadedWarning",
+    "Place",
+    "PullResult",
     "Record",
     "StateDictMismatchError",
     "StoreError",
     "StoreFullError",
     "StoreTimeoutError",
     "Strategy",
+    "Subscriber",
     "TensorSlice",
     "VersionError",
     "VolumeLostError",
     "WaitTimeoutError",
+    "address",
+    "connect",
     "delete",
     "delete_batch",
+    "describe",
     "exists",
     "get",
     "get_batch",

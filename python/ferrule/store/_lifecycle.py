@@ -13,10 +13,10 @@ from ferrule._settings import size
 from ferrule._threads import in_thread
 from ferrule.actor import ProcMesh, this_host
 from ferrule.store._checks import DEFAULT_NAME, check_name, whole_number
-from ferrule.store._client import StoreFuture, hold_calls, unfinished_calls
+from ferrule.store._client import StoreFuture, has_client, hold_calls, unfinished_calls
 from ferrule.store._controller import Controller
 from ferrule.store._errors import StoreError, no_answer
-from ferrule.store._registry import FIRST_PROCESS, StoreInfo, no_store, registry
+from ferrule.store._registry import FIRST_PROCESS, RemoteStore, StoreInfo, no_store, registry
 from ferrule.store._settings import TIMEOUT
 from ferrule.store._strategy import HostStrategy, Strategy
 from ferrule.store._volume import Volume
@@ -105,16 +105,20 @@ def initialize(
     return in_turn(store_name, start)
 
 
-def in_turn(name: str, work: Callable[[], None]) -> Future[None]:
-    """Runs after this process's earlier calls that change the store, and before its later ones."""
+def in_turn(name: str, work: Callable[[], T], replaces_store: bool = True) -> Future[T]:
+    """Runs after this process's earlier calls that change the store, and before its later ones.
+
+    Unless it `replaces_store`, a process that is connected stays so, and its calls do not wait.
+    """
     earlier = unfinished_calls(name)
 
-    def run() -> None:
+    def run() -> T:
         wait_all(earlier)
-        work()
+        return work()
 
-    future: StoreFuture[None] = StoreFuture()
-    hold_calls(name, future)
+    future: StoreFuture[T] = StoreFuture()
+    if replaces_store or not has_client(name):
+        hold_calls(name, future)
     in_thread("store-setup", run).add_done_callback(lambda done: copy_outcome(done, future))
     return future
 
@@ -127,7 +131,7 @@ def assemble(options: Options, mesh: ProcMesh, owned: list[ProcMesh]) -> None:
     name, actors = options.name, []
     try:
         stores = _result(registry())
-        if not isinstance(_result(stores.find.call_one(name)), StoreInfo):
+        if isinstance(_result(stores.find.call_one(name)), list):
             owned.insert(0, this_host().spawn_procs(name=f"{name}-controller"))
             actors.append(mesh.spawn(f"{name}-volume", Volume))
             volumes = _result(actors[0].describe.call(), "the new volumes").values()
@@ -167,6 +171,8 @@ def _stop(volumes: list[Volume], procs: list[ProcMesh]) -> bool:
 def shutdown(store_name: str = DEFAULT_NAME) -> Future[None]:
     """Ends the store and frees its memory. Views stay valid, and a mesh that was given goes on.
 
+    For another job's store, from `connect`, it only disconnects.
+
     Args:
         store_name: The store, if the job has several.
 
@@ -182,6 +188,8 @@ def shutdown(store_name: str = DEFAULT_NAME) -> Future[None]:
 
 def dismantle(name: str) -> None:
     store = _result(_result(registry()).remove.call_one(name))
+    if isinstance(store, RemoteStore):
+        return
     if not isinstance(store, StoreInfo):
         raise no_store(name, store)
     if not _stop([volume.actor for volume in store.volumes], store.procs):

@@ -250,7 +250,65 @@ class Stats(Request[dict[str, Any]]):
     pass
 
 
+class OpenedVersion(NamedTuple):
+    #: Random, so that it never names another version, as a number may after a delete.
+    id: int
+    number: int
+    #: Of the parts, in the order of their tables.
+    locations: list[Location]
+    #: Of all the tables. They are left out if the request named this digest as `known`.
+    digest: bytes
+    tables: list[bytes] | None
+
+
+@dataclass
+class OpenVersion(Request[OpenedVersion]):
+    """`Open` for a subscriber."""
+
+    ticket: int
+    key: str
+    version: int | None
+    wait: float | None
+    known: list[bytes]
+
+
+@dataclass
+class HoldVersion(Request[OpenedVersion | None]):
+    """For a relay: holds a version that a subscriber has opened, unless it has been freed."""
+
+    ticket: int
+    key: str
+    id: int
+    #: Whether the relay will have this version, and later want the changes since.
+    is_next_base: bool
+    known: list[bytes]
+
+
+class Peer(NamedTuple):
+    """Another host's relay."""
+
+    session: int
+    #: Its `Address`, pickled.
+    address: bytes
+
+
+@dataclass
+class FindPeer(Request[Peer | None]):
+    """Finds the relay to fetch from, and offers the caller to later ones. `None` is the volumes."""
+
+    key: str
+    version_id: int
+    #: Equal for relays that want the same boxes.
+    signature: bytes
+    #: The id of the version that the caller has.
+    base: int | None
+    address: bytes
+    #: The session of the peer that the caller was given before, and has given up on.
+    failed: int | None
+
+
 _KINDS: list[type[Request[Any]]] = [
+    *(OpenVersion, HoldVersion, FindPeer),
     *(Open, Reserve, Commit, CommitSpare, ReturnSpare, ReportFailedPuts),
     *(Latest, Exists, Keys, Delete, Stats),
 ]

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from ferrule._future import Future
+from ferrule._messaging import Route
 from ferrule.actor import Actor, ProcMesh, endpoint, find_controller, get_or_spawn_controller
 from ferrule.store._controller import Controller
 from ferrule.store._errors import NoStoreError
@@ -24,22 +25,42 @@ class StoreInfo(NamedTuple):
     procs: list[ProcMesh]
 
 
+class RemoteStore(NamedTuple):
+    """Another job's store, as `connect` was told of it."""
+
+    address: str
+    #: The gateway's.
+    secret: bytes
+
+
+class Welcome(NamedTuple):
+    """What a process needs to use another job's store."""
+
+    #: That job's key.
+    secret: bytes
+    #: The host of the process that made this.
+    host_id: str
+    routes: dict[str, Route]
+    #: A `StoreInfo`, pickled.
+    store: bytes
+
+
 class Registry(Actor):
     """If no store has the name, `find` and `remove` return the names that there are."""
 
     def __init__(self) -> None:
-        self._stores: dict[str, StoreInfo] = {}
+        self._stores: dict[str, StoreInfo | RemoteStore] = {}
 
     @endpoint
-    def add(self, name: str, store: StoreInfo) -> bool:
+    def add(self, name: str, store: StoreInfo | RemoteStore) -> bool:
         return self._stores.setdefault(name, store) is store
 
     @endpoint
-    def find(self, name: str) -> StoreInfo | list[str]:
+    def find(self, name: str) -> StoreInfo | RemoteStore | list[str]:
         return self._stores.get(name) or sorted(self._stores)
 
     @endpoint
-    def remove(self, name: str) -> StoreInfo | list[str]:
+    def remove(self, name: str) -> StoreInfo | RemoteStore | list[str]:
         return self._stores.pop(name, None) or sorted(self._stores)
 
 

@@ -28,3 +28,9 @@ TIMEOUT = Setting(
     seconds,
     "Seconds that one exchange with a living volume or controller may take.",
 )
+PEER_TIMEOUT = Setting(
+    "store_peer_timeout",
+    5.0,
+    seconds,
+    "Seconds for which a subscriber's pull waits for another reader that has stalled.",
+)

@@ -2,7 +2,7 @@ import pytest
 from remote_kit import LONG, start_worker
 
 import ferrule
-from ferrule.alloc._launchers._keys import new_key
+from ferrule._keys import new_key
 
 
 @pytest.fixture(scope="session")

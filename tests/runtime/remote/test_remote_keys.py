@@ -7,9 +7,9 @@ import pytest
 from remote_kit import LONG, ferrule_command
 
 from ferrule.__main__ import main
+from ferrule._keys import load_key
 from ferrule.actor import attach_to_workers
 from ferrule.alloc import AllocationError, Static, join_ranks
-from ferrule.alloc._launchers._keys import load_key
 
 KEY = "0123456789abcdef" * 4
 

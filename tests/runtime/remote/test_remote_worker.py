@@ -76,7 +76,7 @@ def test_only_the_last_ended_hosts_keep_a_route(worker, key_file, monkeypatch):
 
 
 def test_the_jobs_key_is_not_the_key_file(runner, key_file):
-    from ferrule.alloc._launchers._keys import load_key
+    from ferrule._keys import load_key
     from ferrule.alloc._launchers._static import worker_secret
 
     secret = runner.evaluate.call_one("sys.modules['ferrule._messaging'].job().secret").get(LONG)

@@ -6,6 +6,7 @@ that holds them on the path: that may be another Python's site-packages.
 
 import os
 import sys
+from importlib import import_module
 from importlib.machinery import PathFinder
 
 
@@ -25,6 +26,9 @@ def main() -> None:
         del sys.path[0]
     finder = _Finder()
     sys.meta_path.insert(0, finder)  # type: ignore[arg-type]
+    if sys.argv[1] == "module":
+        import_module(sys.argv[2]).main()
+        return
     from ferrule._hosts.main import run_agent, run_proc
 
     if sys.argv[1] == "proc":

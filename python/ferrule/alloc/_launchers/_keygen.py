@@ -7,7 +7,7 @@ import os
 import shlex
 
 from ferrule._errors import FerruleValueError
-from ferrule.alloc._launchers._keys import VARIABLE, new_key
+from ferrule._keys import VARIABLE, new_key
 
 _DEFAULT = "~/.config/ferrule/key"
 

@@ -8,8 +8,8 @@ from functools import partial
 
 from ferrule._errors import ActorError, AllocationError, FerruleValueError, SupervisionError
 from ferrule._future import deadline_after, time_left, wait_for
+from ferrule._keys import derive, load_key
 from ferrule._messaging import HOST_TIMEOUT, Address, Link, PeerHost, new_id, parse_address, resolve
-from ferrule.alloc._launchers._keys import derive, load_key
 from ferrule.alloc._remote import HostEntry, Launcher, Reservation, string_list
 
 WORKER_INBOX = "worker"

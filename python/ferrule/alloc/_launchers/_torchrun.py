@@ -22,6 +22,7 @@ from ferrule._errors import (
     SupervisionError,
 )
 from ferrule._future import Future, deadline_after, time_left
+from ferrule._keys import VARIABLE, derive, load_key
 from ferrule._messaging import (
     Address,
     Job,
@@ -42,7 +43,6 @@ from ferrule._runtime import Actor, Port, endpoint, main_proc
 from ferrule._shape import Extent, Point
 from ferrule._threads import start_thread
 from ferrule.actor import ProcMesh
-from ferrule.alloc._launchers._keys import VARIABLE, derive, load_key
 
 
 class _RankInfo(NamedTuple):

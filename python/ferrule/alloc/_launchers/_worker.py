@@ -12,6 +12,7 @@ import sys
 import threading
 
 from ferrule._hosts import find_python
+from ferrule._keys import load_key
 from ferrule._messaging import (
     Route,
     format_address,
@@ -24,7 +25,6 @@ from ferrule._messaging import (
 from ferrule._native import VERSION
 from ferrule._runtime import Actor, Port, endpoint, main_proc
 from ferrule._threads import start_thread
-from ferrule.alloc._launchers._keys import load_key
 from ferrule.alloc._launchers._static import WORKER_INBOX, worker_secret
 from ferrule.alloc._remote import INSTALL_FOLDER, PYTHON_ARGS, Subprocess
 

@@ -8,6 +8,7 @@
 | `tree`, `arrays`, `table` | nested containers; tensors and arrays; a part's table of contents |
 | `access` | the copies to and from volumes |
 | `connection` | requests to the controller, and the order of calls |
+| `guest` | reaching another job's store |
 | `runner` | the threads that run a call |
 """
 
@@ -33,6 +34,7 @@ __all__ = [
     "KeyRead",
     "StoreFuture",
     "client_for",
+    "has_client",
     "hold_calls",
     "is_module",
     "start_get",
@@ -42,7 +44,7 @@ __all__ = [
 
 _clients: dict[str, Client] = {}
 #: By store: this process's last `initialize` or `shutdown`, while it is under way.
-_transitions: dict[str, Future[None]] = {}
+_transitions: dict[str, Future[Any]] = {}
 #: Guards both.
 _lock = RLock()
 
@@ -62,6 +64,10 @@ def client_for(name: str) -> Client:
     return client
 
 
+def has_client(name: str) -> bool:
+    return name in _clients
+
+
 def _forget(client: Client) -> None:
     with _lock:
         if _clients.get(client.name) is client:
@@ -76,7 +82,7 @@ def unfinished_calls(name: str) -> list[Future[Any]]:
     return [transition, *calls] if transition else calls
 
 
-def hold_calls(name: str, transition: Future[None]) -> None:
+def hold_calls(name: str, transition: Future[Any]) -> None:
     """Later calls wait for `transition`, and then go to the store that has this name by then."""
     with _lock:
         _transitions[name] = transition

@@ -145,6 +145,10 @@ class Access:
         if not client.closed:
             client.memory.update(opened)
 
+    def memory_of(self, place: Location) -> SegmentMemory:
+        """The segment of a location that has been reached."""
+        return self._memory[place.segment]
+
     def prefault(self, place: Location, nbytes: int) -> None:
         memory, offset = self._memory[place.segment], place.offset
         if isinstance(memory, Mapped) and offset not in memory.written:

@@ -22,14 +22,24 @@ from typing import Any, TypeAlias, TypeVar
 from ferrule._errors import FerruleValueError
 from ferrule._future import Future, is_settled, resolved, set_exception, set_result
 from ferrule._messaging import UNLIMITED, Reply, job, make_head
+from ferrule._native.channel import Conn
 from ferrule._native.segment import set_copy_threads
 from ferrule._native.tensor import describe
+from ferrule._threads import in_thread
 from ferrule.actor import SupervisionError, UnreachableError
 from ferrule.buffer import RDMABuffer, host_id
+from ferrule.store._client.guest import accept, send_heartbeats, visit
 from ferrule.store._client.runner import Operation, Work, background, until
 from ferrule.store._errors import NoStoreError, StoreError, no_answer
 from ferrule.store._protocol import Location, Request, decode_reply, encode_request
-from ferrule.store._registry import FIRST_PROCESS, StoreInfo, find_registry, no_store
+from ferrule.store._registry import (
+    FIRST_PROCESS,
+    RemoteStore,
+    StoreInfo,
+    Welcome,
+    find_registry,
+    no_store,
+)
 from ferrule.store._settings import COPY_THREADS, TIMEOUT
 from ferrule.store._tracker import Trace
 from ferrule.store._volume import SegmentMapping
@@ -66,9 +76,21 @@ class Client:
     store: StoreInfo
 
     def __init__(
-        self, name: str, after: Future[None] | None, on_close: Callable[[Client], None]
+        self,
+        name: str,
+        after: Future[None] | None,
+        on_close: Callable[[Client], None],
+        welcome: Welcome | None = None,
     ) -> None:
-        """It connects once `after`, an `initialize` or `shutdown` that is under way, has ended."""
+        """It connects once `after`, an `initialize` or `shutdown` that is under way, has ended.
+
+        With `welcome` it is the guest of that store, whatever this job has under the name.
+        """
+        self._welcome = welcome
+        #: A guest's connection for heartbeats.
+        self._heartbeats: Conn | None = None
+        #: The key of the store's job.
+        self.secret = job().secret
         self.name, self.host = name, host_id()
         self.closed, self._on_close = False, on_close
         #: By segment. The controller says when to forget one.
@@ -89,17 +111,10 @@ class Client:
 
     async def _connect(self) -> None:
         try:
-            registry = await self._result(find_registry(), FIRST_PROCESS)
-            if registry is None:
-                raise no_store(self.name, [])
-            found = await self._result(registry.find.call_one(self.name), FIRST_PROCESS)
-            if not isinstance(found, StoreInfo):
-                raise no_store(self.name, found)
-            self.store, controller = found, found.controller
-            joined = controller.join.call_one(job().address.host_id, _process_age())
+            self.store = await self._find_store()
             # Unlike an endpoint, the link never blocks on a full queue, which has no deadline.
-            [self._link] = controller._links()
-            session = await self._result(joined, self._controller())
+            [self._link] = self.store.controller._links()
+            session = await self._join()
             if threads := COPY_THREADS.get():
                 set_copy_threads(threads)
             self._session = session
@@ -109,6 +124,34 @@ class Client:
                 raise self._store_ended(error) from None
             raise
         self._link.ended.add_done_callback(lambda _: self.close())
+
+    async def _find_store(self) -> StoreInfo:
+        if self._welcome is None:
+            registry = await self._result(find_registry(), FIRST_PROCESS)
+            if registry is None:
+                raise no_store(self.name, [])
+            found = await self._result(registry.find.call_one(self.name), FIRST_PROCESS)
+            if isinstance(found, StoreInfo):
+                return found
+            if not isinstance(found, RemoteStore):
+                raise no_store(self.name, found)
+            await until(visiting := in_thread("store-setup", partial(visit, found)))
+            self._welcome = visiting.get()
+        self.secret = self._welcome.secret
+        return accept(self._welcome)
+
+    async def _join(self) -> int:
+        controller, who = self.store.controller, self._controller()
+        if self._welcome is None:
+            joined = controller.join.call_one(job().address.host_id, _process_age())
+            return await self._result(joined, who)
+        session, inbox = await self._result(controller.join_as_guest.call_one(_process_age()), who)
+        self._heartbeats = send_heartbeats(self._link.address, inbox, self.secret)
+        return session
+
+    def store_id(self) -> str:
+        """The same in every client of one store, and never that of another."""
+        return str(self._link.inbox)
 
     async def _result(self, reply: Future[T], who: str) -> T:
         if not await until(reply, TIMEOUT.get()):
@@ -124,6 +167,8 @@ class Client:
         self.closed = True
         self._on_close(self)
         self.memory.clear()
+        if self._heartbeats is not None and not self._link.job.forked:
+            self._heartbeats.abort("the guest has disconnected")
 
     def _controller(self) -> str:
         return f"the controller of the store {self.name!r}"
@@ -131,6 +176,11 @@ class Client:
     def _store_ended(self, cause: SupervisionError) -> NoStoreError:
         if cause.stopped:
             return NoStoreError(f"The store {self.name!r} has been shut down.")
+        if self._welcome is not None:
+            return NoStoreError(
+                f"The store {self.name!r}, which is another job's, has ended or cannot be reached. "
+                f"The next call connects again. {cause}"
+            )
         if isinstance(cause, UnreachableError):
             return NoStoreError(
                 f"The connection to the store {self.name!r} failed, though the store may still "

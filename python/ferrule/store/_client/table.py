@@ -58,6 +58,9 @@ class StoredArray:
         #: Most arrays have one piece, and a list for each would burden the garbage collector.
         self._more: list[_Piece] | None = None
 
+    def pieces(self) -> tuple[_Piece, ...]:
+        return self._first, *(self._more or ())
+
     def reads(self, wanted: Region | None) -> tuple[Read, ...]:
         """What a reader of this region must fetch, and nothing more (invariant 3)."""
         if 0 in self.shape:
@@ -68,7 +71,7 @@ class StoredArray:
         everything = whole(self.shape)
         return tuple(
             (part, offset, shape_of(held or everything), copy)
-            for part, offset, held in (self._first, *(self._more or ()))
+            for part, offset, held in self.pieces()
             for copy in plan(held or everything, wanted or everything)
         )
 

@@ -135,7 +135,7 @@ class KeyRead:
 
     def match(self, pickled: bytearray | None) -> None:
         """Fills `fetches`. `pickled` is the skeleton's bytes, if there is one."""
-        self._tree = Placeholder if pickled is None else self._unpickle(pickled)
+        self._tree = Placeholder if pickled is None else unpickle(self.key, self.skeleton, pickled)
         if self._must_be_dict and not isinstance(self._tree, dict):
             raise MismatchError(f"{self.key!r} is not a state dict. Fetch it with get().")
         if pickled is None and (self._target is None or () in self.destinations):
@@ -150,19 +150,6 @@ class KeyRead:
         elif self._arrays:
             paths = enumerate(find_arrays(self._tree))
             self._plan({path: self._arrays.pop(number) for number, path in paths})
-
-    def _unpickle(self, pickled: bytearray) -> Any:
-        assert self.skeleton is not None
-        if sha256(pickled).digest() != self.skeleton.format.digest:
-            raise StoreError(
-                f"The pickled part of {self.key!r} is not what its writer stored, so it was not "
-                "unpickled. It was changed on the network or in the volume. Put it again, and on "
-                "a network that you do not trust, turn on the setting tcp_encrypt."
-            )
-        try:
-            return loads(pickled)
-        except Exception as error:
-            raise SerializationError(f"Cannot unpickle {self.key!r}: {error!r}") from error
 
     def _match_target(self) -> None:
         # The stored entries, with a `StoredArray` for each placeholder.
@@ -367,6 +354,20 @@ class KeyRead:
         tree = assign(self._tree, {path: values.pop(path) for path in inner})
         for root in self._replaced:
             *_, values[root] = along(tree, root)
+
+
+def unpickle(key: str, skeleton: StoredArray | None, pickled: bytearray) -> Any:
+    assert skeleton is not None
+    if sha256(pickled).digest() != skeleton.format.digest:
+        raise StoreError(
+            f"The pickled part of {key!r} is not what its writer stored, so it was not "
+            "unpickled. It was changed on the network or in the volume. Put it again, and on "
+            "a network that you do not trust, turn on the setting tcp_encrypt."
+        )
+    try:
+        return loads(pickled)
+    except Exception as error:
+        raise SerializationError(f"Cannot unpickle {key!r}: {error!r}") from error
 
 
 def _can_fill(stored: StoredArray, dtype: str, shape: tuple[int, ...] | None) -> bool:

@@ -20,8 +20,10 @@ from ferrule._threads import start_thread
 from ferrule.actor import Actor, Port, SupervisionError, UnreachableError, context, endpoint
 from ferrule.store import _protocol as protocol
 from ferrule.store._controller.directory import Directory
+from ferrule.store._controller.guests import expect_guest
 from ferrule.store._controller.intake import Intake
 from ferrule.store._controller.pool import Pool, Segment
+from ferrule.store._controller.subscriptions import Subscriptions
 from ferrule.store._controller.versions import Session
 from ferrule.store._controller.waitlist import NotYet, Waitlist
 from ferrule.store._errors import NoStoreError, StoreError
@@ -50,6 +52,10 @@ class Controller(Actor):
         self._handle(protocol.CommitSpare, intake.commit_spare)
         self._handle(protocol.ReturnSpare, intake.return_spare)
         self._handle(protocol.ReportFailedPuts, intake.admission.count_failed_puts)
+        subscriptions = self._subscriptions = Subscriptions(directory)
+        self._handle(protocol.OpenVersion, subscriptions.open)
+        self._handle(protocol.HoldVersion, subscriptions.hold)
+        self._handle(protocol.FindPeer, subscriptions.find_peer)
         self._lock = RLock()
         self._session_ids = count(1)
         self._waitlist = Waitlist()
@@ -86,8 +92,19 @@ class Controller(Actor):
             self._when(sender.ended(), lambda: self._leave(session))
         return session.id
 
+    @endpoint
+    def join_as_guest(self, age: float) -> tuple[int, str]:
+        """`join`, for a process of another job. It also gives the inbox for its heartbeats."""
+        inbox, ended = expect_guest()
+        with self._lock:
+            session = Session(next(self._session_ids), monotonic() - age, near=False)
+            self._directory.sessions[session.id] = session
+            self._when(ended, lambda: self._leave(session))
+        return session.id, inbox
+
     def _leave(self, session: Session) -> None:
         self._directory.leave(session)
+        self._subscriptions.forget_freed()
         self._intake.abandon_writes(session)
         for resume in self._waitlist.take_all(session.id):
             resume()
@@ -187,6 +204,7 @@ class Controller(Actor):
                 return
             refusal = str(error) if error else reply.get()
             if refusal and first_try:
+                self._directory.bases.make_room()
                 self._empty_pools(pool.host, lambda: self._create(pool, segments, first_try=False))
                 return
             for segment in segments:

@@ -32,6 +32,9 @@ class Admission:
                 if label is None and sharding and sharding.rank is not None:
                     self.count_failed_puts(session, [key], sharding.rank, sharding.world)
             raise
+        for write, wanted in admitted:
+            if any(wanted):
+                self._directory.bases.make_room(write.key)
         return admitted
 
     def count_failed_puts(self, session: Session, keys: list[str], rank: int, world: int) -> None:
@@ -120,6 +123,8 @@ class Admission:
         capacity = self._directory.capacity
         if capacity is None or not nbytes:
             return
+        if self._directory.ledger.stored + nbytes > capacity:
+            self._directory.bases.make_room()
         stored = self._directory.ledger.stored
         if stored + nbytes <= capacity:
             return

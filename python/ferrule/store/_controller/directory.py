@@ -9,6 +9,7 @@ from time import monotonic
 from typing import Any
 
 from ferrule._future import deadline_after
+from ferrule.store._controller.bases import Bases
 from ferrule.store._controller.pool import Ledger, Pool
 from ferrule.store._controller.rounds import Rounds
 from ferrule.store._controller.versions import History, Session, Version
@@ -24,6 +25,7 @@ class Directory:
         self.pools = [Pool(i, host, name, self.ledger) for i, (host, name) in enumerate(volumes)]
         self.capacity, self.keep = capacity, keep
         self.histories: dict[str, History] = {}
+        self.bases = Bases(self.histories)
         self.rounds: dict[str, Rounds] = {}
         self.sessions: dict[int, Session] = {}
         #: The topics that have changed since the controller last looked, each with its level.
@@ -112,6 +114,11 @@ class Directory:
         versions = found[-first:] + found[:-first]
         if self.ledger.deaths:
             self._check_volumes(keys, versions)
+        return self.hold(session, ticket, versions)
+
+    def hold(
+        self, session: Session, ticket: int, versions: list[Version]
+    ) -> list[list[StoredPart]]:
         for version in versions:
             version.holders += 1
         session.reads[ticket] = versions
@@ -149,6 +156,7 @@ class Directory:
                 for part in (part for version in versions for part in version.parts):
                     part.slot.reusable = part.slot.segment.may_discard = False
             self.close(session, ticket)
+        self.bases.leave(session)
 
     def latest(
         self, session: Session, ticket: int, key: str, newer_than: int | None, wait: float | None
@@ -179,6 +187,7 @@ class Directory:
                 history.clear()
             elif must_exist:
                 raise MissingKeyError(f"The store has no key {key!r}.")
+            self.bases.make_room(key)
             self.forget_if_empty(key)
 
     def forget_if_empty(self, key: str) -> None:

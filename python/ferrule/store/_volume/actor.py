@@ -16,9 +16,12 @@ from typing import NamedTuple, cast
 from ferrule._future import Future, wait_all
 from ferrule._messaging import advertise, job
 from ferrule._native import segment
-from ferrule.actor import Actor, ProcMesh, context, current_rank, endpoint, this_proc
+from ferrule._native.tensor import View, describe
+from ferrule._threads import start_thread
+from ferrule.actor import Actor, Port, ProcMesh, context, current_rank, endpoint, this_proc
 from ferrule.buffer import RDMABuffer, host_id
 from ferrule.store._errors import amount
+from ferrule.store._volume.changes import Comparison, compare
 from ferrule.store._volume.host_memory import headroom
 from ferrule.store._volume.sharing import SegmentServer, map_segment
 
@@ -52,6 +55,8 @@ class Volume(Actor):
         #: By segment: its descriptor and size.
         self._segments: dict[int, tuple[int, int]] = {}
         self._buffers: dict[int, RDMABuffer] = {}
+        #: The segments that `changes` has mapped.
+        self._views: dict[int, View] = {}
         self._lock = Lock()
         self._server = SegmentServer(self._duplicate)
 
@@ -108,6 +113,29 @@ class Volume(Actor):
                 self._buffers[id] = RDMABuffer(map_segment(*self._segments[id], False))
         return [self._buffers[id] for id in ids]
 
+    @endpoint(explicit_response_port=True)
+    def changes(
+        self,
+        port: Port[list[tuple[int, bytes | None]]],
+        comparisons: list[Comparison],
+        elsewhere: dict[int, RDMABuffer],
+    ) -> None:
+        """See `compare`. It runs on a thread of its own, so that puts do not wait for readers."""
+
+        def answer() -> None:
+            try:
+                port.send(compare(comparisons, elsewhere, self._view_of))
+            except Exception as error:
+                port.exception(error)
+
+        start_thread("store-changes", answer)
+
+    def _view_of(self, id: int) -> View:
+        with self._lock:
+            if id not in self._views:
+                self._views[id] = describe(map_segment(*self._segments[id], False))
+            return self._views[id]
+
     @endpoint
     def destroy(self, discards: dict[int, bool]) -> None:
         """Frees segments. Those that map to true are also emptied in every client's mapping."""
@@ -118,6 +146,7 @@ class Volume(Actor):
         for id, discard in discards.items():
             with self._lock:
                 held = self._segments.pop(id, None)
+                self._views.pop(id, None)
             if held is None:
                 continue
             if id in self._buffers:

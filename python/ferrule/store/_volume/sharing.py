@@ -39,7 +39,7 @@ def map_segment(fd: int, size: int, private: bool) -> SegmentMapping:
     return mapping
 
 
-def _is_own_user(peer: socket.socket) -> bool:
+def is_own_user(peer: socket.socket) -> bool:
     raw = peer.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
     return bool(_CREDENTIALS.unpack(raw)[1] == os.geteuid())
 
@@ -87,7 +87,7 @@ class SegmentServer:
 
     def _accept(self) -> None:
         peer, _ = self._listener.accept()
-        if not _is_own_user(peer):
+        if not is_own_user(peer):
             peer.close()
             return
         try:
@@ -128,7 +128,7 @@ def fetch_mappings(
     with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as peer:
         peer.settimeout(timeout)
         peer.connect(name)
-        if not _is_own_user(peer):
+        if not is_own_user(peer):
             raise ConnectionError("another user's process has taken its socket")
         for id, size in segments.items():
             peer.send(_ID.pack(id))

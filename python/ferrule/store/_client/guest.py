@@ -1,0 +1,89 @@
+"""Being the client of another job's store: the visit to its gateway, and heartbeats."""
+
+from __future__ import annotations
+
+from pickle import loads
+
+from ferrule._errors import AllocationError, SerializationError, SupervisionError
+from ferrule._future import wait_for
+from ferrule._messaging import (
+    HOST_TIMEOUT,
+    Address,
+    Link,
+    PeerHost,
+    host_table,
+    is_remote,
+    job,
+    parse_address,
+    peer_host,
+    resolve,
+    routes_to,
+)
+from ferrule._native.channel import Conn
+from ferrule._serialize import dumps_whole
+from ferrule.store._errors import NoStoreError, no_answer
+from ferrule.store._registry import RemoteStore, StoreInfo, Welcome
+from ferrule.store._settings import TIMEOUT
+
+GATEWAY_INBOX = "gateway"
+
+
+def welcome_to(store: StoreInfo, secret: bytes) -> Welcome:
+    """All that a process of any job needs to be a client of this store."""
+    [link] = store.controller._links()
+    hosts = link.address.host_id, *(volume.job_host for volume in store.volumes)
+    pickled = dumps_whole(store._replace(procs=[]))
+    return Welcome(secret, job().address.host_id, routes_to(*hosts), pickled)
+
+
+def visit(remote: RemoteStore) -> Welcome:
+    """Asks a store's gateway. It blocks."""
+    try:
+        addresses = map(parse_address, remote.address.split(","))
+        route = tuple((ip, port) for host, port in addresses for ip in resolve(host))
+    except AllocationError as error:
+        raise NoStoreError(f"Cannot connect to the store at {remote.address}. {error}") from None
+    gateway = PeerHost("", route, remote.secret)
+    try:
+        if not gateway.wait():
+            advice = "Both jobs need the same key file, and the same version of Ferrule."
+            if not gateway.refused:
+                advice = "Is that job running, and is this what its store.address() gave?"
+            raise NoStoreError(f"Cannot connect to the store: {gateway.lost}. {advice}")
+        # With no name, the connection is for whichever node listens on the port.
+        link = Link(Address.of_process(""), GATEWAY_INBOX, "The store's gateway")
+        link.dial_through(gateway)
+        reply = link.ask("welcome")
+        if not wait_for(reply, TIMEOUT.get()):
+            raise no_answer(f"the store at {remote.address}", TIMEOUT.get(), "It was given up.")
+        welcome = reply.get()
+    except SupervisionError as error:
+        raise NoStoreError(f"The store at {remote.address} has gone. {error}") from None
+    finally:
+        gateway.close()
+    if not isinstance(welcome, Welcome):
+        raise NoStoreError(f"The job at {remote.address} has no store for this one. {welcome}")
+    link.conn.abort("the visit is over")
+    # The gateway's port leads to every process of its host.
+    return welcome._replace(routes=welcome.routes | {welcome.host_id: (gateway.reached.get(),)})
+
+
+def accept(welcome: Welcome) -> StoreInfo:
+    """Lets this process dial the store's hosts."""
+    for host_id, route in welcome.routes.items():
+        if host_id != job().address.host_id:
+            host_table().add_foreign(host_id, route, welcome.secret)
+    try:
+        store: StoreInfo = loads(welcome.store)
+    except Exception as error:
+        raise SerializationError(f"Cannot unpickle the store's strategy: {error!r}") from error
+    return store
+
+
+def send_heartbeats(controller: Address, inbox: str, secret: bytes) -> Conn:
+    """The controller ends the guest's session once the result is aborted, or falls silent."""
+    node, host = job().node, controller.host_id
+    address = peer_host(host).reached.get() if is_remote(host) else None
+    conn = node.connection()
+    node.dial(conn, controller.node, inbox, secret, address=address, heartbeat=HOST_TIMEOUT.get())
+    return conn

@@ -1,0 +1,317 @@
+"""A reader's tensors, kept up to date with one key.
+
+Each pull runs on a `store-pull` thread, after the subscriber's earlier pulls. So only one thread
+at a time uses a subscriber's state, and Ctrl-C in the caller cannot leave it half changed.
+"""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Mapping
+from hashlib import sha256
+from threading import Lock
+from typing import Any, NamedTuple
+
+from ferrule._errors import FerruleError, FerruleTypeError, FerruleValueError
+from ferrule._future import Future, copy_outcome, resolved, wait_for
+from ferrule._messaging import HOST_TIMEOUT
+from ferrule._native.tensor import is_tensor
+from ferrule._threads import in_thread
+from ferrule._torch import tensors
+from ferrule.buffer import FallbackWarning
+from ferrule.store._checks import (
+    DEFAULT_NAME,
+    check_name,
+    checked_key,
+    checked_version,
+    checked_wait,
+)
+from ferrule.store._client import Client, StoreFuture, client_for, is_module
+from ferrule.store._client.access import Access
+from ferrule.store._client.arrays import LocalArray, is_array
+from ferrule.store._client.packing import describe
+from ferrule.store._client.table import SKELETON
+from ferrule.store._client.tree import Path, assign, flatten, format_path
+from ferrule.store._errors import MismatchError, StoreTimeoutError
+from ferrule.store._protocol import OpenVersion
+from ferrule.store._sync.boxes import Box
+from ferrule.store._sync.contents import Contents, by_name, read_contents
+from ferrule.store._sync.layout import HeldVersion, Layout
+from ferrule.store._sync.messages import Fetch
+from ferrule.store._sync.names import Names, Routing, StoredEntry, Write
+from ferrule.store._sync.reading import Reading, copy_from_volumes
+from ferrule.store._sync.relay_link import RelayLink
+
+
+class PullResult(NamedTuple):
+    """What a pull did.
+
+    Attributes:
+        version: The version that the tensors now hold.
+        bytes_moved: The data that came over the network for this pull. What another reader on
+            this host had fetched, or a volume on this host holds, does not count.
+    """
+
+    version: int
+    bytes_moved: int
+
+
+class Subscriber:
+    """Fills a reader's own tensors from a stored state dict, fetching only what has changed.
+
+    As a context manager, it closes at the end.
+
+    Args:
+        key: The state dict's name in the store.
+        state_dict: A module, or a dict of tensors, DTensors, `LocalShard`s and arrays. They are
+            filled in place. Any other value is replaced by the stored one of its name.
+        names: A dict or a function that gives, for a stored entry's name, where it goes: another
+            name, a `Place`, a list of those, or `None` for nowhere. An entry that a dict lacks
+            keeps its name. The keys of a nested entry are joined by dots.
+        strict: With `False`, stored entries may be unused, and tensors partly or not filled.
+        cast: Lets a floating tensor take any floating dtype. By default it must have the stored
+            dtype, or the one that the writer's `transfer_dtype` replaced.
+        store_name: The store, if the job has several.
+
+    Attributes:
+        version: The version that the last pull left in the tensors. It is `None` before the first,
+            while one writes, and after one that failed while it wrote.
+
+    Raises:
+        TypeError, ValueError: An argument is wrong, or a tensor is no plain block of memory.
+
+    Example:
+        weights = store.Subscriber("policy", model)
+        print(weights.pull(wait=600).get().version)
+    """
+
+    def __init__(
+        self,
+        key: str,
+        state_dict: Any,
+        names: Names = None,
+        *,
+        strict: bool = True,
+        cast: bool = False,
+        store_name: str = DEFAULT_NAME,
+    ) -> None:
+        check_name(store_name)
+        self._key, self._store_name = checked_key(key), store_name
+        self._state = state_dict.state_dict() if is_module(state_dict) else state_dict
+        if not isinstance(self._state, Mapping):
+            kind = type(state_dict).__name__
+            raise FerruleTypeError(f"state_dict is a dict or a module, not {kind}.")
+        if not isinstance(self._state, dict):
+            self._state = dict(self._state)
+        destinations, others = _describe(self._key, self._state, is_module(state_dict))
+        self._routing = Routing(self._key, by_name(destinations), names, strict, cast)
+        self._other_paths = by_name({path: path for path in others})
+        self.version: int | None = None
+        self._layout: Layout | None = None
+        self._skeleton = LocalArray(bytearray(), writable=True)
+        self._skeleton_writes: list[Write] = []
+        #: What `_writes` was planned for.
+        self._stored: dict[str, StoredEntry] | None = None
+        self._writes: list[Write] = []
+        #: By purpose.
+        self._readings: dict[str, Reading] = {}
+        self._relay: RelayLink | None = None
+        self._last_pull: Future[Any] = resolved(None)
+        #: Guards `_last_pull` and `_closed`.
+        self._lock, self._closed = Lock(), False
+
+    def pull(self, version: int | None = None, wait: float | None = None) -> Future[PullResult]:
+        """Brings the tensors to one whole version. Leave them alone until the future is done.
+
+        Args:
+            version: The version to get. By default, the newest.
+            wait: Seconds to wait if the key or version is missing. By default it fails at once.
+
+        Returns:
+            A future of the version's number and the bytes that came over the network.
+
+        Raises:
+            TypeError, ValueError: At the call, for a bad argument or a closed subscriber.
+            MissingKeyError: The key or version is not there; `WaitTimeoutError` after `wait`.
+            StateDictMismatchError: Entries are missing, unused or covered twice. Nothing changed.
+            MismatchError: A tensor has another dtype or shape. Nothing was changed.
+            VolumeLostError: A volume that held the value has died.
+            NoStoreError, StoreTimeoutError: The store is not running, or does not answer.
+        """
+        version, wait = checked_version(version), checked_wait(wait)
+        client, known = client_for(self._store_name), [self._layout] if self._layout else []
+        destinations = self._routing.destinations.values()
+        streams = tensors.Streams(local.data for local in destinations if not local.direct)
+        digests = [layout.digest for layout in known]
+        request = OpenVersion(client.new_ticket(), self._key, version, wait, digests)
+
+        def run() -> PullResult:
+            try:
+                wait_for(earlier)
+                return self._pull(client, HeldVersion.of(opening.get(), known), streams)
+            finally:
+                client.release(request.ticket)
+
+        with self._lock:
+            if self._closed:
+                raise FerruleValueError("This Subscriber is closed. Make a new one.")
+            earlier = self._last_pull
+            opening = client.start(client.ask(request, wait=wait or 0.0), [self._key])
+            pulling = self._last_pull = in_thread("store-pull", run)
+        future: StoreFuture[PullResult] = StoreFuture()
+        pulling.add_done_callback(lambda done: copy_outcome(done, future))
+        return future
+
+    def close(self) -> None:
+        """Lets go of this host's copy of the key, once the pulls that are under way have ended."""
+        with self._lock:
+            self._closed, last = True, self._last_pull
+        last.add_done_callback(lambda _: self._leave_relay())
+
+    def __enter__(self) -> Subscriber:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _pull(self, client: Client, version: HeldVersion, streams: tensors.Streams) -> PullResult:
+        self._layout = layout = version.layout
+        contents, moved = self._read_contents(client, version)
+        stored = {
+            name: StoredEntry(number, layout.arrays[number].shape, layout.arrays[number].format)
+            for name, number in contents.arrays.items()
+        }
+        if stored != self._stored:
+            self._writes, self._stored = self._routing.writes(stored), stored
+        moved += self._read(client, version, "arrays", self._writes, streams, self._begin_writing)
+        paths, values = self._other_paths, contents.values
+        assign(self._state, {path: values[name] for name, path in paths.items() if name in values})
+        self.version = version.number
+        return PullResult(version.number, moved)
+
+    def _read_contents(self, client: Client, version: HeldVersion) -> tuple[Contents, int]:
+        """The skeleton is read as one more array, so it too crosses the network as changes."""
+        if skeleton := version.layout.arrays.get(SKELETON):
+            if self._skeleton.shape != skeleton.shape:
+                self._skeleton = LocalArray(bytearray(*skeleton.shape), writable=True)
+                self._skeleton_writes = [Write(SKELETON, Box((0,), skeleton.shape), self._skeleton)]
+            writes, streams, moved = self._skeleton_writes, tensors.Streams(()), 0
+            if sha256(self._skeleton.data).digest() != skeleton.format.digest:
+                moved = self._read(client, version, "names", writes, streams, lambda: None)
+            contents = read_contents(self._key, skeleton, self._skeleton.data)
+            if contents.is_dict:
+                return contents, moved
+        raise MismatchError(f"{self._key!r} is not a state dict. Fetch it with get().")
+
+    def _begin_writing(self) -> None:
+        self.version = None
+        written = []
+        for local in self._routing.destinations.values():
+            if local.view.is_tensor:
+                local.view.check()
+                written += [local.data] if local.outer is None else [local.data, local.outer]
+        if written:
+            tensors.mark_written(written)
+
+    def _read(
+        self,
+        client: Client,
+        version: HeldVersion,
+        purpose: str,
+        writes: list[Write],
+        streams: tensors.Streams,
+        begin_writing: Callable[[], None],
+    ) -> int:
+        """Carries out `writes`. Returns the bytes that came over the network."""
+        access, reading = Access(client, None), self._readings.get(purpose)
+        near = [access.can_map(location.volume) for location in version.locations]
+        if reading is None or not reading.fits(writes, version, near):
+            reading = self._readings[purpose] = Reading(writes, version, near)
+        moved, trouble = 0, ""
+        if reading.far:
+            moved, trouble = self._fetch(client, version, purpose, reading)
+        leased = bool(reading.far and not trouble)
+        try:
+            begin_writing()
+            if leased:
+                reading.copy_from_relay(streams)
+        finally:
+            if leased:
+                trouble = self._release()
+        reads = reading.near + reading.far if trouble else reading.near
+        nbytes = copy_from_volumes(client, self._key, version, reads, streams)
+        with client.lock:
+            client.bytes_read += nbytes if trouble else nbytes + reading.far_bytes
+        if trouble:
+            moved += reading.far_bytes
+            warnings.warn(
+                f"The {purpose} of {self._key!r} came whole from the volumes, and not through this "
+                f"host's relay: {trouble}",
+                FallbackWarning,
+                stacklevel=1,
+            )
+        return moved
+
+    def _fetch(
+        self, client: Client, version: HeldVersion, purpose: str, reading: Reading
+    ) -> tuple[int, str]:
+        """Has the relay bring its copy to `version`. Gives the bytes moved, or why it did not."""
+        if self._relay and not self._relay.serves(client):
+            self._leave_relay()
+        # A relay may have been killed, or be ending because its last subscriber has just left.
+        for _ in range(3):
+            try:
+                self._relay = self._relay or RelayLink(client)
+                request = Fetch(self._key, version.id, purpose, reading.wants, reading.plan)
+                ready = self._relay.fetch(request)
+                reading.map_relay(ready, HOST_TIMEOUT.get())
+            except StoreTimeoutError:
+                raise
+            except FerruleError as error:
+                return 0, str(error)
+            except OSError as error:
+                self._leave_relay()
+                trouble = f"it failed or gave no answer ({error})."
+                if not isinstance(error, ConnectionError):
+                    break
+            else:
+                return ready.bytes_moved, ""
+        return 0, trouble
+
+    def _release(self) -> str:
+        """Says why the copy out of the relay cannot be trusted, if it cannot."""
+        assert self._relay is not None
+        try:
+            intact = self._relay.release()
+        except OSError as error:
+            self._leave_relay()
+            return f"it failed or gave no answer ({error})."
+        late = "this reader took more than store_peer_timeout, and another wanted a new version."
+        return "" if intact else late
+
+    def _leave_relay(self) -> None:
+        if self._relay is not None:
+            self._relay.close()
+        self._relay = None
+        for reading in self._readings.values():
+            reading.forget_relay()
+
+
+def _describe(
+    key: str, state: dict[Any, Any], of_module: bool
+) -> tuple[dict[Path, LocalArray], list[Path]]:
+    """The tensors and arrays of a reader's state dict, and the paths of its other values."""
+    destinations, others = {}, []
+    meshes: dict[int, Any] = {}
+    for path, leaf in flatten(state).items():
+        local = describe(key, path, leaf, True, meshes) if is_array(leaf) else None
+        if local is not None and local.wrapper is None:
+            destinations[path] = local
+        elif local is not None or is_tensor(leaf) or (of_module and leaf is not None):
+            raise FerruleValueError(
+                f"{format_path(path)} is no plain block of memory, so a Subscriber cannot fill it. "
+                "Leave it out of the state dict, or use get_state_dict(), which can."
+            )
+        else:
+            others.append(path)
+    return destinations, others
