@@ -12,12 +12,15 @@ import builtins
 import os
 import sys
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from enum import Enum
 from itertools import count
 from threading import RLock
 from types import CodeType, FunctionType, ModuleType
-from typing import Any, TypeAlias
-from weakref import WeakKeyDictionary, WeakSet, WeakValueDictionary
+from typing import Any, NamedTuple, TypeAlias
+from weakref import WeakKeyDictionary, WeakSet, WeakValueDictionary, ref
+
+from ferrule._serialize._sharing import Path, follow, mutable_parts, replace
 
 #: `__mp_main__` is the script's name in a child that multiprocessing has spawned.
 SCRIPT_NAMES = ("__main__", "__mp_main__")
@@ -69,19 +72,104 @@ class _Ledger:
         return {name: values[name] for name in newer if newer[name] or name not in present}
 
 
+class _Shared(NamedTuple):
+    """What one global has in common with another, which was sent at some time."""
+
+    other: str
+    other_version: int
+    #: Each shared object's path from the one, and from the other.
+    paths: list[tuple[Path, Path]]
+
+
 class Script:
     """The globals of a `__main__`: this process's own, or its one copy of another's."""
 
     def __init__(self, ledger: _Ledger, namespace: dict[str, Any]) -> None:
         self.ledger, self.namespace = ledger, namespace
+        #: Where it was defined, by name: the version that was searched, and its `mutable_parts`.
+        self._parts: dict[str, tuple[int, dict[int, Path]]] = {}
+        self._shared: dict[str, dict[str, list[tuple[Path, Path]]]] = {}
+        #: In a proc, by name: gives the object that arrived, even if the name has been rebound.
+        self._arrived: dict[str, Callable[[], Any]] = {}
         _scripts[ledger.key] = _by_namespace[id(namespace)] = self
 
     def __reduce__(self) -> tuple[Any, ...]:
         about = {name: self.namespace[name] for name in _ABOUT_SCRIPT if name in self.namespace}
         return _find_script, (self.ledger.key, about)
 
-    def merge(self, values: dict[str, Any], versions: Versions) -> None:
-        self.namespace.update(self.ledger.news(values, versions, self.namespace))
+    def shared_by(self, versions: Versions, fingerprint: Fingerprint) -> dict[str, list[_Shared]]:
+        """What each of these globals shares with the others that have been sent."""
+        if not self.ledger.defined_here:
+            return {}
+        with _lock:
+            changed = [n for n in versions if self._parts.get(n, (0,))[0] != versions[n]]
+            others = {other for name in changed for other in self._search(name)} - versions.keys()
+        for other in others:
+            # Its version must show whether the shared objects have changed. If it can no longer
+            # be pickled, that is no reason to refuse this message, which does not carry it.
+            with suppress(Exception):
+                self.ledger.versions_of({other: self.namespace[other]}, fingerprint)
+        with _lock:
+            return {
+                name: [_Shared(o, self.ledger.versions[o], paths) for o, paths in shared.items()]
+                for name in versions
+                if (shared := self._shared.get(name))
+            }
+
+    def _search(self, name: str) -> list[str]:
+        """Notes what the global shares with those searched earlier, and returns their names."""
+        value = self.namespace.get(name)
+        parts = mutable_parts(value)
+        self._parts[name] = self.ledger.versions[name], parts
+        for other in self._shared.pop(name, ()):
+            del self._shared[other][name]
+        for other, (_, theirs) in self._parts.items() if parts else ():
+            if other == name:
+                continue
+            root, common = self.namespace.get(other), parts.keys() & theirs.keys()
+            # The other may have changed since it was searched, and an `id` may have been reused.
+            paths = [(parts[n], theirs[n]) for n in common if id(follow(root, theirs[n])) == n]
+            if paths:
+                self._shared.setdefault(name, {})[other] = paths
+                self._shared.setdefault(other, {})[name] = [(b, a) for a, b in paths]
+        return list(self._shared.get(name, ()))
+
+    def merge(
+        self, values: dict[str, Any], versions: Versions, shared: dict[str, list[_Shared]]
+    ) -> None:
+        news = self.ledger.news(values, versions, self.namespace)
+        for name in news.keys() & shared.keys():
+            for each in shared[name]:
+                if each.other in self._arrived and each.other not in news:
+                    news[name] = self._join(news[name], each)
+        self.namespace.update(news)
+        for name, value in news.items():
+            self._note_arrival(name, value)
+
+    def _join(self, new: Any, shared: _Shared) -> Any:
+        """Makes a new global and an earlier one share objects as they do in the script."""
+        earlier = self._arrived[shared.other]()
+        found = [(follow(new, ours), follow(earlier, theirs)) for ours, theirs in shared.paths]
+        pairs = [(a, b) for a, b in found if a is not b and type(a) is type(b)]
+        if not pairs:
+            return new
+        if self.ledger.versions.get(shared.other, 0) >= shared.other_version:
+            return replace(new, pairs)
+        # The script has changed both, so the new copies are the ones to keep.
+        joined = replace(earlier, [(b, a) for a, b in pairs])
+        if self.namespace.get(shared.other) is earlier:
+            self.namespace[shared.other] = joined
+        self._note_arrival(shared.other, joined)
+        return new
+
+    def _note_arrival(self, name: str, value: Any) -> None:
+        """It keeps nothing alive, so that deleting a global frees it."""
+        try:
+            self._arrived[name] = ref(value)
+        except TypeError:
+            # A builtin container can be found only for as long as it has that name.
+            identity, get = id(value), self.namespace.get
+            self._arrived[name] = lambda: get(name) if id(get(name)) == identity else None
 
 
 _scripts: dict[bytes, Script] = {}
@@ -131,7 +219,8 @@ def reduce_function(function: FunctionType, reduced: Any, fingerprint: Fingerpri
         used[name] = function
     versions = script.ledger.versions_of(used, fingerprint)
     version = versions[name] if used.get(name) is function else 0
-    state = script, used, versions, fill, (attributes, {**slots, "__globals__": {}})
+    shared = script.shared_by(versions, fingerprint)
+    state = script, used, versions, shared, fill, (attributes, {**slots, "__globals__": {}})
     found = script, name, version, make, code, args
     return _find_function, found, state, None, None, _fill_function
 
@@ -150,7 +239,7 @@ def _find_function(
 
 
 def _fill_function(function: FunctionType, state: tuple[Any, ...]) -> None:
-    script, used, versions, fill, rest = state
+    script, used, versions, shared, fill, rest = state
     with _lock:
         if function not in _complete:
             # cloudpickle would also replace `__builtins__`, in what may be the user's own module.
@@ -158,7 +247,7 @@ def _fill_function(function: FunctionType, state: tuple[Any, ...]) -> None:
             fill(function, rest)
             script.namespace["__builtins__"] = own_builtins
             _complete.add(function)
-        script.merge(used, versions)
+        script.merge(used, versions, shared)
 
 
 _ledgers: WeakKeyDictionary[type, _Ledger] = WeakKeyDictionary()
@@ -206,4 +295,4 @@ def _fill_class(cls: type, state: tuple[Any, ...]) -> None:
             fill(cls, (news, slots))
         if binding is not None:
             script, version = binding
-            script.merge(dict.fromkeys(version, cls), version)
+            script.merge(dict.fromkeys(version, cls), version, {})

@@ -11,6 +11,7 @@ import pickle
 import types
 
 import cloudpickle
+import pytest
 from actor_kit import LONG
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -280,3 +281,53 @@ def test_a_scripts_definitions_of_every_kind_behave_in_a_proc_as_at_home(program
     print(worker.run.call_one(lambda: fibonacci.cache_info().misses).get())
     """
     assert programs.run(DEFINITIONS + source) == ("61\n", "")
+
+
+def test_globals_share_their_objects_in_whatever_order_they_arrive(programs):
+    out, _ = programs.run("""
+        import collections, itertools, types
+        class Weight:
+            __slots__ = ("value",)
+        weight = Weight()
+        weight.value = 0
+        model = types.SimpleNamespace(layers={"first": [weight]})
+        Group = collections.namedtuple("Group", "weights rate")
+        optimiser = {"groups": (Group({weight}, 1), [weight]), "state": {weight: "moments"}}
+        def step():
+            [one], [other] = optimiser["groups"][0].weights, optimiser["groups"][1]
+            assert one is other and optimiser["state"][one]
+            one.value += optimiser["groups"][0].rate
+        def scale(): model.layers["first"][0].value *= 10
+        def shift(): weight.value += 2
+        def read(): return model.layers["first"][0].value
+        def run(*calls): return [worker.run.call_one(call).get() for call in calls][-1]
+        for order in itertools.permutations([step, scale, shift]):
+            worker = this_host().spawn_procs().spawn("worker", Worker)
+            print(run(*order, read), end=" ")
+        # A change to one global keeps what the proc did to the other.
+        optimiser["groups"] = Group({weight}, 100), [weight]
+        print(run(step, read), end=" ")
+        # A change to what they share reaches both, whichever of them brings it.
+        worker.run.call_one(lambda: setattr(os, "step", step)).get()
+        weight.value = 1000
+        print(run(read, lambda: os.step(), read), run(shift, step, read))
+    """)
+    assert out == "12 30 3 3 30 21 121 1100 1202\n"
+
+
+@pytest.mark.torch
+def test_a_global_optimiser_trains_the_global_model_that_came_earlier(programs):
+    out, _ = programs.run("""
+        import torch
+        model = torch.nn.Linear(1, 1, bias=False)
+        torch.nn.init.zeros_(model.weight)
+        optimiser = torch.optim.SGD(model.parameters(), lr=1.0)
+        def weight(): return model.weight.item()
+        def train():
+            optimiser.zero_grad()
+            model(torch.ones(1)).backward()
+            optimiser.step()
+        worker = this_host().spawn_procs().spawn("worker", Worker)
+        print([worker.run.call_one(call).get() for call in (weight, train, train, weight)])
+    """)
+    assert out == "[0.0, None, None, -2.0]\n"
