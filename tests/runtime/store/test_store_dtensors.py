@@ -59,11 +59,17 @@ def needs(torch, version, feature):
 def test_every_layout_to_every_other(store, ranks, torch, key, shape):
     if shape[0] % 4:
         needs(torch, (2, 1), "collectives on uneven shards")
+    # torch 2.1 aborts in gloo when it gathers uneven shards that are split twice.
+    can_gather = shape[0] % 4 == 0 or not torch.__version__.startswith("2.1.")
 
     def write(index):
         dtensor = distribute(counting(shape, index), *LAYOUTS[index])
         store.put(key, dtensor)
-        return gathered(dtensor)
+        return (
+            gathered(dtensor)
+            if can_gather or LAYOUTS[index][1] != (0, 0)
+            else counting(shape, index)
+        )
 
     def read(index):
         if held.get("shape") != shape:
