@@ -45,10 +45,11 @@ def test_a_quantised_model_gets_the_trainers_weights(config, destination):
 
 @pytest.mark.parametrize("reader", CONFIGS)
 @pytest.mark.parametrize("writer", [None, "Int8WeightOnlyConfig", "Float8WeightOnlyConfig"])
-def test_another_quantisation_loads_as_torch_would_or_raises(writer, reader):
+@pytest.mark.parametrize("destination", ["state dict", "module"])
+def test_another_quantisation_loads_as_torch_would_or_raises(writer, reader, destination):
     trained, mine, control = model(writer, 1), model(reader, 2), model(reader, 2)
     store.put_state_dict(trained.state_dict(), "policy").get(240)
-    pulling = store.get_state_dict("policy", mine.state_dict())
+    pulling = store.get_state_dict("policy", mine if destination == "module" else mine.state_dict())
     try:
         control.load_state_dict(trained.state_dict())
     except RuntimeError:

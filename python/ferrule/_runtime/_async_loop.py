@@ -130,6 +130,8 @@ class _Scheduler:
             if isinstance(error, asyncio.CancelledError) and self.stopped.is_set():
                 # Closing the inbox tells the caller that the actor was stopped.
                 port.answered = True
+                if not call_id:
+                    runner.cancelled.append(entry.name)
             else:
                 runner.on_error(port, error)
         finally:

@@ -28,7 +28,7 @@ from ferrule._runtime._actor import endpoints_of, is_async
 from ferrule._runtime._import_lock import take_turns_to_import
 from ferrule._runtime._runner import ActorRunner, Creator, Recipe
 from ferrule._runtime._status import actor_report
-from ferrule._runtime._stopping import dropped_messages, warn_of_losses
+from ferrule._runtime._stopping import warn_of_losses
 from ferrule._runtime._supervision import FaultQueue, MeshFailure
 from ferrule._serialize import Packed
 from ferrule._shape import Point
@@ -216,8 +216,7 @@ class Proc:
                 ]
                 losses += [actor_report(other) for other in runners if other.count_waiting()]
                 break
-            if dropped := runner.finished.get():
-                self._dropped.append(dropped_messages(runner.name, dropped))
+            self._dropped += [f"{runner.name} {loss}" for loss in runner.finished.get()]
             stopped.append(runner.native_thread)
         await_thread_exits(stopped)
         return losses

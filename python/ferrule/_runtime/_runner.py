@@ -31,7 +31,7 @@ from ferrule._messaging import (
 from ferrule._native.channel import DROPPED, Conn
 from ferrule._runtime._actor import endpoints_of
 from ferrule._runtime._responses import Responder, ResponsePort, reply_raised
-from ferrule._runtime._stopping import STOP, WAKE_UP
+from ferrule._runtime._stopping import STOP, WAKE_UP, describe_losses
 from ferrule._runtime._supervision import EndpointFault, FaultQueue, MeshFailure
 from ferrule._serialize import RaisedException, capture
 from ferrule._shape import Extent, Point
@@ -132,8 +132,10 @@ class ActorRunner:
         self.failures: list[MeshFailure] = []
         #: The connection and call id of each request to stop.
         self.stop_requests: list[tuple[Conn, int]] = []
-        #: Gives the number of broadcasts that it did not run.
-        self.finished: Future[int] = Future()
+        #: The endpoint of each concurrent broadcast that stopping has cancelled.
+        self.cancelled: list[str] = []
+        #: Gives what stopping it lost, each as the rest of a sentence that begins with its name.
+        self.finished: Future[list[str]] = Future()
         self.creator: Creator | None = None
 
         # For `status()`: the method that is running, since when, on which thread; and the async
@@ -324,14 +326,14 @@ class ActorRunner:
         wait_all([stop() for stop in self._child_stops.copy()], 2 * STOP_TIMEOUT.get())
         self.instance = self.scheduler = None
         self._dispatch_table.clear()
-        dropped = 0 if self._aborted else self._discard_waiting()
+        losses = [] if self._aborted else describe_losses(self._discard_waiting(), self.cancelled)
         self.proc.on_actor_finished(self.inbox_name)
         for conn, call_id in self.stop_requests:
             if cleanup_error is None:
-                self.responder.answer(conn, call_id, STOP, dropped)
+                self.responder.answer(conn, call_id, STOP, losses)
             else:
                 self.responder.fail(conn, call_id, "__cleanup__", cleanup_error)
-        self._end(self._aborted or self.proc.exit_info, dropped)
+        self._end(self._aborted or self.proc.exit_info, losses)
 
     def crash(self, error: BaseException) -> None:
         """The runtime's own code failed on the actor's thread, which is about to end."""
@@ -348,11 +350,11 @@ class ActorRunner:
         self.faults.add(
             MeshFailure(self.name, self.point.rank, why.to_error(self.name, self.point.rank))
         )
-        self._end(why, 0)
+        self._end(why, [])
 
-    def _end(self, why: ExitInfo, dropped: int) -> None:
+    def _end(self, why: ExitInfo, losses: list[str]) -> None:
         self.close_inbox(why)
-        set_result(self.finished, dropped)
+        set_result(self.finished, losses)
         self.responder.close()
         self.faults.close()
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import warnings
+from collections import Counter
 from collections.abc import Callable, Sequence
 
 from ferrule._errors import (
@@ -93,15 +94,22 @@ def stop_actors(links: Sequence[Link]) -> Callable[[float | None], None]:
             is_gone = isinstance(error, SupervisionError) and type(error) is not UnreachableError
             if error is not None and not is_gone:
                 raise error
-            if succeeded(reply) and reply.get():
-                losses.append(dropped_messages(str(link), reply.get()))
+            if succeeded(reply):
+                losses += [f"{link} {loss}" for loss in reply.get()]
         warn_of_losses(losses)
 
     return wait
 
 
-def dropped_messages(actor: str, number: int) -> str:
-    return f"{actor} did not run {number} broadcasts that came after the request to stop"
+def describe_losses(dropped: int, cancelled: Sequence[str]) -> list[str]:
+    """For an actor's broadcasts: how many never began, and the endpoint of each cancelled one."""
+    losses = [
+        f"cancelled {number} broadcasts of {endpoint} that were still running"
+        for endpoint, number in Counter(cancelled).items()
+    ]
+    if dropped:
+        losses.append(f"did not run {dropped} broadcasts that came after the request to stop")
+    return losses
 
 
 def flush_messages(is_stopping: Callable[[Address], bool], grace: float) -> Callable[[], float]:

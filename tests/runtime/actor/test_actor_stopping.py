@@ -1,5 +1,6 @@
 """Stopping delivers what was accepted, or says what it lost."""
 
+import asyncio
 import os
 import signal
 import subprocess
@@ -11,7 +12,14 @@ import pytest
 from actor_kit import LONG, Worker, is_running, until
 
 from ferrule._runtime import _stopping
-from ferrule.actor import Actor, Channel, StopWarning, SupervisionError, UnreachableError
+from ferrule.actor import (
+    Actor,
+    Channel,
+    StopWarning,
+    SupervisionError,
+    UnreachableError,
+    concurrent_endpoint,
+)
 
 
 class SlowToClean(Worker):
@@ -246,3 +254,18 @@ def test_a_proc_exits_only_after_its_actors_threads(host):
     with host.spawn_procs() as proc:
         proc.spawn("worker", Worker).run.call_one(keep_thread_local).get(LONG)
     assert proc.logs(rank=0).get(LONG) == "freed\nexiting\n"
+
+
+@pytest.mark.parametrize("stopped", ["actor", "proc"])
+def test_concurrent_broadcasts_that_a_stop_cancels_are_reported(host, stopped):
+    class Generator(Actor):
+        @concurrent_endpoint
+        async def rollout(self):
+            await asyncio.sleep(LONG)
+
+    with host.spawn_procs() as proc:
+        generator = proc.spawn("generator", Generator)
+        for _ in range(3):
+            generator.rollout.broadcast()
+        with pytest.warns(StopWarning, match="generator.* cancelled 3 broadcasts of rollout"):
+            (generator if stopped == "actor" else proc).stop(timeout=LONG).get(LONG)

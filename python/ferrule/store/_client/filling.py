@@ -87,3 +87,14 @@ def fill(name: str, destination: Any, source: Any) -> None:
             "filled. Prepare or quantise the model in the same way on both sides."
         ) from error
     tensors.mark_written([destination])
+
+
+def load_into(key: str, module: Any, state_dict: Any) -> None:
+    """The keys have been checked already."""
+    try:
+        module.load_state_dict(state_dict, strict=False)
+    except RuntimeError as error:
+        raise StoreError(
+            f"The module's load_state_dict() refused {key!r}, and may have loaded a part of it. "
+            f"Prepare or quantise the model in the same way on both sides. {error}"
+        ) from error

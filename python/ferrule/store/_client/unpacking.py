@@ -18,6 +18,7 @@ from ferrule.store._client.filling import (
     fill,
     holds_own_state,
     is_module,
+    load_into,
     reaches_aliases,
     summary,
 )
@@ -344,7 +345,7 @@ class KeyRead:
                 self._leaves[path][...] = values.pop(path)
         result = assign(self._target, values) if values else self._target
         if self._module is not None:
-            self._module.load_state_dict(result, strict=False)
+            load_into(self.key, self._module, result)
         return result
 
     def _gather_extra_state(self) -> None:
