@@ -10,6 +10,9 @@ from hypothesis import HealthCheck, settings
 
 ROOT = Path(__file__).parents[2]
 
+# These are projects for the tests to build, and a smoke_test.py among them is no test of ours.
+collect_ignore = ["programs"]
+
 settings.register_profile(
     "seeded",
     derandomize=True,
