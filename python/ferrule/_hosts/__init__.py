@@ -5,6 +5,7 @@
 | `_allocation` | the client | the life of one allocation, and printing its output |
 | `_notebook` | the client | showing that output under the right cell |
 | `_requests` | any spawner | asking agents to start, stop and describe procs |
+| `_keeper`, `_place` | any spawner | watching its procs, and restarting them |
 | `_environment` | any spawner | what a new proc inherits |
 | `_this_host`, `_python` | the client | an agent that is a child process, and its interpreter |
 | `_agent` | the agent | what every agent does |
@@ -16,14 +17,16 @@
 
 from ferrule._hosts._allocation import Allocation, Placement, state_actor_beside, state_actor_here
 from ferrule._hosts._environment import ProcOverrides, checked_variables, child_environ
+from ferrule._hosts._keeper import spawn_places
 from ferrule._hosts._launch import AGENT_INBOX, CLIENT_INBOX, NETWORK_INBOX, module_command
+from ferrule._hosts._place import MeshPlan
 from ferrule._hosts._python import find_python
 from ferrule._hosts._requests import (
     Host,
     ask_state,
     by_agent,
+    check_spawned,
     proc_statuses,
-    start_procs,
     stop_procs,
 )
 from ferrule._hosts._this_host import ThisHost
@@ -35,18 +38,20 @@ __all__ = [
     "NETWORK_INBOX",
     "Allocation",
     "Host",
+    "MeshPlan",
     "Placement",
     "ProcOverrides",
     "ThisHost",
     "ThreadHost",
     "ask_state",
     "by_agent",
+    "check_spawned",
     "checked_variables",
     "child_environ",
     "find_python",
     "module_command",
     "proc_statuses",
-    "start_procs",
+    "spawn_places",
     "state_actor_beside",
     "state_actor_here",
     "stop_procs",

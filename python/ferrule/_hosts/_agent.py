@@ -37,6 +37,7 @@ _MAX_BACKLOG = 4 << 20
 #: Seconds to wait for a proc's exit status after its connection breaks. If it is still alive
 #: then, the caller is told of a broken connection.
 _EXIT_WAIT = 5.0
+_MAX_RESTARTED = 1 << 14
 _LIMITS = {
     errno.EMFILE: "ulimit -n",
     errno.EAGAIN: "ulimit -u, or the cgroup's pids.max",
@@ -55,6 +56,8 @@ class ProcRecord:
         self.tail = b""
         self.options = LogOptions(self.id)
         self.stopping = False
+        #: It is being killed to make way for a restart.
+        self.replaced = False
         self.exit_info: ExitInfo | None = None
         #: The proc and everything that it started have ended.
         self.gone = False
@@ -109,6 +112,8 @@ class Agent(Actor):
         self.records: dict[str, ProcRecord] = {}
         self._retention = Retention(self.records)
         self._owners: set[str] = set()
+        #: By place, oldest first: the latest process of those that keepers have restarted.
+        self._restarted: dict[str, Address] = {}
         self._state: Link | None = None
         self._events: list[LogEvent] = []
         self._syncs: list[Port[tuple[Address, str]]] = []
@@ -120,6 +125,10 @@ class Agent(Actor):
 
     def end(self, record: ProcRecord, grace: float) -> None:
         """The proc has been asked to quit. Makes sure that it does, by force after `grace`."""
+        raise NotImplementedError
+
+    def kill(self, record: ProcRecord) -> None:
+        """Ends the proc at once."""
         raise NotImplementedError
 
     def later(self, seconds: float, action: Callable[[], object]) -> None:
@@ -221,6 +230,33 @@ class Agent(Actor):
         self._stop([self.records[id] for id in ids if id in self.records], grace, port)
 
     @endpoint(explicit_response_port=True)
+    def kill_proc(self, port: Port[list[str]], id: str) -> None:
+        """Before a restart. Answers once the proc, and all that it started, are gone."""
+        with self.lock:
+            records = [self.records[id]] if id in self.records else []
+            for record in records:
+                if record.exit_info is None:
+                    record.replaced = True
+                    self.kill(record)
+            _StopRequest(port, records)
+
+    @endpoint
+    def is_idle(self) -> bool:
+        return not self._owned_by(None)
+
+    @endpoint
+    def note_restart(self, process: Address) -> None:
+        earlier = self._restarted.pop(process.place_id, process)
+        self._restarted[process.place_id] = max(process, earlier, key=lambda each: each.restarts)
+        if len(self._restarted) > _MAX_RESTARTED:
+            del self._restarted[next(iter(self._restarted))]
+
+    @endpoint
+    def restarted(self, ids: list[str]) -> dict[str, Address]:
+        """For a proc here that cannot connect to the keeper of these places."""
+        return {id: self._restarted[id] for id in ids if id in self._restarted}
+
+    @endpoint(explicit_response_port=True)
     def stop_all(self, port: Port[list[str]], owner: str | None, grace: float) -> None:
         self._stop(self._owned_by(owner), grace, port)
 
@@ -283,9 +319,14 @@ class Agent(Actor):
     ) -> None:
         if record.exit_info is not None:
             return
-        reason = "its proc was stopped" if record.stopping else reason
+        if record.stopping:
+            reason = "its proc was stopped"
+        elif record.replaced:
+            reason = f"its proc (pid {record.pid}) was killed by restart()"
         output = record.last_lines(crashed=signal is not None)
-        record.exit_info = ExitInfo(reason, record.stopping, signal, code, output)
+        record.exit_info = ExitInfo(
+            reason, record.stopping, signal, code, output, replaced=record.replaced
+        )
         record.tail = b""
         while record.exit_waiters:
             record.exit_waiters.pop().send(record.exit_info)

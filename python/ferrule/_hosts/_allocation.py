@@ -17,7 +17,9 @@ from ferrule._future import (
     set_result,
     succeeded,
     wait_all,
+    wait_for,
 )
+from ferrule._hosts._keeper import retire_places
 from ferrule._hosts._notebook import flush_after_notebook_cells
 from ferrule._hosts._requests import Host, flush_output
 from ferrule._hosts.logs import StateActor
@@ -231,6 +233,7 @@ class Allocation:
                 return
             gate = self._placement.gate
             try:
+                wait_for(retire_places({host.address.node for host in self.hosts}), _AGENT_SLACK)
                 if gate is None or succeeded(gate):
                     self._stop_procs(grace)
             finally:

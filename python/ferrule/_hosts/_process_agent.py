@@ -138,6 +138,9 @@ class ProcessAgent(Agent):
         self.later(grace, terminate)
         self.later(grace + min(grace, 0.5), lambda: send_signal(signal.SIGKILL))
 
+    def kill(self, record: ProcRecord) -> None:
+        _kill(record.pid, signal.SIGKILL)
+
     def later(self, seconds: float, action: Callable[[], object]) -> None:
         heappush(self._timers, (monotonic() + seconds, id(action), action))
         self._wake_up()

@@ -8,8 +8,20 @@ from typing import Any
 
 from ferrule._errors import FerruleValueError, SupervisionError, UnreachableError
 from ferrule._future import Future, error_of, is_settled, succeeded, wait_all, wait_for
-from ferrule._hosts._environment import ProcOverrides, spawn_environment
-from ferrule._messaging import Address, Gate, Link, agent_of, current_proc, link_to, new_id
+from ferrule._hosts._environment import ProcOverrides, SpawnEnvironment
+from ferrule._messaging import (
+    Address,
+    Gate,
+    Link,
+    agent_of,
+    control_of,
+    current_proc,
+    keeper_of,
+    latest_processes,
+    link_to,
+    new_id,
+    newest,
+)
 from ferrule._runtime import (
     ACTIVITY_TIMEOUT,
     MeshStatus,
@@ -33,7 +45,12 @@ class Host:
 
 
 def start_procs(
-    host: Host, name: str, extent: Extent, ranks: range, overrides: Mapping[int, ProcOverrides]
+    host: Host,
+    name: str,
+    extent: Extent,
+    ranks: range,
+    overrides: Mapping[int, ProcOverrides],
+    environment: SpawnEnvironment,
 ) -> list[Address]:
     """Asks a host for the procs of these ranks. Their addresses' gate is done when it has them."""
     agent, host_gate = host.address, host.address.gate
@@ -49,7 +66,7 @@ def start_procs(
             "These procs would be threads, which share one environment and one Python. Use "
             "this_host().spawn_procs()."
         )
-    owner, environment = current_proc().address, spawn_environment(agent.host_id)
+    owner = current_proc().address
     gate = Gate(why, host.link().ask_watched("spawn", points, name, owner, environment, own))
     parent = agent.node, host.inbox
     return [
@@ -58,15 +75,18 @@ def start_procs(
     ]
 
 
-def by_agent(procs: Iterable[Address], action: str) -> dict[Link, list[str]]:
+def check_spawned(procs: Iterable[Address], action: str) -> None:
+    if any(proc.agent is None for proc in procs):
+        raise FerruleValueError(
+            f"{action} is for procs from spawn_procs(). This one was started otherwise."
+        )
+
+
+def by_agent(procs: Iterable[Address]) -> dict[Link, list[str]]:
     """The procs' ids, grouped by the agent that started them."""
     groups: dict[Link, list[str]] = {}
     agents: dict[object, Link] = {}
     for proc in procs:
-        if proc.agent is None:
-            raise FerruleValueError(
-                f"{action} is for procs from spawn_procs(). This one was started otherwise."
-            )
         if proc.agent not in agents:
             agents[proc.agent] = agent_of(proc)
         groups.setdefault(agents[proc.agent], []).append(proc.id)
@@ -75,10 +95,15 @@ def by_agent(procs: Iterable[Address], action: str) -> dict[Link, list[str]]:
 
 def stop_procs(procs: Sequence[Address], grace: float) -> Future[None]:
     """Done when the procs are gone, and their output has been shown."""
-    agents, ids = by_agent(procs, "stop()"), {proc.id for proc in procs}
-    flushed = flush_messages(lambda address: address.id in ids, grace)
+    check_spawned(procs, "stop()")
+    ids = {proc.place_id for proc in procs}
+    flushed = flush_messages(lambda address: address.place_id in ids, grace)
+    retired = keeper_of(procs[0]).ask_watched("retire", list(ids)) if procs[0].keeper else None
 
     def stop() -> None:
+        # Without its keeper a proc has ended, or is about to.
+        latest = retired.get() if retired and not retired.exception() else {}
+        agents = by_agent(newest(procs, latest))
         left = flushed()
         stopping = [agent.ask_watched("stop_procs", ids, left) for agent, ids in agents.items()]
         wait_all(stopping)
@@ -114,23 +139,29 @@ def flush_output(agents: Sequence[Link]) -> None:
         ask_state(agents, "flush")
 
 
-def proc_statuses(procs: Sequence[Address], controls: Sequence[Link]) -> MeshStatus:
+def proc_statuses(name: str, members: Sequence[tuple[Address, int]]) -> MeshStatus:
     """Joins each proc's own account with the state actor's record of it. It blocks."""
+    procs = [proc for proc, _ in members]
     gates = {proc.gate for proc in procs if proc.gate is not None}
     wait_all(gates, ACTIVITY_TIMEOUT)
     if waiting := [gate for gate in gates if not is_settled(gate)]:
         pending = {"state": "pending", "reason": waiting[0].why()}
         return MeshStatus(ProcStatus(rank, pending) for rank in range(len(procs)))
-    activities = [control.ask("activity") for control in controls]
+    procs = latest_processes(procs)
+    activities = [
+        control_of(proc, name, rank).ask("activity")
+        for proc, (_, rank) in zip(procs, members, strict=True)
+    ]
     wait_all(activities, ACTIVITY_TIMEOUT)
     records: list[dict[str, Any]] = [{} for _ in procs]
     if procs[0].agent is not None:
-        agents, ids = list(by_agent(procs, "status()")), [proc.id for proc in procs]
+        agents, ids = list(by_agent(procs)), [proc.id for proc in procs]
         # The state actor stalls while the client's own output does, so it gets a deadline.
         recorded = in_thread("status", lambda: ask_state(agents, "status", ids))
         if wait_for(recorded, 2 * ACTIVITY_TIMEOUT) and succeeded(recorded):
             records = recorded.get()
-    for record, activity in zip(records, activities, strict=True):
+    for proc, record, activity in zip(procs, records, activities, strict=True):
+        record["restarts"] = proc.restarts
         if "state" not in record:
             record.update(interpret_activity(activity))
     return MeshStatus(ProcStatus(rank, record) for rank, record in enumerate(records))

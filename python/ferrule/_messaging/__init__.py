@@ -7,6 +7,7 @@
 | `_callbacks` | the thread that runs the callbacks of replies |
 | `_context` | which actor and message the running code belongs to |
 | `_link`, `_replies`, `_awaiting` | a connection to one inbox, and the futures of its calls |
+| `_places` | finding the process that has taken a proc's place |
 | `_exits`, `_watchdog` | why a connection ended; giving up on a silent agent |
 | `_parent` | how a child of multiprocessing finds this job |
 | `_peers`, `_network` | other hosts and their heartbeats; this host's own addresses |
@@ -38,6 +39,9 @@ from ferrule._messaging._link import (
     agent_of,
     control_of,
     deliver_queued,
+    keeper_of,
+    latest_process,
+    latest_processes,
     link_to,
     make_head,
     open_links,
@@ -68,11 +72,13 @@ from ferrule._messaging._peers import (
     peer_host,
     working_addresses,
 )
+from ferrule._messaging._places import KEEPER_INBOX, kept_places, newest
 from ferrule._messaging._replies import MeshReply, Reply, gather, too_large
 from ferrule._messaging._settings import HOST_TIMEOUT, PORT, STOP_TIMEOUT
 
 __all__ = [
     "HOST_TIMEOUT",
+    "KEEPER_INBOX",
     "PING",
     "PORT",
     "STOPPED",
@@ -111,12 +117,17 @@ __all__ = [
     "job",
     "job_if_started",
     "join_job",
+    "keeper_of",
+    "kept_places",
     "label",
+    "latest_process",
+    "latest_processes",
     "link_to",
     "listen",
     "listen_for_job",
     "make_head",
     "new_id",
+    "newest",
     "on_job_start",
     "open_links",
     "open_toward",

@@ -68,9 +68,11 @@ class Address:
         host_id: Names the group of processes behind one TCP port, after the first of them.
         agent: The node and inbox of the agent that started the proc, if one did.
         gate: If the proc may not have started yet: nothing connects before this is done.
+        keeper: The process that can restart the proc. With one, this address stands for the proc's
+            place in its mesh, and links follow it to later processes. Without, for one process.
     """
 
-    __slots__ = ("agent", "gate", "host_id", "id", "node")
+    __slots__ = ("agent", "gate", "host_id", "id", "keeper", "node")
 
     def __init__(
         self,
@@ -79,8 +81,35 @@ class Address:
         host_id: str,
         agent: tuple[str, str] | None,
         gate: Gate | None = None,
+        keeper: Address | None = None,
     ) -> None:
         self.id, self.node, self.host_id, self.agent, self.gate = id, node, host_id, agent, gate
+        self.keeper = keeper
+
+    @property
+    def place_id(self) -> str:
+        """The id of the first process in this place. Later ones add a dash and their number."""
+        return self.id.partition("-")[0]
+
+    @property
+    def restarts(self) -> int:
+        """How many processes came before this one in its place."""
+        return int(self.id.partition("-")[2] or 0)
+
+    def next_id(self) -> str:
+        return f"{self.place_id}-{self.restarts + 1}"
+
+    def ids_so_far(self) -> list[str]:
+        """Those of the place's processes, from the first to this one."""
+        first = self.place_id
+        return [first, *(f"{first}-{number}" for number in range(1, self.restarts + 1))]
+
+    def kept_by(self, keeper: Address | None) -> Address:
+        return Address(*self.fields(), self.gate, keeper)
+
+    def exact(self) -> Address:
+        """This very process, whatever comes after it."""
+        return self if self.keeper is None else self.kept_by(None)
 
     @classmethod
     def of_process(cls, name: str, host_id: str | None = None, gate: Gate | None = None) -> Address:
@@ -96,11 +125,12 @@ class Address:
         # exists. So pickling waits until the proc has been started.
         if self.gate is not None:
             wait_for(self.gate)
-        return _unpickle, (self.fields(), route_to(self.host_id))
+        return _unpickle, (self.fields(), route_to(self.host_id), self.keeper)
 
 
-def _unpickle(fields: tuple[Any, ...], route: Route) -> Address:
+def _unpickle(fields: tuple[Any, ...], route: Route, keeper: Address | None) -> Address:
     address = Address(*fields)
+    address.keeper = keeper
     if route:
         _routes.setdefault(address.host_id, route)
     return address

@@ -25,6 +25,8 @@ class ExitInfo(NamedTuple):
     unreachable: bool = False
     #: Whether the actor never started, for lack of a thread or a descriptor.
     no_resources: bool = False
+    #: Whether `restart()` killed the proc, which its owner need not be told.
+    replaced: bool = False
 
     def to_goodbye(self) -> str:
         """What `Node.close_inbox` tells the inbox's callers."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pickle import dumps
 from threading import RLock
 from typing import Any
@@ -12,6 +12,7 @@ from ferrule._future import (
     Future,
     deadline_after,
     error_of,
+    is_settled,
     resolved,
     set_result,
     time_left,
@@ -22,6 +23,7 @@ from ferrule._messaging._address import Address
 from ferrule._messaging._exits import SHUT_DOWN, ExitInfo, label
 from ferrule._messaging._job import Job, JobLocal, job
 from ferrule._messaging._peers import UNLIMITED, PeerHost, host_table, is_remote, peer_host
+from ferrule._messaging._places import KEEPER_INBOX, ask_keeper, find_process
 from ferrule._messaging._replies import Reply
 from ferrule._messaging._watchdog import watch_reply
 from ferrule._native.channel import BYE, REFUSED
@@ -50,16 +52,23 @@ class Link:
         self, address: Address, inbox: str, name: str, rank: int = -1, is_port: bool = False
     ) -> None:
         self.job = job()
+        #: The address that was asked for. If it has a keeper, `address` and `inbox` are set to
+        #: those of the place's latest process before `located` is done.
+        self.place, self.key = address, _key(address, inbox)
         self.address, self.inbox, self.is_port = address, inbox, is_port
+        self.located: Future[None] = Future()
+        #: The process in which an earlier link found this receiver dead, if one did.
+        self.found_dead_in = ""
         self.name, self.rank = name, rank
         #: It queues messages until `dial` has connected it.
         self.conn = self.job.node.connection()
         #: Settled when the connection ends, for any reason.
         self.ended: Future[None] = Future()
-        #: Whether a handle should get a new link: this one has failed, and its receiver may live.
+        #: Whether a handle should get a new link: this one has failed, and its receiver may live
+        #: or be restarted.
         self.broken = False
-        #: Whether the sender has been told that a broadcast to this inbox was lost.
-        self.lost_broadcast = False
+        #: The process of which the sender has been told that a broadcast to this inbox was lost.
+        self.lost_broadcast_in = ""
         #: Whether a broadcast has gone by this link, so that its end may have to be reported.
         self.has_broadcast = False
         #: The counter that `choose` takes ranks from, for each endpoint. It is kept on the link to
@@ -81,15 +90,24 @@ class Link:
         self.job.callbacks.watch(self._ending, self._on_end)
         gate = self.address.gate
         if gate is None:
-            self._connect()
+            self._locate()
         else:
-            gate.add_done_callback(lambda _: self._connect())
+            gate.add_done_callback(lambda _: self._locate())
+
+    def _locate(self) -> None:
+        if self.place.keeper is None:
+            self._connect(self.place)
+        else:
+            found = find_process(self.place, True, link_to)
+            found.add_done_callback(lambda _: self._connect(found.get()))
 
     def dial_through(self, host: PeerHost) -> None:
         host.dial(self.conn, self.address.node, self.inbox, not self.is_port, self.ended)
 
-    def _connect(self) -> None:
-        address, here = self.address, self.job
+    def _connect(self, address: Address) -> None:
+        here, self.address = self.job, address
+        if self.inbox == self.place.id:
+            self.inbox = address.id
         if address.gate is not None and (error := error_of(address.gate)):
             self._never_started = True
             self.conn.abort(f"it never started. {error}")
@@ -97,10 +115,36 @@ class Link:
             self.dial_through(peer_host(address.host_id))
         else:
             here.node.dial(self.conn, address.node, self.inbox, here.secret, wait=not self.is_port)
+        set_result(self.located, None)
 
     def _on_end(self) -> None:
-        _table.get().remove(self)
+        self._note_end()
         set_result(self.ended, None)
+
+    def _note_end(self) -> None:
+        _table.get().remove(self)
+        if self.place.keeper is not None and (outcome := self._ending.wait(0)):
+            kind, payload, _ = outcome
+            self.broken |= kind != BYE or not ExitInfo.from_goodbye(payload).stopped
+
+    def has_ended(self) -> bool:
+        """Unlike `ended`, this does not depend on the callback thread having had its turn."""
+        return self._ending.wait(0) is not None
+
+    def take_over(self, earlier: Link) -> None:
+        """This link replaces one that is broken."""
+        self.turns = earlier.turns
+        if earlier.is_dead():
+            self.found_dead_in = earlier.address.id
+            self.lost_broadcast_in = earlier.lost_broadcast_in
+
+    def is_dead(self) -> bool:
+        """Whether the receiver has ended, or had and is not yet known to be back."""
+        if not is_settled(self.ended):
+            is_same = not is_settled(self.located) or self.address.id == self.found_dead_in
+            return bool(self.found_dead_in) and is_same
+        known = self._exit_info
+        return not (known is not None and is_settled(known) and known.get().unreachable)
 
     def ask(self, endpoint: str, *args: object) -> Reply[Any]:
         """One of the runtime's own calls, which is free of backpressure and the size limit."""
@@ -132,6 +176,7 @@ class Link:
         """Why the connection ended. Call it only after that. The future never fails."""
         with self._exit_lock:
             if self._exit_info is None:
+                self._note_end()
                 self._exit_info = self._find_exit_info()
                 self._exit_info.add_done_callback(self._note_if_broken)
             return self._exit_info
@@ -233,18 +278,26 @@ class _LinkTable:
         self.lock = RLock()
 
     def remove(self, link: Link) -> None:
-        key = link.address.node, link.inbox
         with self.lock:
-            if self.links.get(key) is link:
-                del self.links[key]
+            if self.links.get(link.key) is link:
+                del self.links[link.key]
 
 
 _table = JobLocal(_LinkTable)
 
 
+def _key(address: Address, inbox: str) -> tuple[str, str]:
+    if address.keeper is None:
+        return address.node, inbox
+    return f"place {address.place_id}", "" if inbox == address.id else inbox
+
+
 def link_to(address: Address, inbox: str, name: str, rank: int = -1, is_port: bool = False) -> Link:
     """The link to an inbox, dialed now if there is none or the last one has ended."""
-    table, key = _table.get(), (address.node, inbox)
+    if address.keeper is not None and address.place_id == (here := job().address).place_id:
+        # One link for all that a proc sends to its own actors, which keeps that in order.
+        address, inbox = here, here.id if inbox == address.id else inbox
+    table, key = _table.get(), _key(address, inbox)
     link = table.links.get(key)
     if link is None:
         fresh = None
@@ -264,6 +317,25 @@ def open_links() -> list[Link]:
 def control_of(proc: Address, name: str, rank: int = -1) -> Link:
     """The link to a proc's control service. `name` and `rank` are what errors call the proc."""
     return link_to(proc, proc.id, name, rank)
+
+
+def keeper_of(place: Address) -> Link:
+    """The link to the service that restarts a proc."""
+    assert place.keeper is not None
+    return link_to(place.keeper, KEEPER_INBOX, "The process that spawned the procs")
+
+
+def latest_process(proc: Address) -> Future[Address]:
+    """The process that fills a place now, or did so last. The future never fails."""
+    return resolved(proc) if proc.keeper is None else find_process(proc, False, link_to)
+
+
+def latest_processes(procs: Sequence[Address]) -> list[Address]:
+    """The same for the procs of one mesh. It blocks, unless this process spawned them."""
+    keeper = procs[0].keeper
+    if keeper is None or keeper.id == job().address.id:
+        return [latest_process(proc).get() for proc in procs]
+    return ask_keeper(procs, False, link_to).get()
 
 
 def deliver_queued(timeout: float) -> list[str]:

@@ -106,6 +106,10 @@ class PeerHost:
         wait_for(self.reached)
         return None if self.lost else self.reached.get()[0]
 
+    def probe(self, node: str) -> PeerHost:
+        """Once the host is reached: tries one process there in the same way."""
+        return PeerHost(node, (self.reached.get(),), self._secret)
+
     def close(self) -> None:
         for conn in self._probes:
             conn.abort("this process let go of it")

@@ -8,13 +8,14 @@
 | `_responses` | sending a result or an error back |
 | `_ports`, `_receiver` | channels |
 | `_proc`, `_control` | the actors of one proc, and the service that spawns and watches them |
+| `_respawn` | what a spawner keeps, to construct an actor again |
 | `_import_lock` | actors taking turns to import |
 | `_supervision` | passing failures to owners |
 | `_stopping`, `_status` | stopping in order; what `status()` shows |
 """
 
 from ferrule._runtime._actor import Actor, concurrent_endpoint, endpoint
-from ferrule._runtime._actor_mesh import ActorMesh
+from ferrule._runtime._actor_mesh import ActorMesh, inbox_of
 from ferrule._runtime._control import main_proc, pack_recipe, spawn_actors, start_control
 from ferrule._runtime._endpoint import Accumulator, Endpoint, Stream, send
 from ferrule._runtime._import_lock import take_turns_to_import
@@ -32,8 +33,10 @@ from ferrule._runtime._status import (
 from ferrule._runtime._stopping import STOP, check_timeout, flush_messages, warn_of_losses
 from ferrule._runtime._supervision import (
     MeshFailure,
+    Supervisor,
     route_unhandled_faults,
     supervise_proc,
+    tell_owner,
     unhandled_fault_hook,
 )
 
@@ -55,11 +58,13 @@ __all__ = [
     "Proc",
     "ProcStatus",
     "Stream",
+    "Supervisor",
     "check_timeout",
     "concurrent_endpoint",
     "current_runner",
     "endpoint",
     "flush_messages",
+    "inbox_of",
     "interpret_activity",
     "main_proc",
     "pack_recipe",
@@ -69,6 +74,7 @@ __all__ = [
     "start_control",
     "supervise_proc",
     "take_turns_to_import",
+    "tell_owner",
     "unhandled_fault_hook",
     "warn_of_losses",
 ]

@@ -8,7 +8,7 @@ from types import GenericAlias
 from typing import TYPE_CHECKING, Any
 
 from ferrule._future import Future
-from ferrule._messaging import PING, Address, Link, gather, link_to
+from ferrule._messaging import PING, Address, Link, gather, keeper_of, link_to
 from ferrule._runtime._endpoint import Endpoint
 from ferrule._runtime._stopping import check_timeout, stop_actors
 from ferrule._shape import Extent, Mesh
@@ -94,6 +94,10 @@ class ActorMesh(Mesh):
             ValueError: `timeout` is no number from 0 up.
         """
         check_timeout(timeout)
+        if (first := self._members[0][0]).keeper is not None:
+            # An actor whose proc is dead gets no message, and must not come back either.
+            actors = [(proc.place_id, inbox_of(self._id, rank)) for proc, rank in self._members]
+            keeper_of(first).tell("remove_actors", actors)
         return in_thread("stop", partial(stop_actors(self._links()), timeout))
 
 

@@ -9,8 +9,9 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from ferrule._errors import FerruleTypeError
-from ferrule._future import Future, error_of, when_all
+from ferrule._future import Future, error_of
 from ferrule._messaging import (
+    STOPPED,
     UNLIMITED,
     Address,
     Job,
@@ -32,6 +33,7 @@ from ferrule._runtime._actor import Actor, endpoint, endpoints_of
 from ferrule._runtime._actor_mesh import ActorMesh, inbox_of
 from ferrule._runtime._ports import Port
 from ferrule._runtime._proc import Proc, SpawnRequest
+from ferrule._runtime._respawn import SpawnedMesh, spawned_meshes
 from ferrule._runtime._responses import ResponsePort
 from ferrule._runtime._runner import ActorRunner, Creator, current_runner
 from ferrule._runtime._status import actor_report, describe_proc
@@ -67,17 +69,14 @@ main_proc = JobLocal(_start_main_proc).get
 on_job_start(main_proc)
 
 
-_spawned: JobLocal[dict[str, tuple[Extent, list[Address]]]] = JobLocal(lambda _: {})
-
-
 class _Control(Actor):
     """Its endpoints never wait, so it answers whatever the proc's actors are doing."""
 
     def __init__(self, proc: Proc) -> None:
         self.proc = proc
         self.controllers: dict[str, tuple[ActorMesh, ActorRunner]] = {}
-        #: By the inbox of an actor in another proc: the actors here that it spawned.
-        self._owned: dict[str, set[ActorRunner]] = {}
+        #: By the proc and inbox of an actor in another proc: the actors here that it spawned.
+        self._owned: dict[tuple[str, str], set[ActorRunner]] = {}
 
     @endpoint
     def boot(self, bootstrap: Packed | None) -> None:
@@ -105,24 +104,24 @@ class _Control(Actor):
 
     def _stop_with_owner(self, runner: ActorRunner, proc: Address, inbox: str) -> None:
         """An owner that stops also stops its actors. This is for one that dies."""
-        is_new = inbox not in self._owned
-        owned = self._owned.setdefault(inbox, set())
+        is_new = (proc.id, inbox) not in self._owned
+        owned = self._owned.setdefault((proc.id, inbox), set())
         owned.add(runner)
         runner.finished.add_done_callback(lambda _: owned.discard(runner))
 
         def stop_orphans(_: object) -> None:
-            for orphan in self._owned.pop(inbox).copy():
+            for orphan in self._owned.pop((proc.id, inbox)).copy():
                 orphan.request_stop()
 
         if is_new:
             link_to(proc, inbox, "The owner").when_gone().add_done_callback(stop_orphans)
 
     @endpoint(explicit_response_port=True)
-    def faults(self, port: Port[list[Fault] | None], inbox: str) -> None:
-        """Answers with an actor's next faults, or with `None` once it has ended."""
+    def faults(self, port: Port[list[Fault] | bool], inbox: str) -> None:
+        """Answers with an actor's next faults, or once it has ended with whether it was stopped."""
         queue = self.proc.faults.get(inbox)
         if queue is None:
-            port.send(None)
+            port.send(True)
         else:
             queue.collect(port)
 
@@ -168,9 +167,28 @@ class _Control(Actor):
             job().node.open_inbox(inbox).read_ahead(2 * sys.maxsize + 1)
 
     @endpoint
-    def procs_of(self, mesh_id: str) -> tuple[Extent, list[Address]]:
+    def procs_of(self, mesh_id: str) -> tuple[Extent, Sequence[Address]]:
         """Where this process spawned a mesh of actors, some of which still run."""
-        return _spawned.get()[mesh_id]
+        mesh = spawned_meshes()[mesh_id]
+        return mesh.extent, mesh.procs
+
+    @endpoint
+    def respawn(self, mesh_id: str, rank: int, process: Address) -> str | None:
+        """Constructs an actor that this process spawned again. Returns its name if it does."""
+        mesh = spawned_meshes().get(mesh_id)
+        return mesh.name if mesh is not None and mesh.respawn(rank, process) else None
+
+    @endpoint
+    def drop_actor(self, mesh_id: str, rank: int) -> None:
+        """An actor that this process spawned will never be constructed again."""
+        if (mesh := spawned_meshes().get(mesh_id)) is not None:
+            mesh.drop(rank)
+
+    @endpoint
+    def close_inboxes(self, inboxes: list[str]) -> None:
+        """After a restart: these actors do not come back, so no call may wait for them."""
+        for inbox in inboxes:
+            job().node.close_inbox(inbox, STOPPED.to_goodbye(), True)
 
     @endpoint
     def script_global(self, name: str) -> list[UserValue]:
@@ -203,7 +221,13 @@ def pack_recipe(name: str, cls: type, args: Any, kwargs: Any) -> tuple[tuple[str
 
 
 def spawn_actors(
-    controls: Sequence[Link], extent: Extent, name: str, cls: type[Actor], args: Any, kwargs: Any
+    places: Sequence[Address],
+    controls: Sequence[Link],
+    extent: Extent,
+    name: str,
+    cls: type[Actor],
+    args: Any,
+    kwargs: Any,
 ) -> ActorMesh:
     """Starts an actor in each of these procs, owned by the running actor. It does not wait."""
     endpoints, recipe = pack_recipe(name, cls, args, kwargs)
@@ -212,21 +236,15 @@ def spawn_actors(
         creator = Creator("client", proc.point, proc.address, None)
     else:
         creator = Creator(owner.name, owner.point, proc.address, owner.inbox_name)
-    request = SpawnRequest(mesh_id, name, recipe, creator, bool(cls.run_on_main_thread))
-    procs, spawned = [control.address for control in controls], _spawned.get()
+    on_main_thread, keeper = bool(cls.run_on_main_thread), places[0].keeper
+    request = SpawnRequest(mesh_id, name, recipe, creator, on_main_thread, keeper)
     payload, buffers = pack_internal(((request,), {}), "an actor")
-    spawned[mesh_id] = extent, procs
+    spawned = spawned_meshes()[mesh_id] = SpawnedMesh(request, extent, places, controls, owner)
     head = make_head("spawn", extent)
     send_all([link.conn for link in controls], head, payload, buffers, UNLIMITED, False)
-    members = [(address, rank) for rank, address in enumerate(procs)]
+    members = [(address, rank) for rank, address in enumerate(places)]
     mesh = ActorMesh(name, mesh_id, endpoints, extent, members)
-    ended = when_all(
-        [
-            supervise_actor(owner, control, inbox_of(mesh_id, rank), name, rank)
-            for rank, control in enumerate(controls)
-        ]
-    )
-    ended.add_done_callback(lambda _: spawned.pop(mesh_id))
+    spawned.start(controls)
     if owner is not None:
-        owner.adopt(partial(ActorMesh.stop, mesh), ended)
+        owner.adopt(partial(ActorMesh.stop, mesh), spawned.ended)
     return mesh

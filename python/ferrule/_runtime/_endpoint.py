@@ -9,13 +9,14 @@ from threading import Lock
 from typing import Any, Generic, Literal, ParamSpec, Protocol, TypeVar
 
 from ferrule._errors import FerruleTypeError, FerruleValueError
-from ferrule._future import Future, copy_outcome, error_of, is_settled
+from ferrule._future import Future, copy_outcome, deadline_after, error_of, is_settled, time_left
 from ferrule._messaging import (
     Link,
     MeshReply,
     Reply,
     apply_backpressure,
     job,
+    latest_process,
     make_head,
     queue_limit,
 )
@@ -31,6 +32,8 @@ A = TypeVar("A")
 
 
 _is_broken = attrgetter("broken")
+#: Seconds between the times that `choose` asks another process whether dead actors are back.
+_LOOK_AGAIN_AFTER = 0.1
 
 
 class _Actors(Protocol):
@@ -48,6 +51,9 @@ class Endpoint(Generic[P, R]):
     def __init__(self, mesh: _Actors, name: str) -> None:
         self._mesh, self._name = mesh, name
         self._what = f"the arguments of {mesh._name}.{name}"
+        self._links: list[Link] = []
+        #: When `choose` may next look whether a dead actor is back.
+        self._look_again_at = 0.0
         self._connect()
 
     def _connect(self) -> None:
@@ -55,8 +61,11 @@ class Endpoint(Generic[P, R]):
         self._head = make_head(self._name, self._mesh._extent, owner.address)
         # The connections first: another thread that sees the new links must use them too.
         links = self._mesh._links()
+        for earlier, link in zip(self._links, links, strict=False):
+            if earlier.broken and earlier.job is owner:
+                link.take_over(earlier)
         self._conns: list[Conn] = [link.conn for link in links]
-        self._links: list[Link] = links
+        self._links = links
         self._job = owner
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -179,10 +188,24 @@ class Endpoint(Generic[P, R]):
         first = next(turns)
         for step in range(len(links)):
             rank = (first + step) % len(links)
-            if not is_settled(links[rank].ended) or links[rank].broken:
+            link = links[rank]
+            if not (is_settled(link.ended) or link.found_dead_in) or self._is_alive(rank):
                 break
             next(turns)
         return rank
+
+    def _is_alive(self, rank: int) -> bool:
+        """For an actor whose link has ended at some time. It does not wait for a restart."""
+        link = self._links[rank]
+        if link.broken and link.is_dead():
+            keeper = link.place.keeper
+            if keeper is not None and keeper.id == self._job.address.id:
+                if latest_process(link.place).get().id != link.address.id:
+                    self._connect()
+            elif not time_left(self._look_again_at):
+                self._look_again_at = deadline_after(_LOOK_AGAIN_AFTER)
+                self._connect()
+        return not self._links[rank].is_dead()
 
     def stream(self, /, *args: P.args, **kwargs: P.kwargs) -> Stream[R]:
         """Calls every actor, and gives a future for each result in the order of arrival.
@@ -215,7 +238,7 @@ class Endpoint(Generic[P, R]):
         """
         self._send_all(args, kwargs, False)
         for link in self._links:
-            if is_settled(link.ended):
+            if is_settled(link.ended) or (link.found_dead_in and link.is_dead()):
                 report_lost_broadcast(link, self._name)
 
 

@@ -57,6 +57,8 @@ class SpawnRequest(NamedTuple):
     recipe: Packed
     creator: Creator
     on_main_thread: bool = False
+    #: The process that can restart the procs, if the spawner's handle to them names one.
+    keeper: Address | None = None
 
 
 class Proc:
@@ -102,10 +104,10 @@ class Proc:
             job().node.close_inbox(inbox, why.to_goodbye(), True)
             faults = self.faults[inbox] = FaultQueue(lambda: self.on_faults_drained(inbox))
             faults.add(MeshFailure(name, point.rank, why.to_error(name, point.rank)))
-            faults.close()
+            faults.close(stopped=False)
             return None
         self.runners[inbox], self.faults[inbox] = runner, runner.faults
-        runner.creator, unopened = request.creator, [request.recipe]
+        runner.creator, runner.keeper, unopened = request.creator, request.keeper, [request.recipe]
         # An actor that the bootstrap function spawns must not wait for that function.
         waits = request.creator.proc.id != self.address.id
         wants_main = request.on_main_thread

@@ -137,6 +137,7 @@ class ActorRunner:
         #: Gives what stopping it lost, each as the rest of a sentence that begins with its name.
         self.finished: Future[list[str]] = Future()
         self.creator: Creator | None = None
+        self.keeper: Address | None = None
 
         # For `status()`: the method that is running, since when, on which thread; and the async
         # calls that are under way, each with its endpoint and start.
@@ -356,7 +357,7 @@ class ActorRunner:
         self.close_inbox(why)
         set_result(self.finished, losses)
         self.responder.close()
-        self.faults.close()
+        self.faults.close(why.stopped)
 
     def count_waiting(self) -> int:
         """At least this many messages wait. More may be queued in their senders."""

@@ -66,6 +66,8 @@ class ProcStatus:
         self.reason: str = fields.get("reason", "")
         self.host: str | None = fields.get("host")
         self.pid: int | None = fields.get("pid")
+        #: How many processes came before this one in its place.
+        self.restarts: int = fields.get("restarts", 0)
         self.signal: int | None = fields.get("signal")
         self.exit_code: int | None = fields.get("exit_code")
         self.actors = [ActorStatus(actor) for actor in fields.get("actors", ())]
@@ -74,6 +76,7 @@ class ProcStatus:
 
     def __repr__(self) -> str:
         where = f" (pid {self.pid} on {self.host})" if self.pid else ""
+        where += f", restart {self.restarts}" if self.restarts else ""
         lines = [f"rank {self.rank}{where}: {self.state}" + (self.reason and f": {self.reason}")]
         lines += [f"  {line}" for actor in self.actors for line in repr(actor).split("\n")]
         lines += [f"  {size} bytes wait for {who}" for who, size in self.unsent.items()]

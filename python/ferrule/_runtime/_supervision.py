@@ -157,7 +157,7 @@ class FaultQueue:
     """
 
     def __init__(self, on_drained: Callable[[], object]) -> None:
-        self._on_drained, self._closed = on_drained, False
+        self._on_drained, self._closed, self._stopped = on_drained, False, False
         self._faults: list[Fault] = []
         self._port: Port[Any] | None = None
         self._lock = Lock()
@@ -168,12 +168,12 @@ class FaultQueue:
                 self._faults.append(fault)
         self._flush()
 
-    def close(self) -> None:
-        self._closed = True
+    def close(self, stopped: bool) -> None:
+        self._stopped, self._closed = stopped, True
         self._flush()
 
     def collect(self, port: Port[Any]) -> None:
-        """Sends `port` the next faults, or `None` once there will be no more."""
+        """Sends `port` the next faults, or at the end whether the actor was stopped."""
         self._port = port
         self._flush()
 
@@ -185,40 +185,39 @@ class FaultQueue:
             faults, self._faults, self._port = self._faults, [], None
         if not faults:
             self._on_drained()
-        port.send(UserValue(faults) if faults else None)
+        port.send(UserValue(faults) if faults else self._stopped)
 
 
 def supervise_actor(
     owner: Supervisor | None, control: Link, inbox: str, name: str, rank: int
-) -> Future[None]:
+) -> Future[bool]:
     """Reports each fault of one actor, and the death of its proc, to `owner`.
 
-    The future is done when the actor has ended.
+    The future is done when the actor has ended, and says whether it was stopped.
     """
-    ended: Future[None] = Future()
+    ended: Future[bool] = Future()
 
     def watch(link: Link) -> None:
         link.supervised.add(inbox)
         link.ask("faults", inbox).add_done_callback(lambda reply: answered(link, reply))
 
-    def answered(link: Link, reply: Future[list[Fault] | None]) -> None:
+    def answered(link: Link, reply: Future[list[Fault] | bool]) -> None:
         error = error_of(reply)
         if isinstance(error, UnreachableError):
             # The actor may well be running, so the watch goes on over a new connection.
             call_later(_REDIAL_PAUSE, lambda: watch(control_of(link.address, link.name, link.rank)))
         elif isinstance(error, SupervisionError):
-            if not error.stopped:
-                tell_owner(
-                    owner, MeshFailure(name, rank, link.exit_info().get().to_error(name, rank))
-                )
-            set_result(ended, None)
+            exit_info = link.exit_info().get()
+            if not (exit_info.stopped or exit_info.replaced):
+                tell_owner(owner, MeshFailure(name, rank, exit_info.to_error(name, rank)))
+            set_result(ended, exit_info.stopped)
         elif error is not None:
             watch(link)
             text = f"{name} (rank {rank}) reported a failure that cannot be read here: {error}"
             tell_owner(owner, MeshFailure(name, rank, ActorError(error, text)))
-        elif (faults := reply.get()) is None:
+        elif isinstance(faults := reply.get(), bool):
             link.supervised.discard(inbox)
-            set_result(ended, None)
+            set_result(ended, faults)
         else:
             watch(link)
             for fault in faults:
@@ -235,7 +234,7 @@ def supervise_proc(owner: Supervisor | None, control: Link) -> None:
     """Reports a proc's death to `owner`, unless it is reported for an actor in the proc."""
 
     def explained(exit_info: Future[ExitInfo]) -> None:
-        if not exit_info.get().stopped and not control.supervised:
+        if not (exit_info.get().stopped or exit_info.get().replaced or control.supervised):
             error = exit_info.get().to_error(control.name, control.rank)
             tell_owner(owner, MeshFailure(control.name, control.rank, error))
 
@@ -265,20 +264,25 @@ def watch_broadcasts(link: Link, endpoint: str) -> None:
 
 
 def report_lost_broadcast(link: Link, endpoint: str) -> None:
-    """Tells the sender that a broadcast went to an actor that is gone."""
+    """Tells the sender of a broadcast to an actor that is gone, unless it has been restarted."""
     sender = cast("Supervisor | None", current_actor())
-    _tell_sender(sender, link, f"A broadcast of {endpoint} was not delivered.")
+
+    def located(_: Future[None]) -> None:
+        if link.is_dead() or is_settled(link.ended):
+            _tell_sender(sender, link, f"A broadcast of {endpoint} was not delivered.")
+
+    link.located.add_done_callback(located)
 
 
 def _tell_sender(sender: Supervisor | None, link: Link, loss: str) -> None:
-    """Once for each link."""
-    if link.lost_broadcast:
+    """Once for each actor in each process."""
+    if link.lost_broadcast_in == link.address.id:
         return
-    link.lost_broadcast = True
+    link.lost_broadcast_in = link.address.id
 
     def explained(exit_info: Future[ExitInfo]) -> None:
         error = exit_info.get().to_error(link.name, link.rank)
         error.args = (f"{loss} {error}",)
         tell_owner(sender, MeshFailure(link.name, link.rank, error))
 
-    link.exit_info().add_done_callback(explained)
+    link.ended.add_done_callback(lambda _: link.exit_info().add_done_callback(explained))

@@ -104,5 +104,9 @@ class Packed:
     def __reduce__(self) -> tuple[Any, ...]:
         return Packed, (self._payload, [PickleBuffer(buffer) for buffer in self._buffers or ()])
 
+    def copy(self) -> Packed:
+        """One that shares no memory with the value that was packed."""
+        return Packed(self._payload, [memoryview(bytearray(b)) for b in self._buffers or ()])
+
     def open(self) -> Any:
         return loads(self._payload, buffers=self._buffers)

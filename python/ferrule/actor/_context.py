@@ -32,6 +32,8 @@ class Instance:
         self.rank = runner.point if runner else job().point
         self.actor_id = ActorId(runner.inbox_name if runner else job().address.id)
         self.actor_id.actor_name = self.name
+        #: How often this proc has been restarted: 0 in the first process of its rank.
+        self.restarts = job().address.restarts
 
     @property
     def proc_id(self) -> str:
@@ -67,7 +69,7 @@ class Instance:
             return None
         mesh_id, member = (
             runner.inbox_name.rpartition(".")[0],
-            (runner.proc.address, runner.point.rank),
+            (runner.proc.address.kept_by(runner.keeper), runner.point.rank),
         )
         return ActorMesh(runner.name, mesh_id, runner.endpoint_names, NO_DIMENSIONS, [member])
 

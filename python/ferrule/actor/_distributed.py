@@ -9,14 +9,23 @@ from collections.abc import Sequence
 
 from ferrule._errors import FerruleValueError
 from ferrule._future import Future, resolved, wait_for
-from ferrule._messaging import advertised_ip, current_rank, free_port, interface_of
+from ferrule._messaging import (
+    advertised_ip,
+    current_rank,
+    free_port,
+    interface_of,
+    keeper_of,
+    latest_processes,
+)
 from ferrule._runtime import Actor, endpoint
 from ferrule._threads import in_thread
 from ferrule.actor._meshes import ProcMesh
 
 
-def _set_variables(rank: int, host_ids: Sequence[object], address: str, port: int) -> None:
-    """`host_ids` has each rank's host."""
+def _set_variables(
+    rank: int, host_ids: Sequence[object], address: str, port: int
+) -> dict[str, str]:
+    """`host_ids` has each rank's host. Returns the variables that torchrun would set."""
     hosts = list(dict.fromkeys(host_ids))
     values = {
         "MASTER_ADDR": address,
@@ -31,12 +40,14 @@ def _set_variables(rank: int, host_ids: Sequence[object], address: str, port: in
         "ROLE_RANK": rank,
         "ROLE_WORLD_SIZE": len(host_ids),
     }
-    os.environ.update({name: str(value) for name, value in values.items()})
+    variables = {name: str(value) for name, value in values.items()}
+    os.environ.update(variables)
     # Inherited from a torchrun above the client, this would make rank 0 host no store.
     os.environ.pop("TORCHELASTIC_USE_AGENT_STORE", None)
     # gloo listens on whatever the host name resolves to, which is often loopback.
     if len(hosts) > 1 and (interface := interface_of(advertised_ip())):
         os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+    return variables
 
 
 class _Setup(Actor):
@@ -45,8 +56,8 @@ class _Setup(Actor):
         return advertised_ip(), free_port()
 
     @endpoint
-    def apply(self, host_ids: list[str], address: str, port: int) -> None:
-        _set_variables(current_rank().rank, host_ids, address, port)
+    def apply(self, host_ids: list[str], address: str, port: int) -> dict[str, str]:
+        return _set_variables(current_rank().rank, host_ids, address, port)
 
 
 class SPMDActor(Actor):
@@ -105,6 +116,8 @@ def setup_torch_elastic_env(
 ) -> Future[None]:
     """Sets `RANK`, `LOCAL_RANK`, `WORLD_SIZE`, `MASTER_ADDR` and the rest, as torchrun does.
 
+    A proc that is restarted starts with the same values.
+
     Args:
         procs: The ranks, in order.
         master_addr: By default the address of rank 0.
@@ -124,8 +137,12 @@ def setup_torch_elastic_env(
     setup = procs.flatten("rank").spawn("distributed-setup", _Setup)
     try:
         address, port = setup.slice(rank=0).find_port.call_one().get()
-        host_ids = [proc.host_id for proc in procs._addresses()]
-        setup.apply.call(host_ids, master_addr or address, master_port or port).get()
+        latest = latest_processes(procs._addresses())
+        host_ids = [proc.host_id for proc in latest]
+        applied = setup.apply.call(host_ids, master_addr or address, master_port or port).get()
+        if (first := procs._addresses()[0]).keeper is not None:
+            ids = [proc.place_id for proc in latest]
+            keeper_of(first).tell("add_variables", dict(zip(ids, applied.values(), strict=True)))
     finally:
         wait_for(setup.stop())
     return resolved(None)

@@ -8,16 +8,18 @@ from threading import RLock
 from typing import Any, TypeVar, cast
 
 from ferrule._errors import FerruleTypeError, FerruleValueError
-from ferrule._future import Future, succeeded, wait_all, when_all
+from ferrule._future import Future, set_result, succeeded, wait_all
 from ferrule._hosts import (
     Allocation,
     Host,
+    MeshPlan,
     ThisHost,
     ask_state,
     by_agent,
+    check_spawned,
     find_python,
     proc_statuses,
-    start_procs,
+    spawn_places,
     state_actor_beside,
     stop_procs,
 )
@@ -31,6 +33,10 @@ from ferrule._messaging import (
     current_proc,
     gather,
     job,
+    keeper_of,
+    label,
+    latest_process,
+    latest_processes,
 )
 from ferrule._runtime import (
     Actor,
@@ -38,7 +44,6 @@ from ferrule._runtime import (
     check_timeout,
     current_runner,
     spawn_actors,
-    supervise_proc,
 )
 from ferrule._serialize import Packed, pack
 from ferrule._shape import NO_DIMENSIONS, Extent, Mesh, Point
@@ -83,25 +88,32 @@ class ProcMesh(Mesh):
 
     @property
     def id(self) -> str:
-        """For a mesh of one proc: a name that no other proc has."""
-        return self._only("id").id
+        """For a mesh of one proc: a name that no other proc has. A restart does not change it."""
+        proc = self._only("id")
+        return proc.id if proc.keeper is None else proc.place_id
 
     @property
     def host_mesh(self) -> HostMesh:
         """For a mesh of one proc: its host, on which more procs can be spawned."""
-        return _host_of(self._only("host_mesh"))
+        return _host_of(latest_process(self._only("host_mesh")).get())
 
     def ended(self) -> Future[None]:
         """Watches the one proc of a mesh of one.
 
         Returns:
-            A future that is done once that proc is gone, or its host lost.
+            A future that is done once its present process is gone, or its host lost.
 
         Raises:
             ValueError: The mesh has several procs.
         """
-        self._only("ended()")
-        return self._controls()[0].when_gone()
+        ended: Future[None] = Future()
+
+        def watch(process: Future[Address]) -> None:
+            control = control_of(process.get(), self._name, self._members[0][1])
+            control.when_gone().add_done_callback(lambda _: set_result(ended, None))
+
+        latest_process(self._only("ended()")).add_done_callback(watch)
+        return ended
 
     @property
     def initialized(self) -> Future[None]:
@@ -128,7 +140,59 @@ class ProcMesh(Mesh):
         Example:
             trainers = procs.spawn("trainers", Trainer, lr=1e-5)
         """
-        return cast("A", spawn_actors(self._controls(), self._extent, name, cls, args, kwargs))
+        places, controls = self._addresses(), self._controls()
+        return cast("A", spawn_actors(places, controls, self._extent, name, cls, args, kwargs))
+
+    def restart(self, rank: int | None = None, *, host: HostMesh | None = None) -> Future[None]:
+        """Puts a new process in a proc's place. One that still runs is killed at once.
+
+        The bootstrap runs again, and so does the constructor of each actor that has not been
+        stopped, with the arguments that it had. Every handle, in any process, then leads to the new
+        actors. Calls that were under way fail, and none is sent again.
+
+        Args:
+            rank: The proc's rank in this mesh. By default every proc is restarted.
+            host: A mesh of one host to restart it on. By default it stays on its own host, and if
+                that is lost moves to a host of the allocation that has no procs.
+
+        Returns:
+            A future that is done when the constructors have returned. It fails with
+            `ActorStartError` if one raised, with `AllocationError` if there is no host for the
+            proc, and with `ValueError` if the proc was stopped.
+
+        Raises:
+            ValueError: There is no such rank, `host` is not one host, or these procs are not
+                processes from `spawn_procs`.
+
+        Example:
+            procs.restart(failure.rank).get()
+        """
+        members = self._members if rank is None else [self._members[self._checked(rank)]]
+        first = members[0][0]
+        if first.keeper is None:
+            raise FerruleValueError(
+                "restart() needs the mesh that spawn_procs() returned, or a slice of it, and procs "
+                "that are processes and not threads."
+            )
+        if host is not None and not (
+            isinstance(host, HostMesh) and len(host) == 1 and not host._members[0].threads
+        ):
+            raise FerruleValueError(
+                f"host must be a mesh of one host, such as hosts.slice(hosts=2), not {host!r}."
+            )
+        names = {proc.place_id: label(self._name, rank) for proc, rank in members}
+        asked = keeper_of(first).ask_watched("restart", names, host and host._members[0])
+
+        def finish(errors: list[BaseException | None]) -> None:
+            if errors[0] is not None:
+                raise errors[0]
+
+        return gather([asked], finish)
+
+    def _checked(self, rank: object) -> int:
+        if not (isinstance(rank, int) and 0 <= rank < len(self)):
+            raise FerruleValueError(f"There is no rank {rank!r} in {self._extent}.")
+        return rank
 
     def stop(self, reason: str = "", timeout: float | None = None) -> Future[None]:
         """Lets the actors finish what was sent and clean up, and then ends the procs.
@@ -190,7 +254,12 @@ class ProcMesh(Mesh):
             raise FerruleValueError(f"aggregate_window_sec is None or above 0, not {window!r}.")
         if not isinstance(level, int) or level < 0:
             raise FerruleValueError(f"level is a number such as logging.INFO, not {level!r}.")
-        shown, agents = bool(stream_to_client), by_agent(self._addresses(), "logging_option()")
+        shown, procs = bool(stream_to_client), self._addresses()
+        check_spawned(procs, "logging_option()")
+        if procs[0].keeper is not None:
+            places = [proc.place_id for proc in procs]
+            keeper_of(procs[0]).tell("set_logging", places, shown, window, level)
+        agents = by_agent(latest_processes(procs))
         asked = [
             agent.ask_watched("set_options", ids, shown, window) for agent, ids in agents.items()
         ]
@@ -202,7 +271,7 @@ class ProcMesh(Mesh):
         return in_thread("logging", wait)
 
     def logs(self, rank: int | None = None, tail: int | None = None) -> Future[str]:
-        """The output that is kept of these procs, even after they have ended.
+        """The output that is kept of these procs, even after they have ended or restarted.
 
         Args:
             rank: The one rank to show. By default all, each line behind its rank.
@@ -214,13 +283,18 @@ class ProcMesh(Mesh):
         Raises:
             ValueError: There is no such rank, or `tail` is no count.
         """
-        if rank is not None and not (isinstance(rank, int) and 0 <= rank < len(self)):
-            raise FerruleValueError(f"There is no rank {rank!r} in {self._extent}.")
         if tail is not None and not (isinstance(tail, int) and tail >= 0):
             raise FerruleValueError(f"tail is a number of lines, not {tail!r}.")
-        procs = self._addresses() if rank is None else [self._addresses()[rank]]
-        agents, ids = list(by_agent(procs, "logs()")), [proc.id for proc in procs]
-        return in_thread("logs", lambda: ask_state(agents, "logs", ids, tail, rank is None))
+        procs = self._addresses() if rank is None else [self._addresses()[self._checked(rank)]]
+        check_spawned(procs, "logs()")
+
+        def fetch() -> str:
+            latest = latest_processes(procs)
+            ids = [proc.ids_so_far() for proc in latest]
+            text: str = ask_state(list(by_agent(latest)), "logs", ids, tail, rank is None)
+            return text
+
+        return in_thread("logs", fetch)
 
     def status(self) -> Future[MeshStatus]:
         """Each proc's state, and what each of its actors is doing.
@@ -231,7 +305,7 @@ class ProcMesh(Mesh):
         Example:
             print(procs.status().get())
         """
-        return in_thread("status", lambda: proc_statuses(self._addresses(), self._controls()))
+        return in_thread("status", lambda: proc_statuses(self._name, self._members))
 
 
 class HostMesh(Mesh):
@@ -272,6 +346,7 @@ class HostMesh(Mesh):
         *,
         env: Mapping[str, str] | Callable[[Point], Mapping[str, str]] | None = None,
         bootstrap_command: BootstrapCommand | Callable[[Point], BootstrapCommand] | None = None,
+        max_restarts: int = 0,
     ) -> ProcMesh:
         """Starts procs on each host. It returns at once, and actors can be spawned at once.
 
@@ -282,14 +357,16 @@ class HostMesh(Mesh):
             env: Variables that the procs have from their start, before any import. A function is
                 called here with each proc's point, and returns that proc's.
             bootstrap_command: Monarch's way to say the same; see `default_bootstrap_cmd`.
+            max_restarts: How often each proc is restarted by itself when it dies, as by
+                `ProcMesh.restart`. Its owner is still told of each death.
 
         Returns:
             A mesh with this mesh's dimensions, followed by those of `per_host`.
 
         Raises:
             TypeError: `per_host` is no mapping, or `bootstrap` is no function.
-            ValueError: A size is below 1, a dimension's name is taken, or procs that are threads
-                are given an environment.
+            ValueError: A size is below 1, a dimension's name is taken, `max_restarts` is no count,
+                or procs that are threads are given an environment or `max_restarts`.
 
         Example:
             procs = this_host().spawn_procs({"gpus": 4})
@@ -302,26 +379,31 @@ class HostMesh(Mesh):
             raise FerruleTypeError(
                 f"bootstrap must be a function with no arguments, not {bootstrap!r}."
             )
+        if not isinstance(max_restarts, int) or max_restarts < 0:
+            raise FerruleValueError(
+                f"max_restarts must be a count from 0 up, not {max_restarts!r}."
+            )
+        if max_restarts and self._members[0].threads:
+            raise FerruleValueError(
+                "These procs would be threads, which cannot be restarted. Use "
+                "this_host().spawn_procs()."
+            )
         inner = per_host or {}
         extent = Extent([*self._extent, *inner], [*self._extent.sizes, *inner.values()])
-        packed = Packed(*pack(bootstrap, "the bootstrap function")) if bootstrap else None
+        packed = Packed(*pack(bootstrap, "the bootstrap function")).copy() if bootstrap else None
         overrides = proc_overrides(extent, env, bootstrap_command)
         if name is None:
             number = next(_unnamed)
             name = "procs" if number == 1 else f"procs{number}"
-        each = extent.nelements // len(self)
-        members: list[tuple[Address, int]] = []
-        for index, host in enumerate(self._members):
-            ranks = range(index * each, (index + 1) * each)
-            started = start_procs(host, str(name), extent, ranks, overrides)
-            members += zip(started, ranks, strict=True)
-        procs, owner = ProcMesh(str(name), extent, members), current_runner()
-        controls = procs._controls()
-        for control in controls:
-            control.tell("boot", packed)
-            supervise_proc(owner, control)
+        owner, pool = (
+            current_runner(),
+            self._allocation.hosts if self._allocation else self._members,
+        )
+        plan = MeshPlan(str(name), packed, max_restarts, owner, pool)
+        addresses, ended = spawn_places(self._members, extent, overrides, plan)
+        procs = ProcMesh(str(name), extent, [(proc, rank) for rank, proc in enumerate(addresses)])
         if owner is not None:
-            owner.adopt(procs.stop, when_all([control.ended for control in controls]))
+            owner.adopt(procs.stop, ended)
         return procs
 
     def shutdown(self) -> Future[None]:

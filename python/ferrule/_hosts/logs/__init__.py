@@ -2,10 +2,11 @@
 
 from ferrule._hosts.logs._events import LogEvent, LogOptions, ProcExited, ProcOutput, ProcStarted
 from ferrule._hosts.logs._lines import Lines
-from ferrule._hosts.logs._retention import Retention
+from ferrule._hosts.logs._retention import AT_LEAST, Retention
 from ferrule._hosts.logs._state import StateActor
 
 __all__ = [
+    "AT_LEAST",
     "Lines",
     "LogEvent",
     "LogOptions",

@@ -34,7 +34,11 @@ class _Log:
 
     def lines(self, count: int | None) -> list[str]:
         lines = [*self.tail, *filter(None, (s.unfinished for s in self.streams.values()))]
-        return lines if count is None else lines[max(0, len(lines) - count) :]
+        return last(lines, count)
+
+
+def last(lines: list[str], count: int | None) -> list[str]:
+    return lines if count is None else lines[max(0, len(lines) - count) :]
 
 
 class StateActor(Actor):
@@ -128,13 +132,15 @@ class StateActor(Actor):
         self._offer()
 
     @endpoint
-    def logs(self, ids: list[str], tail: int | None, prefixed: bool) -> str:
-        logs = [self._logs[id] for id in ids if id in self._logs]
-        return "".join(
-            f"{prefix(log.name, [log.rank]) if prefixed else ''}{line}\n"
-            for log in logs
-            for line in log.lines(tail)
-        )
+    def logs(self, places: list[list[str]], tail: int | None, prefixed: bool) -> str:
+        """`places` has the ids of each rank's processes, in order."""
+        text = []
+        for ids in places:
+            logs = [self._logs[id] for id in ids if id in self._logs]
+            start = prefix(logs[0].name, [logs[0].rank]) if prefixed and logs else ""
+            lines = [line for log in logs for line in log.lines(tail)]
+            text += [f"{start}{line}\n" for line in last(lines, tail)]
+        return "".join(text)
 
     @endpoint
     def status(self, ids: list[str]) -> list[dict[str, Any]]:
