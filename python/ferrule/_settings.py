@@ -57,6 +57,7 @@ class Setting(Generic[T]):
 
 
 def all_settings() -> dict[str, Setting[Any]]:
+    import_module("ferrule._timeline")
     for package in _PACKAGES:
         import_module(f"ferrule.{package}._settings")
     return _declared

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 
 _CONTROLS = {code: f"\\x{code:02x}" for code in (*range(32), *range(127, 160)) if code != 9}
@@ -21,6 +21,29 @@ def printable(line: str) -> str:
     pieces[0::2] = [text.translate(_CONTROLS) for text in pieces[0::2]]
     pieces[1::2] = [code if code.endswith("m") else "" for code in pieces[1::2]]
     return "".join(pieces)
+
+
+def plain(text: str) -> str:
+    """Spells out all that a terminal would not show as itself, colours and line breaks included."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() or c == "\t" else ascii(c)[1:-1] for c in text)
+
+
+def uncoloured(line: str) -> str:
+    """A line from `printable`, without its colours."""
+    return re.sub(r"\x1b\[[0-9;?]*m", "", line)
+
+
+def rank_ranges(ranks: Iterable[int]) -> list[str]:
+    """`["0-3", "6"]`."""
+    runs: list[list[int]] = []
+    for rank in sorted(ranks):
+        if runs and runs[-1][1] == rank - 1:
+            runs[-1][1] = rank
+        else:
+            runs.append([rank, rank])
+    return [str(first) if first == last else f"{first}-{last}" for first, last in runs]
 
 
 def with_output(message: str, output: Sequence[str]) -> str:

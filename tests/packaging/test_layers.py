@@ -12,7 +12,7 @@ from ferrule_tools.config import read_toml
 
 # Each package may import those before it, and the modules at the top of `ferrule`.
 LAYERS = [
-    *("_native", "_torch", "_serialize", "_messaging", "_runtime", "_hosts"),
+    *("_native", "_torch", "_serialize", "_messaging", "_runtime", "_hosts", "_commands"),
     *("actor", "alloc", "buffer", "collective", "store", "integrations"),
 ]
 # These use less than their place allows: a buffer works between any two processes, with no job.

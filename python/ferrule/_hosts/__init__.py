@@ -8,7 +8,7 @@
 | `_keeper`, `_place` | any spawner | watching its procs, and restarting them |
 | `_environment` | any spawner | what a new proc inherits |
 | `_this_host`, `_python` | the client | an agent that is a child process, and its interpreter |
-| `_agent` | the agent | what every agent does |
+| `_agent`, `_census` | the agent | what every agent does; what it tells commands |
 | `_process_agent`, `_thread_agent` | the agent | procs as processes, and as threads |
 | `_launch` | both | starting a child process |
 | `logs/` | the state actor | collecting output and exit statuses |
@@ -16,6 +16,7 @@
 """
 
 from ferrule._hosts._allocation import Allocation, Placement, state_actor_beside, state_actor_here
+from ferrule._hosts._census import Census, ProcSummary, is_suspended
 from ferrule._hosts._environment import ProcOverrides, checked_variables, child_environ
 from ferrule._hosts._keeper import spawn_places
 from ferrule._hosts._launch import AGENT_INBOX, CLIENT_INBOX, NETWORK_INBOX, module_command
@@ -31,16 +32,20 @@ from ferrule._hosts._requests import (
 )
 from ferrule._hosts._this_host import ThisHost
 from ferrule._hosts._thread_agent import ThreadHost
+from ferrule._hosts.logs import LogQuery
 
 __all__ = [
     "AGENT_INBOX",
     "CLIENT_INBOX",
     "NETWORK_INBOX",
     "Allocation",
+    "Census",
     "Host",
+    "LogQuery",
     "MeshPlan",
     "Placement",
     "ProcOverrides",
+    "ProcSummary",
     "ThisHost",
     "ThreadHost",
     "ask_state",
@@ -49,6 +54,7 @@ __all__ = [
     "checked_variables",
     "child_environ",
     "find_python",
+    "is_suspended",
     "module_command",
     "proc_statuses",
     "spawn_places",

@@ -11,12 +11,14 @@ from collections.abc import Callable
 from threading import RLock
 from typing import Any
 
-from ferrule._errors import ResourceLimitError
+from ferrule._errors import AllocationError, ResourceLimitError
 from ferrule._future import Future, error_of
+from ferrule._hosts._census import Census, ProcSummary, is_suspended
 from ferrule._hosts._environment import ProcOverrides, SpawnEnvironment
 from ferrule._hosts.logs import (
     Lines,
     LogEvent,
+    LogFile,
     LogOptions,
     ProcExited,
     ProcOutput,
@@ -24,8 +26,17 @@ from ferrule._hosts.logs import (
     Retention,
     StateActor,
 )
-from ferrule._messaging import Address, ExitInfo, Link, control_of, job, label, link_to
-from ferrule._runtime import Actor, Port, endpoint, main_proc
+from ferrule._messaging import (
+    Address,
+    ExitInfo,
+    Link,
+    control_of,
+    job,
+    known_members,
+    label,
+    link_to,
+)
+from ferrule._runtime import Actor, Port, endpoint, main_proc, resident_bytes
 from ferrule._shape import Point
 
 _TAIL_BYTES = 24 << 10
@@ -54,10 +65,13 @@ class ProcRecord:
         self.pid = os.getpid()
         self.log_tail = 0
         self.tail = b""
+        self.log_file: LogFile | None = None
         self.options = LogOptions(self.id)
         self.stopping = False
         #: It is being killed to make way for a restart.
         self.replaced = False
+        #: It was asked to stop after it had ended.
+        self.dismissed = False
         self.exit_info: ExitInfo | None = None
         #: The proc and everything that it started have ended.
         self.gone = False
@@ -75,6 +89,26 @@ class ProcRecord:
         if crashed and headings:
             return lines[max(0, headings[-1] - _TAIL_LINES) : headings[-1] + 2 * _TAIL_LINES]
         return lines[-_TAIL_LINES:]
+
+    def open_log_file(self, folder: str) -> None:
+        try:
+            self.log_file = LogFile(folder, self.name, self.point.rank)
+        except OSError as error:
+            raise AllocationError(
+                f"{os.uname().nodename} cannot make a log file: {error}. Change the setting "
+                "log_dir."
+            ) from None
+
+    def summary(self) -> ProcSummary:
+        end = self.exit_info
+        is_process = end is None and self.address.node == self.id
+        return ProcSummary(
+            *(self.address, self.name, self.point.rank, self.pid),
+            exit_info=end and end._replace(output=()),
+            dismissed=end is not None and (end.stopped or self.dismissed),
+            memory=resident_bytes(self.pid) if is_process else None,
+            suspended=is_process and is_suspended(self.pid),
+        )
 
     def events(self) -> list[LogEvent]:
         host = os.uname().nodename
@@ -186,6 +220,8 @@ class Agent(Actor):
                 address = Address(id, self.node_of(id), here.host_id, (here.node, self.inbox))
                 record = ProcRecord(address, name, point, owner.id)
                 record.log_tail = environment.log_tail
+                if environment.log_dir:
+                    record.open_log_file(environment.log_dir)
                 with self.lock:
                     self.launch(record, environment, overrides.get(id, ProcOverrides({})))
                     self.records[id] = record
@@ -222,6 +258,8 @@ class Agent(Actor):
                     record.stopping = True
                     control_of(record.address, record.name).tell("quit", grace)
                     self.end(record, grace)
+                else:
+                    record.dismissed = True
             if port is not None:
                 _StopRequest(port, records)
 
@@ -239,6 +277,15 @@ class Agent(Actor):
                     record.replaced = True
                     self.kill(record)
             _StopRequest(port, records)
+
+    @endpoint
+    def census(self) -> Census:
+        with self.lock:
+            self.collect_output()
+            records, state = list(self.records.values()), self._state
+        procs = [record.summary() for record in records]
+        state_actor = (state.address, state.inbox) if state else None
+        return Census(os.uname().nodename, procs, known_members(), state_actor)
 
     @endpoint
     def is_idle(self) -> bool:
@@ -312,7 +359,17 @@ class Agent(Actor):
         record.tail = (record.tail + data[-_TAIL_BYTES:])[-_TAIL_BYTES:]
         self._events.append(ProcOutput(record.id, stream, data))
         self._backlog += len(data) + 100
+        self._write_log(record, lambda file: file.write(stream, data))
         self._forward()
+
+    def _write_log(self, record: ProcRecord, write: Callable[[LogFile], None]) -> None:
+        if (file := record.log_file) is not None:
+            try:
+                write(file)
+            except OSError as error:
+                record.log_file = None
+                text = f"ferrule: {file.path} ends here, as it cannot be written: {error}\n"
+                self.note_output(record, 2, text.encode(errors="backslashreplace"))
 
     def note_exit(
         self, record: ProcRecord, reason: str, signal: int | None, code: int | None
@@ -327,7 +384,8 @@ class Agent(Actor):
         record.exit_info = ExitInfo(
             reason, record.stopping, signal, code, output, replaced=record.replaced
         )
-        record.tail = b""
+        self._write_log(record, lambda file: file.finish(f"ferrule: {reason}"))
+        record.tail, record.log_file = b"", None
         while record.exit_waiters:
             record.exit_waiters.pop().send(record.exit_info)
         self._events.append(ProcExited(record.id, record.exit_info))

@@ -20,11 +20,28 @@ from ferrule._future import (
     wait_for,
 )
 from ferrule._hosts._keeper import retire_places
+from ferrule._hosts._launch import AGENT_INBOX
 from ferrule._hosts._notebook import flush_after_notebook_cells
 from ferrule._hosts._requests import Host, flush_output
 from ferrule._hosts.logs import StateActor
-from ferrule._messaging import PING, Address, Gate, Link, gather, host_table, job, link_to, new_id
-from ferrule._runtime import STOP, flush_messages, main_proc, warn_of_losses
+from ferrule._messaging import (
+    PING,
+    SEEDS,
+    Address,
+    Gate,
+    Link,
+    Member,
+    control_of,
+    gather,
+    host_table,
+    is_remote,
+    job,
+    known_members,
+    link_to,
+    new_id,
+    set_members,
+)
+from ferrule._runtime import STOP, flush_messages, main_proc, recorder, warn_of_losses
 from ferrule._shape import Extent
 from ferrule._text import complain, report_error
 from ferrule._threads import start_thread
@@ -124,6 +141,7 @@ class Allocation:
         flush_after_notebook_cells(self._flush_output)
         if placement.gate is None:
             state = self._new_state_actor(self._agents)
+            self._make_known(self.hosts)
             start_thread("output", lambda: self._print_output(state))
         else:
             start_thread("output", self._bring_up)
@@ -134,6 +152,18 @@ class Allocation:
         if any(link.broken for link in self._links):
             self._links = [host.link() for host in self.hosts]
         return self._links
+
+    def _make_known(self, hosts: Sequence[Host]) -> None:
+        """Lets a command on any host find this process's agents, without this process's help."""
+        source, here = self.hosts[0].address.node + self.hosts[0].inbox, self.job.address
+        set_members(source, [Member(_ungated(host.address), host.inbox) for host in hosts])
+        agents = [member for member in known_members() if member.agent == AGENT_INBOX]
+        remote = [agent for agent in agents if is_remote(agent.address.host_id)]
+        # A proc's agent lists the proc, so it need not be named.
+        everyone = agents if here.agent else [Member(here), *agents]
+        for index, agent in enumerate(remote):
+            known = everyone if index < SEEDS else remote[:SEEDS]
+            control_of(agent.address, "The agent").tell("introduce", here.id, known)
 
     def _flush_output(self) -> None:
         gate = self._placement.gate
@@ -168,6 +198,7 @@ class Allocation:
         finally:
             for agent in agents:
                 agent.conn.abort("it was only for the start")
+        self._make_known(self.hosts)
         set_result(gate, None)
         self._print_output(state)
 
@@ -236,8 +267,10 @@ class Allocation:
                 wait_for(retire_places({host.address.node for host in self.hosts}), _AGENT_SLACK)
                 if gate is None or succeeded(gate):
                     self._stop_procs(grace)
+                    recorder().collect_from(self._agents)
             finally:
                 self._closed = True
+                self._make_known(())
                 if gate is None or error_of(gate) is None:
                     for agent in (host.address.node for host in self.hosts if not host.threads):
                         host_table().note_shut_down(agent)

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from ferrule._errors import FerruleTypeError, FerruleValueError
-from ferrule._hosts._settings import LOG_TAIL
+from ferrule._hosts._settings import LOG_DIR, LOG_TAIL
 from ferrule._messaging import job
 
 #: Variables that describe this host, and so are not passed to another.
@@ -30,6 +30,8 @@ class SpawnEnvironment(NamedTuple):
     #: The spawner's `sys.prefix` and `sys.base_prefix`. `None` for a proc on another host, whose
     #: `variables` are added to its agent's.
     prefixes: tuple[str, str] | None = None
+    #: The folder for the proc's log file, if it is to have one.
+    log_dir: str = ""
 
 
 class ProcOverrides(NamedTuple):
@@ -64,13 +66,14 @@ def child_environ() -> dict[str, str]:
 
 def spawn_environment(host_id: str) -> SpawnEnvironment:
     """A proc on another host gets only Ferrule's settings."""
+    log_dir = LOG_DIR.get() and os.path.join(os.path.abspath(LOG_DIR.get()), job().short_id)
     if host_id != job().address.host_id:
         settings = {
             name: value
             for name, value in os.environ.items()
             if name.startswith("FERRULE_") and name not in _LOCAL_ONLY
         }
-        return SpawnEnvironment(settings, LOG_TAIL.get())
+        return SpawnEnvironment(settings, LOG_TAIL.get(), log_dir=log_dir)
     try:
         cwd = os.getcwd()
     except OSError:
@@ -80,4 +83,4 @@ def spawn_environment(host_id: str) -> SpawnEnvironment:
         # PyInstaller's folder holds parts of its own Python, which would break a real one.
         path = [entry for entry in path if not entry.startswith(bundle)]
     prefixes = sys.prefix, sys.base_prefix
-    return SpawnEnvironment(child_environ(), LOG_TAIL.get(), cwd, path, prefixes)
+    return SpawnEnvironment(child_environ(), LOG_TAIL.get(), cwd, path, prefixes, log_dir)

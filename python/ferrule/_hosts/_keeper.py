@@ -20,7 +20,7 @@ from ferrule._hosts._place import (
 from ferrule._hosts._requests import Host, start_procs
 from ferrule._hosts.logs import AT_LEAST
 from ferrule._messaging import KEEPER_INBOX, Address, Job, JobLocal, control_of, job, kept_places
-from ferrule._runtime import Actor, Port, endpoint, main_proc, supervise_proc
+from ferrule._runtime import Actor, Port, endpoint, is_tracing, main_proc, supervise_proc
 from ferrule._serialize import UserValue
 from ferrule._shape import Extent, Point
 
@@ -146,6 +146,8 @@ def spawn_places(
     hosts: Sequence[Host], extent: Extent, overrides: Mapping[int, ProcOverrides], plan: MeshPlan
 ) -> tuple[list[Address], Future[None]]:
     """Starts a mesh of procs. Returns their addresses, and a future of their end for good."""
+    # A file that cannot be written is refused here, before any proc starts.
+    is_tracing()
     each = extent.nelements // len(hosts)
     addresses: list[Address] = []
     ends: list[Future[None]] = []

@@ -22,6 +22,7 @@ from ferrule._hosts._launch import AGENT_INBOX, command, describe_status, job_co
 from ferrule._hosts._python import find_python
 from ferrule._messaging import advertised_ip, job, route_to
 from ferrule._native.channel import adopt_orphans
+from ferrule._text import plain
 
 #: Set in each proc, and so inherited by what it starts: it says whose an orphan is.
 _MARK = "FERRULE_PROC"
@@ -29,6 +30,7 @@ _MARK = "FERRULE_PROC"
 #: that Linux has not enforced since 2.4. Limits survive `exec` and `setsid`.
 _RLIMIT_LOCKS, _LIMIT_MARK = 10, 1 << 40
 _PIPE_SIZE = 64 << 10
+_MAX_TITLE = 60
 
 
 def _kill(pid: int, number: int) -> None:
@@ -93,6 +95,7 @@ class ProcessAgent(Agent):
             environ.setdefault("FERRULE_BUFFER_ADDRESS", advertised_ip())
         config = {
             **job_config(record.address),
+            "mesh": plain(record.name)[:_MAX_TITLE],
             "rank": record.point.rank,
             "shape": (record.point.extent.labels, record.point.extent.sizes),
             "cwd": environment.cwd,
@@ -103,6 +106,8 @@ class ProcessAgent(Agent):
         try:
             # With -u, C's stdio is unbuffered too, so output shows while a call runs.
             argv = command(find_python(own.python) if own.python else self._python, "proc", "-u")
+            # Only for `ps`: the proc drops these from its `sys.argv`.
+            argv += [f"mesh={plain(record.name)[:_MAX_TITLE]}", f"rank={record.point.rank}"]
             record.pid, lifeline = launch(
                 argv, environ, record.id, config, (pipes[0][1], pipes[1][1])
             )

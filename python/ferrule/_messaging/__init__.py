@@ -9,7 +9,7 @@
 | `_link`, `_replies`, `_awaiting` | a connection to one inbox, and the futures of its calls |
 | `_places` | finding the process that has taken a proc's place |
 | `_exits`, `_watchdog` | why a connection ended; giving up on a silent agent |
-| `_parent` | how a child of multiprocessing finds this job |
+| `_parent`, `_members` | how another process finds this job, and its agents |
 | `_peers`, `_network` | other hosts and their heartbeats; this host's own addresses |
 | `_backpressure` | what a sender does when a queue is full |
 """
@@ -31,6 +31,7 @@ from ferrule._messaging._job import (
     job_if_started,
     join_job,
     on_job_start,
+    short_job_id,
     start_job,
 )
 from ferrule._messaging._link import (
@@ -45,6 +46,14 @@ from ferrule._messaging._link import (
     link_to,
     make_head,
     open_links,
+)
+from ferrule._messaging._members import (
+    MEMBERS_FILE,
+    SEEDS,
+    Member,
+    known_members,
+    members_from,
+    set_members,
 )
 from ferrule._messaging._network import (
     address_of_interface,
@@ -63,7 +72,12 @@ from ferrule._messaging._network import (
     resolve,
     set_advertised_ip,
 )
-from ferrule._messaging._parent import parents_invitation
+from ferrule._messaging._parent import (
+    INVITATION_FILE,
+    parents_invitation,
+    read_memory_files,
+    withdraw_invitation,
+)
 from ferrule._messaging._peers import (
     UNLIMITED,
     PeerHost,
@@ -78,9 +92,12 @@ from ferrule._messaging._settings import HOST_TIMEOUT, PORT, STOP_TIMEOUT
 
 __all__ = [
     "HOST_TIMEOUT",
+    "INVITATION_FILE",
     "KEEPER_INBOX",
+    "MEMBERS_FILE",
     "PING",
     "PORT",
+    "SEEDS",
     "STOPPED",
     "STOP_TIMEOUT",
     "UNLIMITED",
@@ -90,6 +107,7 @@ __all__ = [
     "Job",
     "JobLocal",
     "Link",
+    "Member",
     "MeshReply",
     "PeerHost",
     "Reply",
@@ -119,6 +137,7 @@ __all__ = [
     "join_job",
     "keeper_of",
     "kept_places",
+    "known_members",
     "label",
     "latest_process",
     "latest_processes",
@@ -126,6 +145,7 @@ __all__ = [
     "listen",
     "listen_for_job",
     "make_head",
+    "members_from",
     "new_id",
     "newest",
     "on_job_start",
@@ -136,12 +156,16 @@ __all__ = [
     "parse_address",
     "peer_host",
     "queue_limit",
+    "read_memory_files",
     "resolve",
     "route_to",
     "routes_to",
     "set_advertised_ip",
+    "set_members",
     "set_route",
+    "short_job_id",
     "start_job",
     "too_large",
+    "withdraw_invitation",
     "working_addresses",
 ]

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ferrule._errors import ActorStartError, ResourceLimitError, SupervisionError, UnreachableError
-from ferrule._text import with_output
+from ferrule._text import plain, with_output
 
 #: One of these may begin the payload of a BYE frame, before the reason.
 _STOPPED_FLAG, _NO_RESOURCES_FLAG = "\x01", "\x02"
@@ -59,4 +59,4 @@ SHUT_DOWN = ExitInfo("its hosts were shut down", stopped=True)
 
 
 def label(name: str, rank: int) -> str:
-    return name if rank < 0 else f"{name} (rank {rank})"
+    return plain(name) if rank < 0 else f"{plain(name)} (rank {rank})"

@@ -60,6 +60,10 @@ class Job:
         self._interrupted_at = float("-inf")
         atexit.register(self._exit)
 
+    @property
+    def short_id(self) -> str:
+        return short_job_id(self.root)
+
     def set_place(self, host_id: str, point: Point) -> None:
         """For a rank of torchrun, which learns its place only after it has joined."""
         self.address.host_id, self.point = host_id, point
@@ -127,6 +131,11 @@ class Job:
                 except Exception as error:
                     report_error("stopping at exit", error)
             self.node.drain(min(grace, 1.0))
+
+
+def short_job_id(root: Address) -> str:
+    """What `ferrule ps` calls the job of this client."""
+    return root.id[:8]
 
 
 class JobLocal(Generic[T]):

@@ -1,6 +1,6 @@
-"""How a child that multiprocessing has spawned finds its parent's job.
+"""How a child that multiprocessing has spawned, or a command, finds a running job.
 
-Such a child inherits no memory and no descriptor. So each process keeps an invitation in a
+Such a process inherits no memory and no descriptor. So each process keeps an invitation in a
 memory-only file, which only the same user can open, through /proc.
 """
 
@@ -14,7 +14,7 @@ from typing import Any
 
 from ferrule._native import channel
 
-_NAME = "ferrule-job"
+INVITATION_FILE = "ferrule-job"
 #: In the command line of a child of the methods "spawn" and "forkserver", and of the fork server.
 _CHILD_COMMAND = re.compile(
     rb"\0-c\0(import sys; )?from multiprocessing\.(spawn|forkserver) import"
@@ -24,22 +24,34 @@ _file: list[int] = []
 
 
 def offer_to_children(invitation: dict[str, Any]) -> None:
-    _withdraw()
-    _file.append(channel.memory_file(_NAME))
+    withdraw_invitation()
+    _file.append(channel.memory_file(INVITATION_FILE))
     os.write(_file[0], marshal.dumps(invitation, 4))
 
 
-def _withdraw() -> None:
+def withdraw_invitation() -> None:
+    """For a process that is no user's job, and that `ferrule ps` is not to list."""
     while _file:
         os.close(_file.pop())
 
 
-os.register_at_fork(after_in_child=_withdraw)
+os.register_at_fork(after_in_child=withdraw_invitation)
 
 
 def _read(path: str) -> bytes:
     with open(path, "rb") as file:
         return file.read()
+
+
+def read_memory_files(pid: int, name: str) -> list[Any]:
+    """What the first of a process's memory-only files of this name holds, if it has a whole one."""
+    with suppress(OSError), os.scandir(f"/proc/{pid}/fd") as descriptors:
+        for fd in descriptors:
+            # It may be closed meanwhile, or still be being written.
+            with suppress(FileNotFoundError, EOFError):
+                if os.readlink(fd.path) == f"/memfd:{name} (deleted)":
+                    return [marshal.loads(_read(fd.path))]
+    return []
 
 
 def parents_invitation() -> dict[str, Any] | None:
@@ -49,10 +61,6 @@ def parents_invitation() -> dict[str, Any] | None:
     with suppress(OSError):
         while _CHILD_COMMAND.search(_read(f"/proc/{pid}/cmdline")):
             pid = int(_read(f"/proc/{pid}/stat").rpartition(b")")[2].split()[1])
-            for fd in os.listdir(f"/proc/{pid}/fd"):
-                path = f"/proc/{pid}/fd/{fd}"
-                with suppress(FileNotFoundError):
-                    if os.readlink(path) == f"/memfd:{_NAME} (deleted)":
-                        invitation: dict[str, Any] = marshal.loads(_read(path))
-                        return invitation
+            if found := read_memory_files(pid, INVITATION_FILE):
+                return dict(found[0])
     return None

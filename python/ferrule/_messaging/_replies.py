@@ -136,6 +136,10 @@ class Reply(Future[T]):
                 self._explain(exit_info)
         return self._done
 
+    def unanswered(self) -> list[tuple[Any, str]]:
+        """For `status()`: the link and the endpoint, unless the answer has come."""
+        return [] if self._done or self._ticket.wait(0) else [(self._link, self._endpoint)]
+
     def _explain(self, exit_info: Future[ExitInfo]) -> None:
         if not self._done:
             set_exception(self, exit_info.get().to_error(self._link.name, self._link.rank))
@@ -199,6 +203,9 @@ class MeshReply(Future[T]):
                 wait_for(reply, 0)
             self._conclude(self._replies)
         return self._done
+
+    def unanswered(self) -> list[tuple[Any, str]]:
+        return [call for reply in self._replies for call in reply.unanswered()]
 
     def _conclude(self, replies: Sequence[Future[Any]]) -> None:
         """Settles this future from all the replies, or from just one if that has failed."""

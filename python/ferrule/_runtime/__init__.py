@@ -12,13 +12,18 @@
 | `_import_lock` | actors taking turns to import |
 | `_supervision` | passing failures to owners |
 | `_stopping`, `_status` | stopping in order; what `status()` shows |
+| `_stacks`, `_inspection` | stacks and waits; what `ferrule status` is told |
+| `_debugger`, `_pdb` | `breakpoint()` in a proc |
+| `_trace`, `_traced_runner`, `_trace_file` | the timeline |
 """
 
 from ferrule._runtime._actor import Actor, concurrent_endpoint, endpoint
 from ferrule._runtime._actor_mesh import ActorMesh, inbox_of
 from ferrule._runtime._control import main_proc, pack_recipe, spawn_actors, start_control
+from ferrule._runtime._debugger import serve_breakpoints
 from ferrule._runtime._endpoint import Accumulator, Endpoint, Stream, send
 from ferrule._runtime._import_lock import take_turns_to_import
+from ferrule._runtime._inspection import resident_bytes, status_sections
 from ferrule._runtime._ports import Channel, Port
 from ferrule._runtime._proc import Proc
 from ferrule._runtime._receiver import PortReceiver
@@ -39,9 +44,11 @@ from ferrule._runtime._supervision import (
     tell_owner,
     unhandled_fault_hook,
 )
+from ferrule._runtime._trace import STAMPED, Ring, is_tracing, recorder, stamper, write_ring
 
 __all__ = [
     "ACTIVITY_TIMEOUT",
+    "STAMPED",
     "STOP",
     "Accumulator",
     "Actor",
@@ -57,6 +64,7 @@ __all__ = [
     "PortReceiver",
     "Proc",
     "ProcStatus",
+    "Ring",
     "Stream",
     "Supervisor",
     "check_timeout",
@@ -66,15 +74,22 @@ __all__ = [
     "flush_messages",
     "inbox_of",
     "interpret_activity",
+    "is_tracing",
     "main_proc",
     "pack_recipe",
+    "recorder",
+    "resident_bytes",
     "route_unhandled_faults",
     "send",
+    "serve_breakpoints",
     "spawn_actors",
+    "stamper",
     "start_control",
+    "status_sections",
     "supervise_proc",
     "take_turns_to_import",
     "tell_owner",
     "unhandled_fault_hook",
     "warn_of_losses",
+    "write_ring",
 ]

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
+from time import time_ns
 from typing import TYPE_CHECKING, Any
 
 from ferrule._errors import FerruleTypeError
@@ -17,6 +18,7 @@ from ferrule._messaging import (
     Job,
     JobLocal,
     Link,
+    Member,
     advertise,
     control_of,
     current_proc,
@@ -26,11 +28,14 @@ from ferrule._messaging import (
     make_head,
     new_id,
     on_job_start,
+    set_members,
 )
 from ferrule._native.channel import send_all
 from ferrule._public import LazyModule
 from ferrule._runtime._actor import Actor, endpoint, endpoints_of
 from ferrule._runtime._actor_mesh import ActorMesh, inbox_of
+from ferrule._runtime._debugger import Answer, sessions
+from ferrule._runtime._inspection import inspect_proc
 from ferrule._runtime._ports import Port
 from ferrule._runtime._proc import Proc, SpawnRequest
 from ferrule._runtime._respawn import SpawnedMesh, spawned_meshes
@@ -38,6 +43,7 @@ from ferrule._runtime._responses import ResponsePort
 from ferrule._runtime._runner import ActorRunner, Creator, current_runner
 from ferrule._runtime._status import actor_report, describe_proc
 from ferrule._runtime._supervision import Fault, supervise_actor
+from ferrule._runtime._trace import Batch, recorder
 from ferrule._serialize import Packed, UserValue, capture, pack, pack_internal
 from ferrule._shape import NO_DIMENSIONS, Extent, Point
 
@@ -151,6 +157,34 @@ class _Control(Actor):
     def activity(self) -> dict[str, Any]:
         proc = self.proc
         return describe_proc(list(proc.runners.values()), proc.booted, proc.main_thread)
+
+    @endpoint
+    def inspect(self) -> dict[str, Any]:
+        return inspect_proc(self.proc)
+
+    @endpoint
+    def introduce(self, source: str, members: list[Member]) -> None:
+        set_members(source, members)
+
+    @endpoint(explicit_response_port=True)
+    def debug(self, port: Port[Answer], thread: int, terminal: str, line: str | None) -> None:
+        """Passes a terminal's line to a thread that waits in `breakpoint()`."""
+        if (session := sessions.get(thread)) is None:
+            port.send(Answer("", "resumed"))
+        else:
+            session.exchange(port, terminal, line)
+
+    @endpoint
+    def clock(self) -> int:
+        return time_ns()
+
+    @endpoint
+    def add_events(self, batches: list[Batch], dropped: int, limit: int, shift: int) -> None:
+        recorder().ring.add(batches, dropped, limit, shift)
+
+    @endpoint
+    def traced_events(self) -> tuple[list[Batch], int]:
+        return recorder().ring.contents()
 
     @endpoint
     def describe(self, inbox: str) -> tuple[bool, str]:

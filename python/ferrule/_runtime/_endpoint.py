@@ -23,6 +23,7 @@ from ferrule._messaging import (
 from ferrule._native.channel import Conn, Ticket, send_all
 from ferrule._runtime._ports import Port
 from ferrule._runtime._supervision import report_lost_broadcast, watch_broadcasts
+from ferrule._runtime._trace import STAMPED, is_tracing, stamping_pack
 from ferrule._serialize import pack, size_of
 from ferrule._shape import Extent, ValueMesh
 
@@ -51,6 +52,8 @@ class Endpoint(Generic[P, R]):
     def __init__(self, mesh: _Actors, name: str) -> None:
         self._mesh, self._name = mesh, name
         self._what = f"the arguments of {mesh._name}.{name}"
+        self._is_traced = is_tracing()
+        self._pack = stamping_pack(f"{mesh._name}.{name}") if self._is_traced else pack
         self._links: list[Link] = []
         #: When `choose` may next look whether a dead actor is back.
         self._look_again_at = 0.0
@@ -58,7 +61,8 @@ class Endpoint(Generic[P, R]):
 
     def _connect(self) -> None:
         owner = job()
-        self._head = make_head(self._name, self._mesh._extent, owner.address)
+        head = make_head(self._name, self._mesh._extent, owner.address)
+        self._head = head + STAMPED if self._is_traced else head
         # The connections first: another thread that sees the new links must use them too.
         links = self._mesh._links()
         for earlier, link in zip(self._links, links, strict=False):
@@ -81,7 +85,7 @@ class Endpoint(Generic[P, R]):
         )
 
     def _send_one(self, rank: int, args: Any, kwargs: Any) -> Reply[R]:
-        payload, buffers = pack((args, kwargs), self._what)
+        payload, buffers = self._pack((args, kwargs), self._what)
         if self._job.forked or self._links[rank].broken:
             self._connect()
         link = self._links[rank]
@@ -95,7 +99,7 @@ class Endpoint(Generic[P, R]):
         return Reply(ticket, link, self._name)
 
     def _send_all(self, args: Any, kwargs: Any, replies: bool) -> list[Ticket]:
-        payload, buffers = pack((args, kwargs), self._what)
+        payload, buffers = self._pack((args, kwargs), self._what)
         if self._job.forked or any(map(_is_broken, self._links)):
             self._connect()
         if not replies:

@@ -30,6 +30,8 @@ from ferrule._runtime._runner import ActorRunner, Creator, Recipe
 from ferrule._runtime._status import actor_report
 from ferrule._runtime._stopping import warn_of_losses
 from ferrule._runtime._supervision import FaultQueue, MeshFailure
+from ferrule._runtime._trace import is_tracing, recorder
+from ferrule._runtime._traced_runner import TracedRunner
 from ferrule._serialize import Packed
 from ferrule._shape import Point
 from ferrule._text import complain, report_error
@@ -98,7 +100,7 @@ class Proc:
         """
         name = request.name
         try:
-            runner = ActorRunner(self, inbox, name, point)
+            runner = (TracedRunner if is_tracing() else ActorRunner)(self, inbox, name, point)
         except OSError as error:
             why = ExitInfo(f"{error}. The limit is ulimit -n", no_resources=True)
             job().node.close_inbox(inbox, why.to_goodbye(), True)
@@ -173,6 +175,7 @@ class Proc:
         if unfinished:
             # What is late may yet finish before the proc is killed, and is then no loss.
             self._report(self._stop_actors(None) + self._deliver((report_at + deadline) / 2))
+        recorder().hand_over()
         self._main_queue.put(None)
 
     def _deliver(self, deadline: float) -> list[str]:

@@ -6,24 +6,33 @@ import os
 import sys
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from itertools import groupby
 from time import monotonic
 from types import FrameType
 from typing import Any
 
 from ferrule._errors import SupervisionError, UnreachableError
 from ferrule._future import Future, error_of, is_settled
-from ferrule._messaging import open_links
+from ferrule._messaging import label, open_links
+from ferrule._runtime._debugger import sessions
 from ferrule._runtime._runner import ActorRunner
+from ferrule._runtime._stacks import (
+    describe_stack,
+    is_plumbing,
+    task_frames,
+    thread_frames,
+    waits_in,
+)
+from ferrule._text import plain
 
 #: How long `status()` waits for a proc's own account before calling it unresponsive.
 ACTIVITY_TIMEOUT = 2.0
-_INNER_FRAMES, _OUTER_FRAMES = 8, 3
-_STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
+_MAX_WAITS = 8
+#: Of an actor's concurrent calls, the waits of the oldest so many are looked for.
+_MAX_TASKS = 64
 
 
 class ActorStatus:
-    """One actor in `status()`. `state` is "starting", "idle", "busy" or "failed".
+    """One actor in `status()`. `state` is "starting", "idle", "busy", "paused" or "failed".
 
     Args:
         fields: The attributes, by name. `name` and `state` are required.
@@ -41,13 +50,22 @@ class ActorStatus:
         self.waiting: int = fields.get("waiting", 0)
         #: By endpoint: calls that wait for the actor to use their response port.
         self.unanswered: dict[str, int] = fields.get("unanswered", {})
+        #: The calls that it waits for, each with the callee's `name`, `rank` and `endpoint`.
+        self.waits_for: list[dict[str, Any]] = fields.get("waits_for", [])
 
     def __repr__(self) -> str:
         running = f" in {self.endpoint} for {self.seconds:.1f} s" if self.endpoint else ""
-        first = f"{self.name}: {self.state}{running}" + (f": {self.reason}" if self.reason else "")
+        first = f"{plain(self.name)}: {self.state}{running}" + (
+            f": {self.reason}" if self.reason else ""
+        )
         owed = (f"  unanswered calls of {name}: {n}" for name, n in self.unanswered.items())
         waiting = [f"  messages waiting: {self.waiting}"] if self.waiting else []
-        return "\n".join([first, *(f"  at {frame}" for frame in self.stack), *owed, *waiting])
+        calls = [f"{label(w['name'], w['rank'])}: {w['endpoint']}" for w in self.waits_for]
+        calls[_MAX_WAITS:] = [f"{len(calls) - _MAX_WAITS} more"] if calls[_MAX_WAITS:] else []
+        waits = (f"  waits for {call}" for call in calls)
+        return "\n".join(
+            [first, *(f"  at {frame}" for frame in self.stack), *waits, *owed, *waiting]
+        )
 
 
 class ProcStatus:
@@ -87,65 +105,21 @@ class MeshStatus(list[ProcStatus]):
     """One entry for each rank. It prints as a report."""
 
     def __repr__(self) -> str:
-        from ferrule._text import printable
-
-        return "\n".join(printable(line) for proc in self for line in repr(proc).split("\n"))
-
-
-def _is_plumbing(frame: FrameType) -> bool:
-    module = str(frame.f_globals.get("__name__"))
-    return module.partition(".")[0] in ("ferrule", "threading", "asyncio", "selectors")
-
-
-def _is_library(frame: FrameType) -> bool:
-    path = frame.f_code.co_filename
-    return path.startswith((_STANDARD_LIBRARY, "<frozen")) or "-packages/" in path
-
-
-def _describe_stack(frames: list[FrameType]) -> list[str]:
-    """Of a deep stack: both ends, and the innermost frames of the user's own files."""
-    frames = [frame for frame in frames if not _is_plumbing(frame)]
-    own = [index for index, frame in enumerate(frames) if not _is_library(frame)]
-    kept = {*range(_INNER_FRAMES), *own[:_OUTER_FRAMES]}
-    kept.update(range(len(frames) - _OUTER_FRAMES, len(frames)))
-    lines = []
-    for is_kept, run in groupby(enumerate(frames), lambda pair: pair[0] in kept):
-        if is_kept:
-            lines += [f"{f.f_code.co_filename}:{f.f_lineno} in {f.f_code.co_name}" for _, f in run]
-        else:
-            lines.append(f"... {len(list(run))} more frames")
-    return lines
-
-
-def _thread_frames(frame: FrameType | None) -> list[FrameType]:
-    """Innermost first, up to the runtime's entry point."""
-    frames = []
-    while frame is not None:
-        frames.append(frame)
-        frame = frame.f_back
-    # The outermost ones are the thread's own start, or the script that a proc boots from.
-    while frames and not str(frames[-1].f_globals.get("__name__")).startswith("ferrule."):
-        frames.pop()
-    return frames
-
-
-def _task_frames(task: Any) -> list[FrameType]:
-    coroutine, frames = task.get_coro(), []
-    while getattr(coroutine, "cr_frame", None) is not None:
-        frames.append(coroutine.cr_frame)
-        coroutine = coroutine.cr_await
-    return frames[::-1]
+        return "\n".join(plain(line) for proc in self for line in repr(proc).split("\n"))
 
 
 def describe_actor(runner: ActorRunner, innermost: Mapping[int, FrameType]) -> dict[str, Any]:
     """The fields of an `ActorStatus`. `innermost` is `sys._current_frames()`."""
+    fields: dict[str, Any] = {"name": runner.name, "rank": runner.point.rank}
+    fields["id"] = f"{runner.proc.address.id}/{runner.inbox_name}"
     if runner.start_failure is not None:
-        return {"name": runner.name, "state": "failed", "reason": runner.start_failure.summary}
-    unanswered = dict(Counter(list(runner.responder.unanswered.values())))
-    fields = {"name": runner.name, "unanswered": unanswered}
+        return {**fields, "state": "failed", "reason": runner.start_failure.summary}
+    fields["unanswered"] = dict(Counter(list(runner.responder.unanswered.values())))
     running, since, tasks = runner.running, runner.since, list(runner.tasks.items())
-    frames, scheduler = _thread_frames(innermost.get(runner.thread)), runner.scheduler
-    users = [frame for frame in frames if not _is_plumbing(frame)]
+    frames, scheduler = thread_frames(innermost.get(runner.thread)), runner.scheduler
+    users = [frame for frame in frames if not is_plumbing(frame)]
+    # Whether it takes no other message until the calls that it waits for are answered.
+    blocked, waits = True, waits_in(frames)
     if running is None and scheduler is not None and users:
         # A task or a callback is running on the loop, and nothing else can until it yields.
         running, since = users[-1].f_code.co_name, monotonic() - scheduler.blocked_for()
@@ -155,17 +129,33 @@ def describe_actor(runner: ActorRunner, innermost: Mapping[int, FrameType]) -> d
         fields["reason"] = "it holds the event loop"
     elif running is None and tasks:
         task, (running, since) = tasks[0]
-        frames = _task_frames(task)
+        frames = task_frames(task)
+        holding = [each for each, (name, _) in tasks if _holds_back_messages(runner, name)]
+        blocked = bool(holding)
+        awaiting = holding or [each for each, _ in tasks[:_MAX_TASKS]]
+        waits = [wait for each in awaiting for wait in waits_in(task_frames(each), each)]
     elif running is None:
         return {**fields, "state": "idle"}
+    state = "starting" if running == "__init__" else "busy"
+    if (session := sessions.get(runner.thread)) is not None and session.where:
+        state, fields["reason"] = "paused", "it waits in breakpoint()"
+        frames = frames[next((at for at, f in enumerate(frames) if f is session.frame), 0) :]
     return {
         **fields,
-        "state": "starting" if running == "__init__" else "busy",
+        "state": state,
+        "blocked": blocked,
+        "waits_for": waits,
+        "since": runner.since,
         "endpoint": running,
         "seconds": monotonic() - since,
-        "stack": _describe_stack(frames),
+        "stack": describe_stack(frames),
         "waiting": runner.count_waiting(),
     }
+
+
+def _holds_back_messages(runner: ActorRunner, endpoint: str) -> bool:
+    declared = runner.endpoints.get(endpoint)
+    return declared is not None and not declared.concurrent
 
 
 def actor_report(runner: ActorRunner) -> str:
@@ -186,7 +176,7 @@ def describe_proc(
         "unsent": {str(link): link.conn.queued for link in links if link.conn.queued},
     }
     if not is_settled(booted):
-        stack = _describe_stack(_thread_frames(innermost.get(main_thread)))
+        stack = describe_stack(thread_frames(innermost.get(main_thread)))
         at = "".join(f" at {frame}" for frame in stack[:1])
         fields.update(state="starting", reason=f"its bootstrap is running{at}")
     elif error_of(booted) is not None:

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from time import time_ns
 from typing import TypeAlias
 
 from ferrule._errors import FerruleError, FerruleValueError
 from ferrule._future import (
     Future,
     deadline_after,
+    error_of,
     failed,
     is_settled,
     resolved,
@@ -16,6 +18,7 @@ from ferrule._future import (
     time_left,
 )
 from ferrule._native.transfer import Item
+from ferrule._timeline import TRACE, record_span
 from ferrule.buffer import _adapters, _process, _settings
 from ferrule.buffer._adapters import Adapter
 from ferrule.buffer._errors import BufferRefusedError, UnavailableError
@@ -102,16 +105,32 @@ def _attempt(
 ) -> Future[None]:
     items = [item for _, item in steps]
     tickets = [target.tickets[adapter.name] for target, _ in steps] if adapter.ticketed else ()
+    started = time_ns() if TRACE.get() else 0
     try:
         future = adapter.submit(peer.owner, peer.on_device, items, tickets, timeout)
     except FerruleError as error:
         # Its traceback would keep the caller's memory pinned.
         future = failed(error.with_traceback(None))
+    if started:
+        _record(future, adapter.name, items, started)
     if adapter is _adapters.TCP or succeeded(future):
         if used is not None:
             used.add(adapter.name)
         return future
     return _with_fallback(future, peer, adapter, steps, timeout, used, tried)
+
+
+def _record(future: Future[None], backend: str, items: Sequence[Item], started: int) -> None:
+    """Adds a transfer to the timeline when it ends."""
+    ways = "+".join(sorted({"write" if item.write else "read" for item in items}))
+    details: dict[str, object] = {"bytes": sum(item.nbytes for item in items), "backend": backend}
+
+    def ended(_: object) -> None:
+        if (error := error_of(future)) is not None:
+            details["error"] = type(error).__name__
+        record_span(f"{ways} over {backend}", "transfers", started, time_ns(), details)
+
+    future.add_done_callback(ended)
 
 
 def _with_fallback(

@@ -1,8 +1,11 @@
-"""Restarts across hosts, all of which are this one."""
+"""Restarts, commands and the timeline across hosts, all of which are this one."""
 
+import json
 import os
 import queue
 import signal
+import subprocess
+import sys
 
 import pytest
 import remote_kit
@@ -50,3 +53,47 @@ def test_a_lost_hosts_ranks_move_to_the_spare_host(settings, monkeypatch):
             procs.restart(0).get(LONG)
         procs.restart(host=hosts.slice(hosts=1)).get(LONG)
         assert len(set(caller.ask.call_one(runners).get(LONG))) == 1
+
+
+def test_commands_and_the_timeline_cover_every_host(tmp_path):
+    """The command sees only the last host's agent, as if it ran on that host."""
+    source = """if True:
+        import os, sys, remote_kit
+        from ferrule.alloc import RemoteAllocator
+
+        hosts = RemoteAllocator(remote_kit.Here([], [], []), workspace=remote_kit).allocate()
+        runners = hosts.spawn_procs(name="far").spawn("runners", remote_kit.Runner)
+        agents = runners.evaluate.call("os.getppid()").get().values()
+        paused = runners.slice(hosts=0).evaluate.call_one("breakpoint() or 7")
+        print(agents[2], flush=True)
+        input()
+        assert paused.get() == 7
+    """
+    beside_one_agent = """if True:
+        import sys
+        from ferrule.__main__ import main
+        from ferrule._commands import _jobs
+
+        found = _jobs._process
+        _jobs._process = lambda pid, net: found(pid, net) if str(pid) == sys.argv[2] else None
+        sys.exit(main())
+    """
+
+    def command(name, *args, typed=""):
+        argv = [sys.executable, "-c", beside_one_agent, name, agent, *args]
+        return subprocess.check_output(argv, input=typed, text=True, timeout=LONG)
+
+    environ = {**os.environ, "FERRULE_TRACE": str(tmp_path / "trace.json")}
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    folder = os.path.dirname(remote_kit.__file__)
+    with subprocess.Popen(
+        [sys.executable, "-c", source], cwd=folder, env=environ, **pipes
+    ) as client:
+        agent = client.stdout.readline().strip()
+        remote_kit.wait_until(lambda: "is paused at" in command("logs"))
+        procs = json.loads(command("status", "--json"))["procs"]
+        assert [proc["actors"][0]["state"] for proc in procs] == ["busy", "paused", "idle", "idle"]
+        assert "resumed" in command("debug", typed="c\n")
+        client.communicate("\n", timeout=LONG)
+    events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+    assert client.returncode == 0 and len({e["pid"] for e in events if e["ph"] == "f"}) == 3

@@ -5,7 +5,7 @@ from __future__ import annotations
 from time import monotonic
 from typing import TypeAlias
 
-from ferrule._text import printable
+from ferrule._text import plain, rank_ranges
 
 #: A proc and one of its streams.
 Source: TypeAlias = tuple[str, int]
@@ -17,14 +17,7 @@ _MAX_FOLDED = 4 << 20
 
 def prefix(name: str, ranks: list[int]) -> str:
     """`[trainers 0-3,6] `."""
-    runs: list[list[int]] = []
-    for rank in sorted(ranks):
-        if runs and runs[-1][1] == rank - 1:
-            runs[-1][1] = rank
-        else:
-            runs.append([rank, rank])
-    spans = (str(first) if first == last else f"{first}-{last}" for first, last in runs)
-    return f"[{printable(name)} {','.join(spans)}] "
+    return f"[{plain(name)} {','.join(rank_ranges(ranks))}] "
 
 
 class _Window:

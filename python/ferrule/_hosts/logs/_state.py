@@ -8,8 +8,9 @@ acknowledgement, stop reading their procs' pipes, and the procs wait in `write`.
 from __future__ import annotations
 
 from collections import deque
+from itertools import islice
 from time import monotonic
-from typing import Any
+from typing import Any, NamedTuple
 
 from ferrule._hosts.logs._events import LogEvent, LogOptions, ProcOutput, ProcStarted
 from ferrule._hosts.logs._lines import Lines
@@ -22,6 +23,22 @@ from ferrule._runtime import Actor, Port, endpoint
 _PARTIAL_DELAY = 0.1
 _MAX_PAUSE = 0.05
 _MAX_BACKLOG = 4 << 20
+
+
+#: For `ferrule logs -f`: the characters of new lines that are kept, and for how many seconds after
+#: it last asked.
+_MAX_RECENT, _FOLLOWED_FOR = 8 << 20, 30.0
+
+
+class LogQuery(NamedTuple):
+    """Which lines `ferrule logs` wants. `None` means all."""
+
+    mesh: str | None
+    rank: int | None
+    tail: int | None
+
+    def matches(self, log: _Log) -> bool:
+        return self.mesh in (None, log.name) and self.rank in (None, log.rank)
 
 
 class _Log:
@@ -51,6 +68,10 @@ class StateActor(Actor):
         self._held_acks: list[Port[None]] = []
         self._flushing: list[Port[None]] = []
         self._flushed: list[Port[None]] = []
+        #: While a command follows: the latest lines, their size, and how many there have been.
+        self._recent: deque[tuple[_Log, str]] = deque()
+        self._recent_size = self._line_count = 0
+        self._followed_until = 0.0
 
     @endpoint(explicit_response_port=True)
     def record(self, ack: Port[None], events: list[LogEvent]) -> None:
@@ -78,12 +99,24 @@ class StateActor(Actor):
         log = self._logs[id]
         lines = log.streams[stream].feed(data, final)
         log.tail.extend(lines)
+        self._line_count += len(lines)
+        if self._followed_until:
+            self._keep_recent(log, lines)
         if log.options.shown:
             self._screen.add_lines((id, stream), log.name, log.rank, lines, log.options.window)
         if lines:
             self._unfinished.pop((id, stream), None)
         if log.options.shown and log.streams[stream].unfinished:
             self._unfinished.setdefault((id, stream), monotonic() + _PARTIAL_DELAY)
+
+    def _keep_recent(self, log: _Log, lines: list[str]) -> None:
+        if monotonic() > self._followed_until:
+            self._recent, self._recent_size, self._followed_until = deque(), 0, 0.0
+            return
+        self._recent.extend((log, line) for line in lines)
+        self._recent_size += sum(len(line) + 64 for line in lines)
+        while self._recent_size > _MAX_RECENT:
+            self._recent_size -= len(self._recent.popleft()[1]) + 64
 
     def _take_exit(self, id: str, exit_info: ExitInfo) -> None:
         for stream in (1, 2):
@@ -141,6 +174,29 @@ class StateActor(Actor):
             lines = [line for log in logs for line in log.lines(tail)]
             text += [f"{start}{line}\n" for line in last(lines, tail)]
         return "".join(text)
+
+    @endpoint
+    def read(self, query: LogQuery, cursor: int | None, follow: bool) -> tuple[list[str], int]:
+        """The lines since `cursor`, or without one all that are kept; and the next cursor."""
+        notes = []
+        if cursor is None:
+            logs = sorted(
+                filter(query.matches, self._logs.values()), key=lambda g: (g.name, g.rank)
+            )
+            # A follower gets an unfinished line once it is finished.
+            kept = (
+                (g, last([*g.tail], query.tail) if follow else g.lines(query.tail)) for g in logs
+            )
+            found = [(log, line) for log, lines in kept for line in lines]
+        else:
+            new = self._line_count - cursor
+            found = [pair for pair in islice(reversed(self._recent), new) if query.matches(pair[0])]
+            found.reverse()
+            if (missed := new - len(self._recent)) > 0:
+                notes.append(f"ferrule: {missed} lines came too fast to be followed")
+        if follow:
+            self._followed_until = monotonic() + _FOLLOWED_FOR
+        return notes + [prefix(g.name, [g.rank]) + line for g, line in found], self._line_count
 
     @endpoint
     def status(self, ids: list[str]) -> list[dict[str, Any]]:

@@ -6,12 +6,13 @@ import faulthandler
 import logging
 import os
 import sys
+from contextlib import suppress
 from importlib import import_module
 from types import ModuleType
 
 from ferrule._hosts._launch import BOOT_SCRIPT, LIFELINE, join_parent, read_config
 from ferrule._messaging import Address, control_of, parents_invitation
-from ferrule._runtime import main_proc
+from ferrule._runtime import main_proc, recorder, serve_breakpoints
 from ferrule._serialize import host_script_in, load_pickler
 from ferrule._shape import Extent, Point
 
@@ -55,10 +56,20 @@ def script_global(name: str) -> object:
     raise AttributeError(f"The script's {name!r} has not been sent to this process's parent.")
 
 
+def _set_title(mesh: str, rank: int) -> None:
+    """What `ps` and `top` call this process. Linux keeps 15 bytes of it."""
+    suffix = f"[{rank}]"
+    name = mesh.encode()[: 15 - len(suffix)].decode(errors="ignore")
+    with suppress(OSError), open("/proc/self/comm", "wb", buffering=0) as file:
+        file.write(f"{name}{suffix}".encode())
+
+
 def run_proc(homes: list[str]) -> None:
     """`homes` is where `_boot` looks for cloudpickle."""
     _collect_logging()
     config = read_config()
+    del sys.argv[2:]
+    _set_title(config["mesh"], config["rank"])
     homes += config["path"]
     # Before joining, since from then on the control thread unpickles, and it must import nothing.
     load_pickler()
@@ -72,4 +83,6 @@ def run_proc(homes: list[str]) -> None:
         os.chdir(config["cwd"])
     except OSError as error:
         print(f"ferrule: staying in {os.getcwd()}: {error}", file=sys.stderr)
+    recorder().title = f"{config['mesh']} {config['rank']}"
+    serve_breakpoints()
     main_proc().serve()

@@ -24,8 +24,10 @@ from ferrule._errors import (
 from ferrule._future import Future, deadline_after, time_left
 from ferrule._keys import VARIABLE, derive, load_key
 from ferrule._messaging import (
+    SEEDS,
     Address,
     Job,
+    Member,
     Route,
     advertise,
     advertised_ip,
@@ -36,6 +38,7 @@ from ferrule._messaging import (
     open_toward,
     peer_host,
     route_to,
+    set_members,
     set_route,
     start_job,
 )
@@ -253,6 +256,8 @@ def _take_place(here: Job, rank: int, infos: list[_RankInfo]) -> ProcMesh:
         (Address.of_process(info.process, host_ids[info.machine]), index)
         for index, info in enumerate(infos)
     ]
+    known = members if rank < SEEDS else members[:SEEDS]
+    set_members("ranks", [Member(address) for address, _ in known])
     return ProcMesh("ranks", extent, members)
 
 

@@ -21,6 +21,7 @@ from ferrule._messaging import (
     parse_address,
     resolve,
     start_job,
+    withdraw_invitation,
 )
 from ferrule._native import VERSION
 from ferrule._runtime import Actor, Port, endpoint, main_proc
@@ -91,6 +92,7 @@ def run(args: argparse.Namespace) -> int:
     # Blocked before any thread starts, so that all inherit the mask and only `sigwait` gets them.
     signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
     start_job(secret)
+    withdraw_invitation()
     port = listen(ip, port)
     worker = _Worker(find_python(), ip, port)
     main_proc().start_service(WORKER_INBOX, "worker", lambda: worker)

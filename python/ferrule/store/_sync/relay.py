@@ -138,5 +138,8 @@ def main() -> None:
     nowhere = os.open(os.devnull, os.O_RDWR)
     for fd in range(3):
         os.dup2(nowhere, fd)
+    # A relay has a job of its own, which is no user's: it is not listed, and writes no timeline.
+    set_unchecked("trace", None)
     start_job(welcome.secret)
+    withdraw_invitation()
     _Relay(name, welcome).run(socket.socket(fileno=listener))
