@@ -16,8 +16,16 @@ from threading import Lock
 
 from ferrule._errors import FerruleError
 from ferrule._future import Future, error_of, resolved, wait_for
-from ferrule._messaging import HOST_TIMEOUT, is_remote, open_toward, peer_host, start_job
+from ferrule._messaging import (
+    HOST_TIMEOUT,
+    is_remote,
+    open_toward,
+    peer_host,
+    start_job,
+    withdraw_invitation,
+)
 from ferrule._runtime import main_proc
+from ferrule._settings import set_unchecked
 from ferrule._threads import in_thread, start_thread
 from ferrule.store._client import Client
 from ferrule.store._errors import StoreError, StoreTimeoutError
