@@ -9,6 +9,7 @@
 | `access` | the copies to and from volumes |
 | `connection` | requests to the controller, and the order of calls |
 | `guest` | reaching another job's store |
+| `observing` | counts for `ferrule status`, and phases for the timeline |
 | `runner` | the threads that run a call |
 """
 
@@ -25,6 +26,7 @@ from ferrule.store._checks import check_name
 from ferrule.store._client.connection import Client
 from ferrule.store._client.filling import is_module
 from ferrule.store._client.get import start_get
+from ferrule.store._client.observing import observe
 from ferrule.store._client.put import start_put
 from ferrule.store._client.runner import StoreFuture
 from ferrule.store._client.unpacking import KeyRead
@@ -57,6 +59,7 @@ def client_for(name: str) -> Client:
             client = _clients.get(name)
             if client is None or client.closed:
                 client = _clients[name] = Client(name, _transitions.get(name), _forget)
+                observe(client)
                 # Last registered, first run: so before the job stops its procs.
                 job()
                 atexit.unregister(_finish_calls)
