@@ -77,7 +77,6 @@ impl Writer {
     }
 }
 
-#[derive(Clone, Copy)]
 pub struct Reader<'a> {
     bytes: &'a [u8],
     /// In bits.

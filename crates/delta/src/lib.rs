@@ -50,12 +50,37 @@ macro_rules! by_width {
     };
 }
 
+/// Compiles `work`, and all that is inlined in it, a second time for x86-64 CPUs since 2013, which
+/// count and shift bits faster.
+#[allow(unsafe_code)]
+#[inline(always)]
+fn with_best_instructions<T>(work: impl FnOnce() -> T) -> T {
+    #[cfg(target_arch = "x86_64")]
+    {
+        #[target_feature(enable = "avx2,bmi1,bmi2,lzcnt")]
+        fn newer<T>(work: impl FnOnce() -> T) -> T {
+            work()
+        }
+
+        use std::arch::is_x86_feature_detected as has;
+        if has!("avx2") && has!("bmi1") && has!("bmi2") && has!("lzcnt") {
+            // SAFETY: this CPU has every feature that `newer` is compiled for.
+            return unsafe { newer(work) };
+        }
+    }
+    work()
+}
+
 /// Compares two versions. There is no delta without an `old` of the same size, or if much differs.
 pub fn find(old: Option<&Block<'_>>, new: &Block<'_>, itemsize: usize) -> Found {
     let old = old.filter(|old| old.len() == new.len() && new.len().is_multiple_of(itemsize));
-    by_width!(itemsize, find_as(old, new))
+    with_best_instructions(
+        #[inline(always)]
+        || by_width!(itemsize, find_as(old, new)),
+    )
 }
 
+#[inline(always)]
 fn find_as<const W: usize>(mut old: Option<&Block<'_>>, new: &Block<'_>) -> Found {
     let (mut checksum, mut changed) = (0, 0);
     let (mut old_scratch, mut new_scratch) = (Vec::new(), Vec::new());
@@ -95,14 +120,17 @@ pub fn apply(packed: &mut [u8], delta: &[u8], itemsize: usize) -> Option<u64> {
     if delta.is_empty() {
         return Some(checksum(packed));
     }
-    by_width!(itemsize, apply_as(packed, delta))
+    with_best_instructions(
+        #[inline(always)]
+        || by_width!(itemsize, apply_as(packed, delta)),
+    )
 }
 
+#[inline(always)]
 fn apply_as<const W: usize>(packed: &mut [u8], delta: &[u8]) -> Option<u64> {
     let (mut input, mut checksum) = (Reader::new(delta), 0);
-    let mut decoder = tile::Decoder::default();
     for tile in packed.chunks_mut(TILE) {
-        decoder.apply::<W>(&mut input, tile)?;
+        tile::apply::<W>(&mut input, tile)?;
         checksum = hash(checksum, tile);
     }
     input.is_at_end().then_some(checksum)

@@ -53,6 +53,7 @@ fn by_element<const W: usize>(mut mask: u64) -> u64 {
 /// Writes the index of each element of `W` bytes that differs, and gives their number.
 ///
 /// `found` needs room for every element, and two more.
+#[inline(always)]
 pub fn changed<const W: usize>(old: &[u8], new: &[u8], found: &mut [u32]) -> usize {
     let ((old_lines, old_rest), (new_lines, new_rest)) = (old.as_chunks(), new.as_chunks());
     let (mut count, mut first) = (0, 0);

@@ -53,6 +53,7 @@ pub struct Encoder {
 
 impl Encoder {
     /// Gives the number of elements that differ.
+    #[inline(always)]
     pub fn compare<const W: usize>(&mut self, old: &[u8], new: &[u8]) -> usize {
         if self.indices.len() < new.len() / W + 2 {
             self.indices = vec![0; new.len() / W + 2];
@@ -62,6 +63,7 @@ impl Encoder {
     }
 
     /// Writes the changes that `compare` has found.
+    #[inline(always)]
     pub fn write<const W: usize>(&mut self, old: &[u8], new: &[u8], writer: &mut Writer) {
         let (old, new) = (old.as_chunks::<W>().0, new.as_chunks::<W>().0);
         let indices = &self.indices[..self.count];
@@ -87,6 +89,7 @@ impl Encoder {
 }
 
 /// The order that codes a sample of these numbers in the fewest bits, among those that fit all.
+#[inline(always)]
 fn best_order(numbers: &[u64]) -> u32 {
     if numbers.iter().fold(0, |all, number| all | number) >> 63 != 0 {
         return 0;
@@ -104,40 +107,22 @@ fn best_order(numbers: &[u64]) -> u32 {
     order
 }
 
-#[derive(Default)]
-pub struct Decoder {
-    changes: Vec<(usize, u64)>,
-}
-
-impl Decoder {
-    /// `None` if the input is malformed.
-    pub fn apply<const W: usize>(
-        &mut self,
-        reader: &mut Reader<'_>,
-        tile: &mut [u8],
-    ) -> Option<()> {
-        let elements = tile.as_chunks_mut::<W>().0;
-        // A local, whose fields the compiler keeps in registers.
-        let mut input = *reader;
-        let count = usize::try_from(input.golomb(COUNT_ORDER)?).ok()?;
-        if count > elements.len() {
-            return None;
-        }
-        if count > 0 {
-            let order = input.golomb(0).filter(|&order| order < 64)? as u32;
-            let (gaps, mut next) = (gap_order(elements.len(), count), 0);
-            self.changes.resize(count, (0, 0));
-            for change in &mut self.changes {
-                let index = next + input.rice(gaps)? as usize;
-                *change = (index, input.golomb(order)?);
-                next = index + 1;
-            }
-            // In a loop of its own, so that many cache misses are under way at once.
-            for &(index, difference) in &self.changes {
-                add(elements.get_mut(index)?, difference);
-            }
-        }
-        *reader = input;
-        Some(())
+/// Applies one tile's changes. `None` if the input is malformed.
+#[inline(always)]
+pub fn apply<const W: usize>(input: &mut Reader<'_>, tile: &mut [u8]) -> Option<()> {
+    let elements = tile.as_chunks_mut::<W>().0;
+    let count = usize::try_from(input.golomb(COUNT_ORDER)?).ok()?;
+    if count > elements.len() {
+        return None;
     }
+    if count > 0 {
+        let order = input.golomb(0).filter(|&order| order < 64)? as u32;
+        let (gaps, mut next) = (gap_order(elements.len(), count), 0);
+        for _ in 0..count {
+            let index = next + input.rice(gaps)? as usize;
+            add(elements.get_mut(index)?, input.golomb(order)?);
+            next = index + 1;
+        }
+    }
+    Some(())
 }
