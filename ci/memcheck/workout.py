@@ -1,5 +1,5 @@
-"""Each path of the transfer, ZMQ, copy and segment code, once, on memory whose bounds valgrind
-knows. It does without pytest and numpy, whose imports alone take half a minute there."""
+"""Each path of the transfer, ZMQ, copy, segment and delta code, once, on memory whose bounds
+valgrind knows. It does without pytest and numpy, whose imports take half a minute there."""
 
 import mmap
 import os
@@ -13,7 +13,7 @@ from contextlib import contextmanager
 
 import ferrule
 from ferrule import buffer
-from ferrule._native import _testing, segment, tensor
+from ferrule._native import _testing, delta, segment, tensor
 from ferrule.buffer import RDMAAction, RDMABuffer
 
 #: More than two chunks, and no multiple of anything.
@@ -113,6 +113,20 @@ def segments() -> None:
     os.close(descriptor)
 
 
+def deltas() -> None:
+    for size in (2, 62, 66, SIZE - 1):
+        old, new = bytearray(DATA[:size]), bytearray(DATA[:size])
+        new[-1] ^= 1
+        views = tensor.describe(old), tensor.describe(new)
+        [(checksum, changes)] = delta.find([((views[0], 0, size, ()), (views[1], 0, size, ()), 2)])
+        assert (changes is None) == (size == 2)
+        if changes is not None:
+            assert delta.apply([(views[0], 0, size, 2, changes)]) == [checksum] and old == new
+        delta.apply([(views[0], 0, size, 2, DATA[:999])])
+        with raises(ValueError):
+            delta.apply([(views[0], 1, size, 2, b"")])
+
+
 def main() -> None:
     for handle in offer()[:3]:
         move(handle)
@@ -120,6 +134,7 @@ def main() -> None:
     with raises(buffer.TransferError):
         _testing.provoke_cpp_exception()
     segments()
+    deltas()
 
 
 def own() -> None:
