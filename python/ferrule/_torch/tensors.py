@@ -46,6 +46,13 @@ def load(destination: Any, source: Any) -> None:
         destination.copy_(source)
 
 
+def load_module(module: Any, state: dict[str, Any]) -> None:
+    """`load_state_dict`, also for a module that was made in inference mode."""
+    in_inference = any(parameter.is_inference() for parameter in module.parameters())
+    with sys.modules["torch"].inference_mode(in_inference):
+        module.load_state_dict(state, strict=False)
+
+
 def mark_written(tensors: Sequence[Any]) -> None:
     """Tells autograd that these tensors change, as any in-place operation of torch does.
 

@@ -228,11 +228,11 @@ def test_a_reader_that_stalls_while_it_copies_delays_nobody_and_mixes_nothing(
     put(store, 1)
     reached, go, real = threading.Event(), threading.Event(), reading.Reading.copy_from_relay
 
-    def stall(self, streams):
+    def stall(self, *args):
         if self.far_bytes == BYTES and not reached.is_set():
             reached.set()
             assert go.wait(LONG)
-        real(self, streams)
+        real(self, *args)
 
     monkeypatch.setattr(reading.Reading, "copy_from_relay", stall)
     with Reader(store) as slow, Reader(store) as other:

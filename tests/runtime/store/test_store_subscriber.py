@@ -1,17 +1,20 @@
 """`Subscriber` and `describe`: what goes where, and what is refused before any write."""
 
+import weakref
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy import s_
-from store_kit import LONG, chunks, counting, distribute, gathered, on_all
+from store_kit import LONG, chunks, counting, distribute, gathered, on_all, until
 
 import ferrule
 from ferrule.store import (
     LocalShard,
     MismatchError,
     MissingKeyError,
+    NotLoadedWarning,
     Place,
     StateDictMismatchError,
     Subscriber,
@@ -20,7 +23,7 @@ from ferrule.store import (
 )
 from ferrule.store._sync.boxes import Box
 
-pytestmark = pytest.mark.filterwarnings("error::ferrule.buffer.FallbackWarning")
+pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 
 
 def numbered(*shape, start=0):
@@ -51,7 +54,7 @@ def test_renamed_fused_stacked_and_sliced_entries_land_in_their_places(any_store
     names = {
         "attn.q": Place("qk", s_[:4], source=s_[4:]),
         "attn.k": Place("qk", s_[-2:], source=s_[2:]),
-        "gate_up": [Place("gate", source=s_[:5]), Place("mlp.up", source=s_[5:, 3:])],
+        "gate_up": [Place("gate", source=s_[:5]), Place("mlp.up", source=s_[5:, ..., 3:])],
         **{f"experts.{n}": Place("stack", n) for n in range(3)},
         "all": Place("second", source=1),
         "scale": Place("scales", 0),
@@ -92,14 +95,20 @@ def test_one_error_names_all_that_is_missing_unused_or_covered_twice(store):
     assert mine["c"].tolist() == [0, 1, 2, 3, 0, 0]
     with pytest.raises(StateDictMismatchError, match=r"'module\.a'"):
         pull(store, {"module.a": mine["fine"]}, strict=False)
+    with pytest.raises(StateDictMismatchError, match="Missing from the store: 'step'"):
+        pull(store, {"fine": mine["fine"], "step": 0}, {"fine": "fine"}.get)
     assert store.stats()["readers"] == 0
 
 
 @pytest.mark.parametrize(
     "mine, place, message",
     [
-        (np.zeros((4, 3), np.float32), "x", r"gives shape \(3, 4\), but 'x' takes \(4, 3\)"),
-        (np.zeros((3, 4)), "x", "is float32, but 'x' is float64"),
+        (
+            np.zeros((4, 3), np.float32),
+            "x",
+            r"gives shape \(3, 4\), but the reader's 'x' takes \(4, 3\)",
+        ),
+        (np.zeros((3, 4)), "x", "as float32, but the reader's 'x' is float64"),
         (np.zeros((3, 4), np.float32), Place("x", source=s_[:9]), "leaves 'a'"),
         (np.zeros((2, 3, 4), np.float32), Place("x", 2), "leaves the reader's tensor"),
     ],
@@ -188,7 +197,7 @@ def test_a_module_with_tied_weights_is_filled_across_casts(any_store, torch):
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
     half = model(2, torch.float16)
-    with pytest.raises(MismatchError, match="cast="):
+    with pytest.raises(MismatchError, match="cast=True"):
         pull(any_store, half)
     pull(any_store, half, cast=True)
     assert torch.equal(half[0].bias, trained["0.bias"].bfloat16().half())
@@ -211,6 +220,60 @@ def test_each_rank_fills_its_shard_of_a_fused_dtensor(store, new_procs, make_gro
     expected = torch.cat([counting((5, 4)), counting((3, 4), 100)])
     for results in on_all(make_group(new_procs(2)), read):
         assert all(torch.equal(result, expected) for result in results)
+
+
+@pytest.mark.torch
+def test_each_pull_fills_what_the_module_has_then_and_keeps_none_of_it(any_store, torch):
+    class Model(torch.nn.Linear):
+        note = None
+
+        def get_extra_state(self):
+            return self.note
+
+        def set_extra_state(self, note):
+            self.note = note
+
+    def regrow():
+        storage = model.weight.untyped_storage()
+        nbytes = storage.nbytes()
+        storage.resize_(0)
+        storage.resize_(nbytes)
+
+    def copy_in_state_dict(module, state, *_):
+        state["bias"] = state["bias"].clone()
+
+    trained, model = Model(8, 8), Model(8, 8)
+    memory = np.zeros((8, 8), np.float32)
+    model.weight.data, gone = torch.from_numpy(memory), weakref.ref(memory)
+    del memory
+    changes = [
+        lambda: None,
+        lambda: setattr(model.weight, "data", model.weight.data.clone()),
+        regrow,
+        lambda: model.to(torch.float64),
+        lambda: model._register_state_dict_hook(copy_in_state_dict),
+    ]
+    with Subscriber("w", model, cast=True, store_name=any_store.name) as weights:
+        for step, change in enumerate(changes):
+            trained.reset_parameters()
+            trained.note = f"step {step}"
+            any_store.put_state_dict(trained.state_dict(), "w")
+            change()
+            if step:
+                until(lambda: gone() is None)
+            weights.pull().get(LONG)
+            assert torch.equal(model.weight.float(), trained.weight)
+            assert torch.equal(model.bias.float(), trained.bias) and model.note == trained.note
+
+
+def test_tensors_that_share_memory_do_not_take_different_values_silently(store):
+    same, memory = numbered(4), np.zeros(7, np.float32)
+    store.put_state_dict({"a": same, "b": same, "c": numbered(4, start=1)}, "w")
+    pull(store, {"a": memory[:4], "b": memory[:4]}, {"c": None})
+    with pytest.warns(NotLoadedWarning, match="'a' and 'c' are tied"):
+        pull(store, {"a": memory[:4], "c": memory[:4]}, {"b": None})
+    with pytest.raises(StateDictMismatchError, match="memory that 'a' and 'c' share"):
+        pull(store, {"a": memory[:4], "c": memory[3:]}, {"b": None})
 
 
 boxes = st.lists(st.tuples(st.integers(0, 4), st.integers(1, 4)), min_size=3, max_size=3).map(

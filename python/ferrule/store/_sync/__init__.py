@@ -4,8 +4,8 @@
 |---|---|---|
 | `subscriber` | the reader | the public class, and the steps of a pull |
 | `contents` | the reader | a version's entries by name; `describe` |
-| `names` | the reader | where each entry goes, checked |
-| `reading` | the reader | the copies into its tensors |
+| `places`, `names` | the reader | `Place`; where each entry goes, checked |
+| `destination`, `reading` | the reader | its tensors; the copies into them |
 | `relay_link` | the reader | finding or starting this host's relay |
 | `layout`, `boxes`, `messages` | both | where bytes are stored; blocks; what the two exchange |
 | `relay` | the relay | its process, and its subscribers |
@@ -15,7 +15,7 @@
 """
 
 from ferrule.store._sync.contents import Entry, describe
-from ferrule.store._sync.names import Place
+from ferrule.store._sync.places import Place
 from ferrule.store._sync.subscriber import PullResult, Subscriber
 
 __all__ = ["Entry", "Place", "PullResult", "Subscriber", "describe"]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from math import prod
 from pickle import dumps
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ferrule._native import segment
 from ferrule._torch import tensors
@@ -16,7 +16,7 @@ from ferrule.store._client.runner import long_work
 from ferrule.store._regions import Copy, Shape, packed_strides
 from ferrule.store._sync.boxes import Box, offset_of, plus
 from ferrule.store._sync.layout import HeldVersion
-from ferrule.store._sync.messages import Ready, Want
+from ferrule.store._sync.messages import Placement, Ready, Want
 from ferrule.store._sync.names import Write
 from ferrule.store._volume import fetch_mappings
 
@@ -27,7 +27,8 @@ _MOST_STAGED = 32 << 20
 class _Read(NamedTuple):
     """The part of a write that one stored piece holds."""
 
-    into: LocalArray
+    #: The write's index.
+    write: int
     format: Format
     part: int
     offset: int
@@ -36,7 +37,11 @@ class _Read(NamedTuple):
 
 
 class Reading:
-    """The copies for some writes. It is kept for as long as it `fits` the next version."""
+    """The copies for some writes. It is kept for as long as it `fits` the next version.
+
+    It holds no tensor, since a model may move or free its weights between pulls. So `memory` in the
+    functions here has each write's.
+    """
 
     def __init__(self, writes: list[Write], version: HeldVersion, near: list[bool]) -> None:
         """`near` says which parts this process can map."""
@@ -44,31 +49,28 @@ class Reading:
         self.near: list[_Read] = []
         self.far: list[_Read] = []
         wants = []
-        #: For tied entries: the first number that has these very bytes.
-        firsts: dict[Any, int] = {}
-        for number, box, into in writes:
+        for index, (number, box, _, _) in enumerate(writes):
             array = version.layout.arrays[number]
             for part, offset, held, copy in array.reads(box.region()):
                 assert copy is not None
-                read = _Read(into, array.format, part, offset, held, copy)
+                read = _Read(index, array.format, part, offset, held, copy)
                 (self.near if near[part] else self.far).append(read)
                 if not near[part]:
-                    first = firsts.setdefault((part, offset), number)
                     start = plus(box.start, copy.target)
-                    wants.append(Want(first, array.format.itemsize, Box(start, copy.shape)))
+                    wants.append(Want(number, array.format.itemsize, Box(start, copy.shape)))
         self.wants = dumps(wants, 5)
         self.far_bytes = sum(prod(want.box.shape) * want.itemsize for want in wants)
         #: The relay's plan that the copies below are made from.
         self.plan = 0
-        self._blocks: list[Any] = []
-        self._by_torch: list[tuple[Any, Any]] = []
+        self._placements: list[list[Placement]] = []
+        self._arenas: dict[int, Mapped] = {}
 
     def fits(self, writes: list[Write], version: HeldVersion, near: list[bool]) -> bool:
         alike = version.layout.geometry is self._geometry and near == self._near
         return alike and writes is self._writes
 
     def forget_relay(self) -> None:
-        self.plan, self._blocks, self._by_torch = 0, [], []
+        self.plan, self._placements, self._arenas = 0, [], {}
 
     def map_relay(self, ready: Ready, timeout: float) -> None:
         if ready.placements is None:
@@ -76,37 +78,43 @@ class Reading:
         self.forget_relay()
         # Privately, so that nothing in this process can change what other readers get.
         mappings = fetch_mappings(ready.socket, ready.arenas, True, timeout)
-        arenas = {id: Mapped(mapping) for id, mapping in mappings.items()}
-        for (into, format, *_, outer), placements in zip(self.far, ready.placements, strict=True):
-            for arena, offset, held, (source, within, shape) in placements:
-                memory, target = arenas[arena], plus(outer.target, within)
+        self._arenas = {id: Mapped(mapping) for id, mapping in mappings.items()}
+        self.plan, self._placements = ready.plan, ready.placements
+
+    def copy_from_relay(self, memory: list[LocalArray], streams: tensors.Streams) -> None:
+        blocks, by_torch = [], []
+        for read, placements in zip(self.far, self._placements, strict=True):
+            into, format = memory[read.write], read.format
+            for id, offset, held, (source, within, shape) in placements:
+                arena, target = self._arenas[id], plus(read.copy.target, within)
                 if into.direct and into.format.dtype == format.dtype:
                     strides = packed_strides(held, format.itemsize)
                     first = offset + offset_of(source, strides)
-                    self._blocks.append((into.view, memory.view, first, (target, shape, strides)))
+                    blocks.append((into.view, arena.view, first, (target, shape, strides)))
                 else:
-                    block = over(memory.mapping, offset, format._replace(kind=TENSOR), held)
-                    self._by_torch.append(
-                        (cut(into.data, target, shape), cut(block, source, shape))
-                    )
-        self.plan = ready.plan
-
-    def copy_from_relay(self, streams: tensors.Streams) -> None:
-        segment.copy(self._blocks, False, False)
-        streams.assign(self._by_torch)
+                    block = over(arena.mapping, offset, format._replace(kind=TENSOR), held)
+                    by_torch.append((cut(into.data, target, shape), cut(block, source, shape)))
+        segment.copy(blocks, False, False)
+        streams.assign(by_torch)
 
 
 def copy_from_volumes(
-    client: Client, key: str, version: HeldVersion, reads: list[_Read], streams: tensors.Streams
+    client: Client,
+    key: str,
+    version: HeldVersion,
+    reads: list[_Read],
+    memory: list[LocalArray],
+    streams: tensors.Streams,
 ) -> int:
     """As a get does. Returns the bytes."""
+    places = [(key, version.locations[part]) for part in {read.part for read in reads}]
 
     async def run() -> int:
         access, moved, staged = Access(client, None), 0, 0
-        await access.reach([(key, version.locations[part]) for part in {r.part for r in reads}])
+        await access.reach(places)
         await long_work()
-        for into, format, part, offset, held, copy in reads:
-            location = version.locations[part]
+        for write, format, part, offset, held, copy in reads:
+            into, location = memory[write], version.locations[part]
             if into.format.dtype == format.dtype or access.can_map(location.volume):
                 access.read(into, location, offset, format, held, copy)
                 continue
@@ -117,6 +125,7 @@ def copy_from_volumes(
                 staged += prod(shape) * format.itemsize
                 if staged >= _MOST_STAGED:
                     moved, staged = moved + await access.run(False, False, streams), 0
+                    await access.reach(places)
         return moved + await access.run(writes=False, fresh=False, streams=streams)
 
     return client.start(run(), ()).get() if reads else 0

@@ -7,15 +7,14 @@ at a time uses a subscriber's state, and Ctrl-C in the caller cannot leave it ha
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from hashlib import sha256
 from threading import Lock
 from typing import Any, NamedTuple
 
-from ferrule._errors import FerruleError, FerruleTypeError, FerruleValueError
+from ferrule._errors import FerruleError, FerruleValueError
 from ferrule._future import Future, copy_outcome, resolved, wait_for
 from ferrule._messaging import HOST_TIMEOUT
-from ferrule._native.tensor import is_tensor
 from ferrule._threads import in_thread
 from ferrule._torch import tensors
 from ferrule.buffer import FallbackWarning
@@ -26,19 +25,19 @@ from ferrule.store._checks import (
     checked_version,
     checked_wait,
 )
-from ferrule.store._client import Client, StoreFuture, client_for, is_module
+from ferrule.store._client import Client, StoreFuture, client_for
 from ferrule.store._client.access import Access
-from ferrule.store._client.arrays import LocalArray, is_array
-from ferrule.store._client.packing import describe
+from ferrule.store._client.arrays import LocalArray
 from ferrule.store._client.table import SKELETON
-from ferrule.store._client.tree import Path, assign, flatten, format_path
 from ferrule.store._errors import MismatchError, StoreTimeoutError
 from ferrule.store._protocol import OpenVersion
 from ferrule.store._sync.boxes import Box
-from ferrule.store._sync.contents import Contents, by_name, read_contents
+from ferrule.store._sync.contents import Contents, read_contents
+from ferrule.store._sync.destination import Destination
 from ferrule.store._sync.layout import HeldVersion, Layout
 from ferrule.store._sync.messages import Fetch
-from ferrule.store._sync.names import Names, Routing, StoredEntry, Write
+from ferrule.store._sync.names import Routing, StoredEntry, Write
+from ferrule.store._sync.places import Names
 from ferrule.store._sync.reading import Reading, copy_from_volumes
 from ferrule.store._sync.relay_link import RelayLink
 
@@ -56,6 +55,16 @@ class PullResult(NamedTuple):
     bytes_moved: int
 
 
+class _Copies(NamedTuple):
+    purpose: str
+    writes: list[Write]
+    #: Each write's.
+    memory: list[LocalArray]
+    streams: tensors.Streams
+    #: Called once all that can be is fetched and checked, before the first write.
+    begin_writing: Callable[[], None]
+
+
 class Subscriber:
     """Fills a reader's own tensors from a stored state dict, fetching only what has changed.
 
@@ -63,8 +72,8 @@ class Subscriber:
 
     Args:
         key: The state dict's name in the store.
-        state_dict: A module, or a dict of tensors, DTensors, `LocalShard`s and arrays. They are
-            filled in place. Any other value is replaced by the stored one of its name.
+        state_dict: A module, or a dict of tensors, DTensors, `LocalShard`s and arrays. Each pull
+            fills in place those that it has then, and replaces any other value by the stored one.
         names: A dict or a function that gives, for a stored entry's name, where it goes: another
             name, a `Place`, a list of those, or `None` for nowhere. An entry that a dict lacks
             keeps its name. The keys of a nested entry are joined by dots.
@@ -97,22 +106,11 @@ class Subscriber:
     ) -> None:
         check_name(store_name)
         self._key, self._store_name = checked_key(key), store_name
-        self._state = state_dict.state_dict() if is_module(state_dict) else state_dict
-        if not isinstance(self._state, Mapping):
-            kind = type(state_dict).__name__
-            raise FerruleTypeError(f"state_dict is a dict or a module, not {kind}.")
-        if not isinstance(self._state, dict):
-            self._state = dict(self._state)
-        destinations, others = _describe(self._key, self._state, is_module(state_dict))
-        self._routing = Routing(self._key, by_name(destinations), names, strict, cast)
-        self._other_paths = by_name({path: path for path in others})
+        self._target, self._routing = state_dict, Routing(self._key, names, strict, cast)
+        Destination(self._key, state_dict)  # So that a bad one raises here.
         self.version: int | None = None
         self._layout: Layout | None = None
-        self._skeleton = LocalArray(bytearray(), writable=True)
-        self._skeleton_writes: list[Write] = []
-        #: What `_writes` was planned for.
-        self._stored: dict[str, StoredEntry] | None = None
-        self._writes: list[Write] = []
+        self._skeleton = bytearray()
         #: By purpose.
         self._readings: dict[str, Reading] = {}
         self._relay: RelayLink | None = None
@@ -140,15 +138,14 @@ class Subscriber:
         """
         version, wait = checked_version(version), checked_wait(wait)
         client, known = client_for(self._store_name), [self._layout] if self._layout else []
-        destinations = self._routing.destinations.values()
-        streams = tensors.Streams(local.data for local in destinations if not local.direct)
+        destination = Destination(self._key, self._target)
         digests = [layout.digest for layout in known]
         request = OpenVersion(client.new_ticket(), self._key, version, wait, digests)
 
         def run() -> PullResult:
             try:
                 wait_for(earlier)
-                return self._pull(client, HeldVersion.of(opening.get(), known), streams)
+                return self._pull(client, HeldVersion.of(opening.get(), known), destination)
             finally:
                 client.release(request.ticket)
 
@@ -174,55 +171,40 @@ class Subscriber:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _pull(self, client: Client, version: HeldVersion, streams: tensors.Streams) -> PullResult:
-        self._layout = layout = version.layout
+    def _pull(self, client: Client, version: HeldVersion, destination: Destination) -> PullResult:
+        def begin_writing() -> None:
+            self.version = None
+            destination.mark_written()
+
+        self._layout = version.layout
         contents, moved = self._read_contents(client, version)
-        stored = {
-            name: StoredEntry(number, layout.arrays[number].shape, layout.arrays[number].format)
-            for name, number in contents.arrays.items()
-        }
-        if stored != self._stored:
-            self._writes, self._stored = self._routing.writes(stored), stored
-        moved += self._read(client, version, "arrays", self._writes, streams, self._begin_writing)
-        paths, values = self._other_paths, contents.values
-        assign(self._state, {path: values[name] for name, path in paths.items() if name in values})
+        writes = self._routing.writes(_entries(contents, version.layout), destination.arrays)
+        self._routing.check_values(destination.others, contents.values)
+        memory = [write.memory(destination.arrays) for write in writes]
+        copies = _Copies("arrays", writes, memory, destination.streams, begin_writing)
+        moved += self._read(client, version, copies)
+        destination.finish(contents.values)
         self.version = version.number
         return PullResult(version.number, moved)
 
     def _read_contents(self, client: Client, version: HeldVersion) -> tuple[Contents, int]:
         """The skeleton is read as one more array, so it too crosses the network as changes."""
         if skeleton := version.layout.arrays.get(SKELETON):
-            if self._skeleton.shape != skeleton.shape:
-                self._skeleton = LocalArray(bytearray(*skeleton.shape), writable=True)
-                self._skeleton_writes = [Write(SKELETON, Box((0,), skeleton.shape), self._skeleton)]
-            writes, streams, moved = self._skeleton_writes, tensors.Streams(()), 0
-            if sha256(self._skeleton.data).digest() != skeleton.format.digest:
-                moved = self._read(client, version, "names", writes, streams, lambda: None)
-            contents = read_contents(self._key, skeleton, self._skeleton.data)
+            moved = 0
+            if sha256(self._skeleton).digest() != skeleton.format.digest:
+                self._skeleton = bytearray(*skeleton.shape)
+                writes = [Write(SKELETON, Box((0,), skeleton.shape), "")]
+                memory = [LocalArray(self._skeleton, writable=True)]
+                copies = _Copies("names", writes, memory, tensors.Streams(()), lambda: None)
+                moved = self._read(client, version, copies)
+            contents = read_contents(self._key, skeleton, self._skeleton)
             if contents.is_dict:
                 return contents, moved
         raise MismatchError(f"{self._key!r} is not a state dict. Fetch it with get().")
 
-    def _begin_writing(self) -> None:
-        self.version = None
-        written = []
-        for local in self._routing.destinations.values():
-            if local.view.is_tensor:
-                local.view.check()
-                written += [local.data] if local.outer is None else [local.data, local.outer]
-        if written:
-            tensors.mark_written(written)
-
-    def _read(
-        self,
-        client: Client,
-        version: HeldVersion,
-        purpose: str,
-        writes: list[Write],
-        streams: tensors.Streams,
-        begin_writing: Callable[[], None],
-    ) -> int:
-        """Carries out `writes`. Returns the bytes that came over the network."""
+    def _read(self, client: Client, version: HeldVersion, copies: _Copies) -> int:
+        """Returns the bytes that came over the network."""
+        purpose, writes, memory, streams, begin_writing = copies
         access, reading = Access(client, None), self._readings.get(purpose)
         near = [access.can_map(location.volume) for location in version.locations]
         if reading is None or not reading.fits(writes, version, near):
@@ -234,12 +216,12 @@ class Subscriber:
         try:
             begin_writing()
             if leased:
-                reading.copy_from_relay(streams)
+                reading.copy_from_relay(memory, streams)
         finally:
             if leased:
                 trouble = self._release()
         reads = reading.near + reading.far if trouble else reading.near
-        nbytes = copy_from_volumes(client, self._key, version, reads, streams)
+        nbytes = copy_from_volumes(client, self._key, version, reads, memory, streams)
         with client.lock:
             client.bytes_read += nbytes if trouble else nbytes + reading.far_bytes
         if trouble:
@@ -297,21 +279,11 @@ class Subscriber:
             reading.forget_relay()
 
 
-def _describe(
-    key: str, state: dict[Any, Any], of_module: bool
-) -> tuple[dict[Path, LocalArray], list[Path]]:
-    """The tensors and arrays of a reader's state dict, and the paths of its other values."""
-    destinations, others = {}, []
-    meshes: dict[int, Any] = {}
-    for path, leaf in flatten(state).items():
-        local = describe(key, path, leaf, True, meshes) if is_array(leaf) else None
-        if local is not None and local.wrapper is None:
-            destinations[path] = local
-        elif local is not None or is_tensor(leaf) or (of_module and leaf is not None):
-            raise FerruleValueError(
-                f"{format_path(path)} is no plain block of memory, so a Subscriber cannot fill it. "
-                "Leave it out of the state dict, or use get_state_dict(), which can."
-            )
-        else:
-            others.append(path)
-    return destinations, others
+def _entries(contents: Contents, layout: Layout) -> dict[str, StoredEntry]:
+    entries: dict[str, StoredEntry] = {}
+    firsts: dict[object, int] = {}
+    for name, number in contents.arrays.items():
+        array = layout.arrays[number]
+        first = firsts.setdefault((array.shape, array.format, array.pieces()), number)
+        entries[name] = StoredEntry(first, array.shape, array.format)
+    return entries
