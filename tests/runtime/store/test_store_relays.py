@@ -121,7 +121,10 @@ def test_only_the_changes_of_a_readers_own_slice_move(store, host, dim, index, n
             put(store, version, dim=dim)
             assert is_delta(reader.pull(), nbytes)
         reader.mine[5] += 1
-        assert reader.pull() == 0
+        with ferrule.store.LatencyTracker() as tracker:
+            assert reader.pull() == 0
+    transfers = [(r.backend, r.bytes) for r in tracker.records if r.phase == "transfer"]
+    assert transfers == [("relay", 0), ("shm", nbytes)]
 
 
 def test_the_whole_moves_when_changes_cannot(store, host):

@@ -40,6 +40,7 @@ from ferrule.store._sync.names import Routing, StoredEntry, Write
 from ferrule.store._sync.places import Names
 from ferrule.store._sync.reading import Reading, copy_from_volumes
 from ferrule.store._sync.relay_link import RelayLink
+from ferrule.store._tracker import Trace, active
 
 
 class PullResult(NamedTuple):
@@ -114,6 +115,8 @@ class Subscriber:
         #: By purpose.
         self._readings: dict[str, Reading] = {}
         self._relay: RelayLink | None = None
+        #: Of the pull that is running.
+        self._trace: Trace | None = None
         self._last_pull: Future[Any] = resolved(None)
         #: Guards `_last_pull` and `_closed`.
         self._lock, self._closed = Lock(), False
@@ -138,14 +141,19 @@ class Subscriber:
         """
         version, wait = checked_version(version), checked_wait(wait)
         client, known = client_for(self._store_name), [self._layout] if self._layout else []
+        trace = Trace("pull", [self._key]) if active else None
         destination = Destination(self._key, self._target)
+        if trace:
+            trace.end("planning")
         digests = [layout.digest for layout in known]
         request = OpenVersion(client.new_ticket(), self._key, version, wait, digests)
 
         def run() -> PullResult:
             try:
                 wait_for(earlier)
-                return self._pull(client, HeldVersion.of(opening.get(), known), destination)
+                opened, self._trace = opening.get(), trace
+                self._end_phase("metadata")
+                return self._pull(client, HeldVersion.of(opened, known), destination)
             finally:
                 client.release(request.ticket)
 
@@ -153,7 +161,7 @@ class Subscriber:
             if self._closed:
                 raise FerruleValueError("This Subscriber is closed. Make a new one.")
             earlier = self._last_pull
-            opening = client.start(client.ask(request, wait=wait or 0.0), [self._key])
+            opening = client.start(client.ask(request, trace, wait or 0.0), [self._key])
             pulling = self._last_pull = in_thread("store-pull", run)
         future: StoreFuture[PullResult] = StoreFuture()
         pulling.add_done_callback(lambda done: copy_outcome(done, future))
@@ -171,6 +179,10 @@ class Subscriber:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    def _end_phase(self, phase: str, nbytes: int = 0, backend: str = "") -> None:
+        if self._trace:
+            self._trace.end(phase, nbytes, backend)
+
     def _pull(self, client: Client, version: HeldVersion, destination: Destination) -> PullResult:
         def begin_writing() -> None:
             self.version = None
@@ -185,6 +197,7 @@ class Subscriber:
         moved += self._read(client, version, copies)
         destination.finish(contents.values)
         self.version = version.number
+        self._end_phase("commit")
         return PullResult(version.number, moved)
 
     def _read_contents(self, client: Client, version: HeldVersion) -> tuple[Contents, int]:
@@ -210,8 +223,10 @@ class Subscriber:
         if reading is None or not reading.fits(writes, version, near):
             reading = self._readings[purpose] = Reading(writes, version, near)
         moved, trouble = 0, ""
+        self._end_phase("planning")
         if reading.far:
             moved, trouble = self._fetch(client, version, purpose, reading)
+            self._end_phase("transfer", moved, "relay")
         leased = bool(reading.far and not trouble)
         try:
             begin_writing()
@@ -222,8 +237,10 @@ class Subscriber:
                 trouble = self._release()
         reads = reading.near + reading.far if trouble else reading.near
         nbytes = copy_from_volumes(client, self._key, version, reads, memory, streams)
+        nbytes += 0 if trouble else reading.far_bytes
+        self._end_phase("transfer", nbytes, "volumes" if trouble else "shm")
         with client.lock:
-            client.bytes_read += nbytes if trouble else nbytes + reading.far_bytes
+            client.bytes_read += nbytes
         if trouble:
             moved += reading.far_bytes
             warnings.warn(
