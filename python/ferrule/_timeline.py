@@ -64,4 +64,9 @@ def record_span(name: str, track: str, start: int, end: int, details: dict[str, 
     events().append((Label(SPAN, name, track), start, end, details))
 
 
-os.register_at_fork(after_in_child=_events.clear)
+def _forget_parents_events() -> None:
+    for inherited in _events:
+        inherited.clear()
+
+
+os.register_at_fork(after_in_child=_forget_parents_events)

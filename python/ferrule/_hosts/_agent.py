@@ -12,7 +12,7 @@ from threading import RLock
 from typing import Any
 
 from ferrule._errors import AllocationError, ResourceLimitError
-from ferrule._future import Future, error_of
+from ferrule._future import Future, deadline_after, error_of, time_left
 from ferrule._hosts._census import Census, ProcSummary, is_suspended
 from ferrule._hosts._environment import ProcOverrides, SpawnEnvironment
 from ferrule._hosts.logs import (
@@ -27,6 +27,7 @@ from ferrule._hosts.logs import (
     StateActor,
 )
 from ferrule._messaging import (
+    HOST_TIMEOUT,
     Address,
     ExitInfo,
     Link,
@@ -148,6 +149,7 @@ class Agent(Actor):
         self._owners: set[str] = set()
         #: By place, oldest first: the latest process of those that keepers have restarted.
         self._restarted: dict[str, Address] = {}
+        self._stands_in_for, self._reserved_until = "", 0.0
         self._state: Link | None = None
         self._events: list[LogEvent] = []
         self._syncs: list[Port[tuple[Address, str]]] = []
@@ -288,8 +290,14 @@ class Agent(Actor):
         return Census(os.uname().nodename, procs, known_members(), state_actor)
 
     @endpoint
-    def is_idle(self) -> bool:
-        return not self._owned_by(None)
+    def stand_in_for(self, lost: str) -> bool:
+        """Whether this host takes the ranks of that agent's. It does if it is spare."""
+        is_spare = not self._owned_by(None) and not time_left(self._reserved_until)
+        if not (is_spare or lost == self._stands_in_for):
+            return False
+        # Its first new proc comes only after the keeper has let the loss become known everywhere.
+        self._stands_in_for, self._reserved_until = lost, deadline_after(HOST_TIMEOUT.get())
+        return True
 
     @endpoint
     def note_restart(self, process: Address) -> None:

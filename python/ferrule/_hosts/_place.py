@@ -7,7 +7,7 @@ thread at a time. All hold its `_lock`, and only that last one waits, without th
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from threading import Lock, RLock
+from threading import RLock
 from time import monotonic, sleep
 from typing import Any, NamedTuple
 
@@ -68,24 +68,15 @@ class MeshPlan:
     ) -> None:
         self.name, self.bootstrap, self.max_restarts = name, bootstrap, max_restarts
         self.owner, self.owner_proc, self.pool = owner, current_proc().address, pool
-        #: By the agent of a lost host: the spare host that takes all of its ranks.
-        self._moves: dict[str, Host] = {}
-        self._choosing = Lock()
 
     def spare_for(self, lost: Host) -> Host | None:
-        """A host that answers and has no procs. It blocks."""
-        with self._choosing:
-            chosen = self._moves.pop(lost.address.node, None)
-            if chosen is None or chosen.link().ask_watched(PING).exception() is not None:
-                taken = [lost, *self._moves.values()]
-                nodes = {host.address.node for host in taken}
-                free = [host for host in self.pool if host.address.node not in nodes]
-                asked = [(host, host.link().ask_watched("is_idle")) for host in free]
-                idle = (host for host, reply in asked if not reply.exception() and reply.get())
-                chosen = next(idle, None)
-            if chosen is not None:
-                self._moves[lost.address.node] = chosen
-            return chosen
+        """Hosts are asked in order, so the ranks of all meshes agree on one. It blocks."""
+        for host in self.pool:
+            if host.address.node != lost.address.node:
+                reply = host.link().ask_watched("stand_in_for", lost.address.node)
+                if reply.exception() is None and reply.get():
+                    return host
+        return None
 
 
 class SpawnedActor(NamedTuple):

@@ -23,7 +23,7 @@ from ferrule._messaging import (
 from ferrule._native.channel import Conn, Ticket, send_all
 from ferrule._runtime._ports import Port
 from ferrule._runtime._supervision import report_lost_broadcast, watch_broadcasts
-from ferrule._runtime._trace import STAMPED, is_tracing, stamping_pack
+from ferrule._runtime._trace import STAMPED, is_tracing, recorder, stamping_pack
 from ferrule._serialize import pack, size_of
 from ferrule._shape import Extent, ValueMesh
 
@@ -63,6 +63,9 @@ class Endpoint(Generic[P, R]):
         owner = job()
         head = make_head(self._name, self._mesh._extent, owner.address)
         self._head = head + STAMPED if self._is_traced else head
+        if self._is_traced:
+            # A forked child has yet to begin passing its events on.
+            recorder().start()
         # The connections first: another thread that sees the new links must use them too.
         links = self._mesh._links()
         for earlier, link in zip(self._links, links, strict=False):

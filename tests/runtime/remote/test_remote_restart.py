@@ -33,20 +33,23 @@ def test_a_lost_hosts_ranks_move_to_the_spare_host(settings, monkeypatch):
         caller = hosts.slice(hosts=1).spawn_procs().spawn("caller", Caller)
         procs = hosts.slice(hosts=0).spawn_procs({"gpus": 2}, max_restarts=2)
         runners = procs.spawn("runners", Runner)
+        other = hosts.slice(hosts=0).spawn_procs(max_restarts=1).spawn("other", Runner)
+        other.initialized.get(LONG)
         [first] = set(caller.ask.call_one(runners).get(LONG))
         procs.restart(1).get(LONG)
         assert caller.ask.call_one(runners).get(LONG) == [first, first]
 
         os.kill(first, signal.SIGKILL)
-        assert {faults.get(timeout=LONG).rank for _ in "12"} == {0, 1}
+        assert {faults.get(timeout=LONG).rank for _ in "123"} == {0, 1}
         [spare] = set(runners.evaluate.call("os.getppid()").get(LONG).values())
+        assert other.evaluate.call_one("os.getppid()").get(LONG) == spare
         assert spare not in (first, caller.evaluate.call_one("os.getppid()").get(LONG))
         assert caller.ask.call_one(runners).get(LONG) == [spare, spare]
         procs.restart().get(LONG)
         assert caller.ask.call_one(runners, cut_off=True).get(LONG) == [spare, spare]
 
         os.kill(spare, signal.SIGKILL)
-        reports = [str(faults.get(timeout=LONG)) for _ in range(4)]
+        reports = [str(faults.get(timeout=LONG)) for _ in range(5)]
         assert sum("could not be restarted" in report for report in reports) == 2
         assert isinstance(runners.evaluate.call("1").exception(LONG), SupervisionError)
         with pytest.raises(AllocationError, match="no spare host"):
