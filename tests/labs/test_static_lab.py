@@ -1,7 +1,9 @@
 """Hosts that run `ferrule worker`, and the faults of a network."""
 
+import json
 import os
 import signal
+import sys
 import time
 
 import lab_actors
@@ -47,7 +49,7 @@ def client(network):
 
 
 def procs_on(host):
-    return [argv for argv in host.processes().values() if argv[-1] == "proc"]
+    return [argv for argv in host.processes().values() if "proc" in argv]
 
 
 def begin_long_call(host):
@@ -76,6 +78,41 @@ def test_a_lost_host_fails_its_calls_in_ten_seconds_by_default(network):
         assert "rank 1 " in client.call(lab.status).partition("failed")[0]
 
 
+def spawn_beside_a_spare():
+    lab.allocate("Static", WORKERS)
+    lab.held.procs = lab.held.hosts.slice(hosts=slice(0, 2)).spawn_procs(
+        {"gpus": 1}, max_restarts=1
+    )
+    lab.held.probes = lab.held.procs.spawn("probes", lab_actors.Probe)
+    return host_of_rank_0_as_rank_1_sees_it()
+
+
+def host_of_rank_0_as_rank_1_sees_it():
+    return lab.probe(1).ask.call_one(lab.probe(0)).get(120)
+
+
+def test_a_cut_off_hosts_rank_moves_to_the_spare_and_status_shows_that_on_any_host(network):
+    def status_on(host):
+        report = json.loads(host.run(sys.executable, "-m", "ferrule", "status", "--json"))
+        return [(proc["host"], proc["restarts"], proc["state"]) for proc in report["procs"]]
+
+    a, _, c = network.hosts
+    with lab.client_of(network, {"FERRULE_HOST_TIMEOUT": "3"}) as client:
+        assert client.call(spawn_beside_a_spare) == "a"
+        client.call(begin_long_call, 0)
+        a.cut()
+        try:
+            client.call(wait_for_its_failure)
+            assert client.call(lab.on_all, lab_actors.host) == ["c", "b"]
+            assert client.call(host_of_rank_0_as_rank_1_sees_it) == "c"
+            wait_until(lambda: not procs_on(a), "the lost host to end its procs")
+            for host in (network.client, c):
+                assert status_on(host)[1:] == [("c", 1, "running"), ("b", 0, "running")]
+        finally:
+            a.mend()
+    lab.wait_until_clear(network)
+
+
 def error_of_the_call():
     with pytest.raises(lab.SupervisionError) as raised:
         lab.held.call.get(40)
@@ -87,7 +124,7 @@ def test_a_death_during_a_short_cut_still_fails_the_call(network):
     with lab.client_of(network, {"FERRULE_HOST_TIMEOUT": "60"}) as client:
         client.call(lab.start, "Static", WORKERS[:2])
         host = network.hosts[1]
-        (pid,) = (pid for pid, argv in host.processes().items() if argv[-1] == "proc")
+        (pid,) = (pid for pid, argv in host.processes().items() if "proc" in argv)
         os.kill(pid, signal.SIGSTOP)
         client.call(begin_long_call, 1)
         # Long enough for the call to be acknowledged, so that it is not sent again either.

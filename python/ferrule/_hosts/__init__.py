@@ -8,7 +8,7 @@
 | `_keeper`, `_place` | any spawner | watching its procs, and restarting them |
 | `_environment` | any spawner | what a new proc inherits |
 | `_this_host`, `_python` | the client | an agent that is a child process, and its interpreter |
-| `_agent`, `_census` | the agent | what every agent does; what it tells commands |
+| `_agent`, `_record`, `_census` | the agent | what every agent does, keeps and reports |
 | `_process_agent`, `_thread_agent` | the agent | procs as processes, and as threads |
 | `_launch` | both | starting a child process |
 | `logs/` | the state actor | collecting output and exit statuses |

@@ -11,18 +11,17 @@ from collections.abc import Callable
 from threading import RLock
 from typing import Any
 
-from ferrule._errors import AllocationError, ResourceLimitError
+from ferrule._errors import ResourceLimitError
 from ferrule._future import Future, deadline_after, error_of, time_left
-from ferrule._hosts._census import Census, ProcSummary, is_suspended
+from ferrule._hosts._census import Census
 from ferrule._hosts._environment import ProcOverrides, SpawnEnvironment
+from ferrule._hosts._record import TAIL_BYTES, ProcRecord, StopRequest
 from ferrule._hosts.logs import (
-    Lines,
     LogEvent,
     LogFile,
     LogOptions,
     ProcExited,
     ProcOutput,
-    ProcStarted,
     Retention,
     StateActor,
 )
@@ -34,16 +33,11 @@ from ferrule._messaging import (
     control_of,
     job,
     known_members,
-    label,
     link_to,
 )
-from ferrule._runtime import Actor, Port, endpoint, main_proc, resident_bytes
+from ferrule._runtime import Actor, Port, endpoint, main_proc
 from ferrule._shape import Point
 
-_TAIL_BYTES = 24 << 10
-_TAIL_LINES = 20
-#: How `faulthandler` begins its report of a crash. The innermost frames follow.
-_CRASH_HEADING = "Fatal Python error:"
 #: Output that may wait for the state actor before the procs are made to wait.
 _MAX_BACKLOG = 4 << 20
 #: Seconds to wait for a proc's exit status after its connection breaks. If it is still alive
@@ -55,87 +49,6 @@ _LIMITS = {
     errno.EAGAIN: "ulimit -u, or the cgroup's pids.max",
     errno.ENOMEM: "memory",
 }
-
-
-class ProcRecord:
-    """What the agent knows of one proc. `owner` is the id of the proc that spawned it."""
-
-    def __init__(self, address: Address, name: str, point: Point, owner: str) -> None:
-        self.id, self.address, self.name = address.id, address, name
-        self.point, self.owner = point, owner
-        self.pid = os.getpid()
-        self.log_tail = 0
-        self.tail = b""
-        self.log_file: LogFile | None = None
-        self.options = LogOptions(self.id)
-        self.stopping = False
-        #: It is being killed to make way for a restart.
-        self.replaced = False
-        #: It was asked to stop after it had ended.
-        self.dismissed = False
-        self.exit_info: ExitInfo | None = None
-        #: The proc and everything that it started have ended.
-        self.gone = False
-        self.exit_waiters: list[Port[ExitInfo]] = []
-        #: What stopping it has cut short, until whoever stopped it is told.
-        self.losses: list[str] = []
-        #: Says so if it had to be killed.
-        self.killed: list[str] = []
-        #: The requests to stop that wait for it.
-        self.stops: list[_StopRequest] = []
-
-    def last_lines(self, crashed: bool = False) -> list[str]:
-        lines = Lines().feed(self.tail, final=True)
-        headings = [at for at, line in enumerate(lines) if line.startswith(_CRASH_HEADING)]
-        if crashed and headings:
-            return lines[max(0, headings[-1] - _TAIL_LINES) : headings[-1] + 2 * _TAIL_LINES]
-        return lines[-_TAIL_LINES:]
-
-    def open_log_file(self, folder: str) -> None:
-        try:
-            self.log_file = LogFile(folder, self.name, self.point.rank)
-        except OSError as error:
-            raise AllocationError(
-                f"{os.uname().nodename} cannot make a log file: {error}. Change the setting "
-                "log_dir."
-            ) from None
-
-    def summary(self) -> ProcSummary:
-        end = self.exit_info
-        is_process = end is None and self.address.node == self.id
-        return ProcSummary(
-            *(self.address, self.name, self.point.rank, self.pid),
-            exit_info=end and end._replace(output=()),
-            dismissed=end is not None and (end.stopped or self.dismissed),
-            memory=resident_bytes(self.pid) if is_process else None,
-            suspended=is_process and is_suspended(self.pid),
-        )
-
-    def events(self) -> list[LogEvent]:
-        host = os.uname().nodename
-        started = ProcStarted(self.id, self.name, self.point.rank, self.pid, host, self.log_tail)
-        return [started, self.options]
-
-
-class _StopRequest:
-    def __init__(self, port: Port[list[str]], records: list[ProcRecord]) -> None:
-        self._port, self._records = port, records
-        waiting = [record for record in records if not record.gone]
-        for record in waiting:
-            record.stops.append(self)
-        self._left = len(waiting) + 1
-        self.count_down()
-
-    def count_down(self) -> None:
-        """Answers with the losses once the last proc is gone."""
-        self._left -= 1
-        if not self._left:
-            losses: list[str] = []
-            for record in self._records:
-                who = label(record.name, record.point.rank)
-                losses += [f"{who}: {loss}" for loss in record.killed + record.losses]
-                record.killed, record.losses = [], []
-            self._port.send(losses)
 
 
 class Agent(Actor):
@@ -263,7 +176,7 @@ class Agent(Actor):
                 else:
                     record.dismissed = True
             if port is not None:
-                _StopRequest(port, records)
+                StopRequest(port, records)
 
     @endpoint(explicit_response_port=True)
     def stop_procs(self, port: Port[list[str]], ids: list[str], grace: float) -> None:
@@ -278,7 +191,7 @@ class Agent(Actor):
                 if record.exit_info is None:
                     record.replaced = True
                     self.kill(record)
-            _StopRequest(port, records)
+            StopRequest(port, records)
 
     @endpoint
     def census(self) -> Census:
@@ -364,7 +277,7 @@ class Agent(Actor):
         return self._backlog > _MAX_BACKLOG
 
     def note_output(self, record: ProcRecord, stream: int, data: bytes) -> None:
-        record.tail = (record.tail + data[-_TAIL_BYTES:])[-_TAIL_BYTES:]
+        record.tail = (record.tail + data[-TAIL_BYTES:])[-TAIL_BYTES:]
         self._events.append(ProcOutput(record.id, stream, data))
         self._backlog += len(data) + 100
         self._write_log(record, lambda file: file.write(stream, data))

@@ -16,10 +16,11 @@ from contextlib import suppress
 from heapq import heappop, heappush
 from time import monotonic, sleep
 
-from ferrule._hosts._agent import Agent, ProcRecord
+from ferrule._hosts._agent import Agent
 from ferrule._hosts._environment import ProcOverrides, SpawnEnvironment
 from ferrule._hosts._launch import AGENT_INBOX, command, describe_status, job_config, launch
 from ferrule._hosts._python import find_python
+from ferrule._hosts._record import ProcRecord
 from ferrule._messaging import advertised_ip, job, route_to
 from ferrule._native.channel import adopt_orphans
 from ferrule._text import plain

@@ -8,9 +8,10 @@ from contextlib import suppress
 from typing import Any
 
 from ferrule._errors import ResourceLimitError
-from ferrule._hosts._agent import Agent, ProcRecord
+from ferrule._hosts._agent import Agent
 from ferrule._hosts._allocation import Placement
 from ferrule._hosts._environment import ProcOverrides, SpawnEnvironment
+from ferrule._hosts._record import ProcRecord
 from ferrule._hosts._requests import Host
 from ferrule._messaging import STOPPED, ExitInfo, job, new_id
 from ferrule._runtime import STOP, ActorRunner, Proc, current_runner, main_proc, start_control

@@ -11,7 +11,7 @@ from ferrule._errors import ActorError, ActorStartError, rebuild_exception
 from ferrule._public import LazyModule
 from ferrule._serialize._settings import MAX_MESSAGE_SIZE
 from ferrule._serialize._values import dumps_whole
-from ferrule._text import with_output
+from ferrule._text import plain, with_output
 
 if TYPE_CHECKING:
     import traceback
@@ -92,9 +92,9 @@ def to_error(raised: RaisedException, actor: str, rank: int, endpoint: str) -> A
     error: ActorError
     if output is None:
         where = f" on rank {rank}" if rank >= 0 else ""
-        error = ActorError(exception, f"{actor}.{endpoint} failed{where}:\n{text}")
+        error = ActorError(exception, f"{plain(actor)}.{endpoint} failed{where}:\n{text}")
     else:
-        message = with_output(f"{actor} failed to start on rank {rank}:\n{text}", output)
+        message = with_output(f"{plain(actor)} failed to start on rank {rank}:\n{text}", output)
         error = ActorStartError(exception, message)
         error.output = output
     error.actor, error.rank, error.__cause__ = actor, rank, exception
