@@ -70,6 +70,8 @@ class ActorError(FerruleError, RuntimeError):
 
     actor: str | None = None
     rank: int | None = None
+    #: The process that the actor ran in.
+    proc_id: str | None = None
 
     def __init__(self, exception: BaseException, message: str = "An actor's call failed.") -> None:
         super().__init__(message)
@@ -84,6 +86,8 @@ class SupervisionError(FerruleError, RuntimeError):
 
     actor: str | None = None
     rank: int | None = None
+    #: The process that the actor ran in.
+    proc_id: str | None = None
     #: The signal that killed the proc, or else its exit status. Both are `None` if unknown.
     signal: int | None = None
     exit_code: int | None = None

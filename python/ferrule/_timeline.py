@@ -1,7 +1,7 @@
 """Recording events for the timeline. `_runtime/_trace.py` collects them from every process.
 
-An event is a plain tuple, since one is made for every call: a `Label`, its start in nanoseconds
-since the epoch, and two fields that depend on the label's kind.
+An event has four fields: a `Label`, its start in nanoseconds since the epoch, and two that depend
+on the label's kind.
 
 | Kind | Third field | Fourth field |
 |---|---|---|
@@ -13,8 +13,7 @@ since the epoch, and two fields that depend on the label's kind.
 from __future__ import annotations
 
 import os
-from collections import deque
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 from ferrule._settings import Setting, count
 
@@ -44,29 +43,16 @@ class Label(NamedTuple):
     sender: str = ""
 
 
-Event: TypeAlias = tuple[Label, int, int, Any]
+FIELDS = 4
+#: A process that is in no job makes only spans, and nothing collects them. It stops at this many.
+_MAX_UNCOLLECTED = 1 << 18
 
-#: More than a process can record between two collections. It bounds one that is in no job, and so
-#: is never collected.
-_MAX_UNCOLLECTED = 1 << 20
-
-_events: list[deque[Event]] = []
-
-
-def events() -> deque[Event]:
-    """This process's events that have not been collected. Any thread may append."""
-    if not _events:
-        _events.append(deque(maxlen=_MAX_UNCOLLECTED))
-    return _events[0]
+#: The fields of this process's events that have not been collected, one after another. Any thread
+#: may `extend` it by one event. Tuples would cost the GC and the pickler far more.
+events: list[Any] = []
+os.register_at_fork(after_in_child=events.clear)
 
 
 def record_span(name: str, track: str, start: int, end: int, details: dict[str, object]) -> None:
-    events().append((Label(SPAN, name, track), start, end, details))
-
-
-def _forget_parents_events() -> None:
-    for inherited in _events:
-        inherited.clear()
-
-
-os.register_at_fork(after_in_child=_forget_parents_events)
+    if len(events) < FIELDS * _MAX_UNCOLLECTED:
+        events.extend((Label(SPAN, name, track), start, end, details))

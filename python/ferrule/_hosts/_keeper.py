@@ -93,12 +93,14 @@ class _Keeper(Actor):
         retired.add_done_callback(lambda _: self._send_latest(port, ids, False))
 
     @endpoint(explicit_response_port=True)
-    def restart(self, port: Port[Any], names: dict[str, str], host: Host | None) -> None:
+    def restart(
+        self, port: Port[Any], names: dict[str, str], host: Host | None, failed: str | None
+    ) -> None:
         """Answers with the first error, or with `None`. `names` has what errors call each id."""
         if missing := [name for id, name in names.items() if id not in self.places]:
             port.send(not_restartable(missing[0]))
             return
-        started = [place.restart(host) for place in self._among(list(names))]
+        started = [place.restart(host, failed) for place in self._among(list(names))]
         when_all(started).add_done_callback(
             lambda _: port.send(UserValue(next(filter(None, map(error_of, started)), None)))
         )

@@ -121,6 +121,7 @@ class Place:
         self._next: Future[Address] = Future()
         #: The restart that is due or under way, until its process exists.
         self._restart: Future[None] | None = None
+        self._latest_restart = resolved(None)
         self._is_starting = False
         self._restarts_left, self._delay = plan.max_restarts, 0.0
         self._started_at = self._ended_at = monotonic()
@@ -192,11 +193,14 @@ class Place:
         self._restarts_left -= 1
         delay = 0.0 if self._ended_at - self._started_at > _STABLE_AFTER else self._delay
         self._delay = min(max(2 * delay, _FIRST_DELAY), _MAX_DELAY)
-        due = self._restart = Future()
+        due = self._latest_restart = self._restart = Future()
         call_later(delay, lambda: self._begin(due, None, automatic=True))
 
-    def restart(self, host: Host | None) -> Future[None]:
-        """Joins a restart that is under way, and hastens one that is due."""
+    def restart(self, host: Host | None, failed: str | None) -> Future[None]:
+        """Joins a restart that is under way, and hastens one that is due.
+
+        If the process `failed` has been replaced already, it joins the latest restart.
+        """
         outcome: Future[None] = Future()
 
         def begin(_: object) -> None:
@@ -204,7 +208,9 @@ class Place:
                 if is_settled(self.retired):
                     set_exception(outcome, not_restartable(str(self)))
                     return
-                due = self._restart = self._restart or Future()
+                if failed in (None, self.process.id) or self._restart or self.is_down:
+                    self._latest_restart = self._restart = self._restart or Future()
+                due = self._latest_restart
             due.add_done_callback(lambda _: copy_outcome(due, outcome))
             self._begin(due, host, automatic=False)
 
@@ -267,7 +273,7 @@ class Place:
         if automatic:
             name, rank = self._plan.name, self._point.rank
             report = SupervisionError(f"{self} could not be restarted. {error}")
-            report.actor, report.rank = name, rank
+            report.actor, report.rank, report.proc_id = name, rank, self.process.id
             tell_owner(self._plan.owner, MeshFailure(name, rank, report))
 
     def _replace_process(self, wanted: Host | None) -> tuple[Host, Address]:

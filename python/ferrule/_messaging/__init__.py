@@ -14,7 +14,16 @@
 | `_backpressure` | what a sender does when a queue is full |
 """
 
-from ferrule._messaging._address import Address, Gate, Route, new_id, route_to, routes_to, set_route
+from ferrule._messaging._address import (
+    Address,
+    Gate,
+    Route,
+    new_id,
+    place_id_of,
+    route_to,
+    routes_to,
+    set_route,
+)
 from ferrule._messaging._backpressure import apply_backpressure, queue_limit
 from ferrule._messaging._context import (
     current_actor,
@@ -155,6 +164,7 @@ __all__ = [
     "parents_invitation",
     "parse_address",
     "peer_host",
+    "place_id_of",
     "queue_limit",
     "read_memory_files",
     "resolve",

@@ -37,6 +37,10 @@ def new_id() -> str:
     return os.urandom(10).hex()
 
 
+def place_id_of(process_id: str) -> str:
+    return process_id.partition("-")[0]
+
+
 class Gate(Future[None]):
     """Done when a host or a proc has started. `why()` says what it is still waiting for."""
 
@@ -89,7 +93,7 @@ class Address:
     @property
     def place_id(self) -> str:
         """The id of the first process in this place. Later ones add a dash and their number."""
-        return self.id.partition("-")[0]
+        return place_id_of(self.id)
 
     @property
     def restarts(self) -> int:

@@ -38,7 +38,7 @@ class ExitInfo(NamedTuple):
         reason = text.lstrip(_STOPPED_FLAG + _NO_RESOURCES_FLAG)
         return cls(reason, text[:1] == _STOPPED_FLAG, no_resources=text[:1] == _NO_RESOURCES_FLAG)
 
-    def to_error(self, name: str, rank: int) -> SupervisionError:
+    def to_error(self, name: str, rank: int, proc_id: str | None = None) -> SupervisionError:
         """The error for a call to this actor. `rank` is -1 for one that is in no mesh."""
         who, reason = label(name, rank), f"{self.reason.rstrip('.')}."
         error: SupervisionError
@@ -51,6 +51,7 @@ class ExitInfo(NamedTuple):
             error = SupervisionError(with_output(f"{who} is gone: {reason}", output))
         error.actor, error.rank, error.stopped = name, None if rank < 0 else rank, self.stopped
         error.signal, error.exit_code, error.output = self.signal, self.exit_code, self.output
+        error.proc_id = proc_id
         return error
 
 

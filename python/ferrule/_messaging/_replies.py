@@ -24,6 +24,7 @@ from ferrule._future import (
     time_left,
     wait_for,
 )
+from ferrule._messaging._address import Address
 from ferrule._messaging._exits import ExitInfo
 from ferrule._messaging._job import Job
 from ferrule._native import channel
@@ -44,6 +45,7 @@ class Callee(Protocol):
     """What a reply needs of the `Link` that its call went by."""
 
     job: Job
+    address: Address
     name: str
     rank: int
 
@@ -127,7 +129,9 @@ class Reply(Future[T]):
                 set_result(self, value)
         elif kind == RAISED:
             raised = RaisedException.from_bytes(payload)
-            set_exception(self, to_error(raised, self._link.name, self._link.rank, self._endpoint))
+            failure = to_error(raised, self._link.name, self._link.rank, self._endpoint)
+            failure.proc_id = self._link.address.id
+            set_exception(self, failure)
         elif kind == DROPPED:
             set_exception(self, too_large(f"The result of {self._endpoint}", payload))
         else:
@@ -142,7 +146,8 @@ class Reply(Future[T]):
 
     def _explain(self, exit_info: Future[ExitInfo]) -> None:
         if not self._done:
-            set_exception(self, exit_info.get().to_error(self._link.name, self._link.rank))
+            link = self._link
+            set_exception(self, exit_info.get().to_error(link.name, link.rank, link.address.id))
 
     def _watch(self) -> None:
         if self._link.job.forked:

@@ -105,7 +105,9 @@ class Proc:
             why = ExitInfo(f"{error}. The limit is ulimit -n", no_resources=True)
             job().node.close_inbox(inbox, why.to_goodbye(), True)
             faults = self.faults[inbox] = FaultQueue(lambda: self.on_faults_drained(inbox))
-            faults.add(MeshFailure(name, point.rank, why.to_error(name, point.rank)))
+            faults.add(
+                MeshFailure(name, point.rank, why.to_error(name, point.rank, self.address.id))
+            )
             faults.close(stopped=False)
             return None
         self.runners[inbox], self.faults[inbox] = runner, runner.faults

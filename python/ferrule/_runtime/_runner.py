@@ -308,7 +308,7 @@ class ActorRunner:
         if self._aborted is not None:
             return
         self._aborted = ExitInfo(f"it aborted: {reason}")
-        self._abort_error = self._aborted.to_error(self.name, self.point.rank)
+        self._abort_error = self._aborted.to_error(self.name, self.point.rank, self.proc.address.id)
         self.faults.add(MeshFailure(self.name, self.point.rank, self._abort_error))
         self._begin_stopping(self._own_link().conn, 0)
         # This message only wakes an actor that is idle.
@@ -349,7 +349,11 @@ class ActorRunner:
         self.close_inbox(why)
         self.proc.on_actor_finished(self.inbox_name)
         self.faults.add(
-            MeshFailure(self.name, self.point.rank, why.to_error(self.name, self.point.rank))
+            MeshFailure(
+                self.name,
+                self.point.rank,
+                why.to_error(self.name, self.point.rank, self.proc.address.id),
+            )
         )
         self._end(why, [])
 

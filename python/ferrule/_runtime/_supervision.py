@@ -209,7 +209,9 @@ def supervise_actor(
         elif isinstance(error, SupervisionError):
             exit_info = link.exit_info().get()
             if not (exit_info.stopped or exit_info.replaced):
-                tell_owner(owner, MeshFailure(name, rank, exit_info.to_error(name, rank)))
+                tell_owner(
+                    owner, MeshFailure(name, rank, exit_info.to_error(name, rank, link.address.id))
+                )
             set_result(ended, exit_info.stopped)
         elif error is not None:
             watch(link)
@@ -223,6 +225,7 @@ def supervise_actor(
             for fault in faults:
                 if isinstance(fault, EndpointFault):
                     raised = to_error(fault.raised, name, rank, fault.endpoint)
+                    raised.proc_id = link.address.id
                     fault = MeshFailure(name, rank, raised)
                 tell_owner(owner, fault)
 
@@ -235,7 +238,7 @@ def supervise_proc(owner: Supervisor | None, control: Link) -> None:
 
     def explained(exit_info: Future[ExitInfo]) -> None:
         if not (exit_info.get().stopped or exit_info.get().replaced or control.supervised):
-            error = exit_info.get().to_error(control.name, control.rank)
+            error = exit_info.get().to_error(control.name, control.rank, control.address.id)
             tell_owner(owner, MeshFailure(control.name, control.rank, error))
 
     control.ended.add_done_callback(lambda _: control.exit_info().add_done_callback(explained))
@@ -281,7 +284,7 @@ def _tell_sender(sender: Supervisor | None, link: Link, loss: str) -> None:
     link.lost_broadcast_in = link.address.id
 
     def explained(exit_info: Future[ExitInfo]) -> None:
-        error = exit_info.get().to_error(link.name, link.rank)
+        error = exit_info.get().to_error(link.name, link.rank, link.address.id)
         error.args = (f"{loss} {error}",)
         tell_owner(sender, MeshFailure(link.name, link.rank, error))
 

@@ -25,7 +25,7 @@ from ferrule._messaging import Address, Job, JobLocal, Link, control_of, job, on
 from ferrule._serialize import pack
 from ferrule._text import complain
 from ferrule._threads import start_thread
-from ferrule._timeline import CALL, TRACE, TRACE_EVENTS, Label, events
+from ferrule._timeline import CALL, FIELDS, TRACE, TRACE_EVENTS, Label, events
 
 #: Follows the head of a message whose payload ends with the time of its sending. Unpickling stops
 #: at the end of a pickle, so a receiver that is not tracing sees neither.
@@ -128,7 +128,7 @@ class Recorder:
                 "a folder that exists."
             )
         self.path = path
-        # With no thread to spare, the events still leave at the end.
+        # Python 3.12 starts no thread at exit, where the events are collected anyway.
         with suppress(ResourceLimitError):
             start_thread("trace", self._flush_regularly)
 
@@ -156,19 +156,16 @@ class Recorder:
             )
 
     def _take_batches(self, size: int) -> list[Batch]:
-        waiting, batches = events(), []
-        left = len(waiting)
+        fields, batches = events[:], []
+        del events[: len(fields)]
         names = {t.ident or 0: t.name.removeprefix("ferrule-") for t in threading.enumerate()}
         # A thread that has ended since the last flush still has events in this one.
         threads, self._threads = {**self._threads, **names}, names
         title = f"{self.title} on {os.uname().nodename}, pid {os.getpid()}"
-        while left:
-            taken = [waiting.popleft() for _ in range(min(left, size))]
-            left -= len(taken)
-            newest, pickled = taken[-1][1], dumps(taken, 5)
-            batches.append(
-                Batch(self._job.address.id, title, threads, len(taken), newest, 0, pickled)
-            )
+        for at in range(0, len(fields), FIELDS * size):
+            taken = fields[at : at + FIELDS * size]
+            number, newest, pickled = len(taken) // FIELDS, taken[1 - FIELDS], dumps(taken, 5)
+            batches.append(Batch(self._job.address.id, title, threads, number, newest, 0, pickled))
         return batches
 
     def collect_from(self, agents: Sequence[Link]) -> None:
@@ -218,7 +215,7 @@ def is_tracing() -> bool:
 
 def stamper(name: str) -> Callable[[bytes], bytes]:
     """A function that records a call, and adds its time to the payload of a `STAMPED` message."""
-    label, record, to_bytes = Label(CALL, name), events().append, STAMP.pack
+    label, record, to_bytes = Label(CALL, name), events.extend, STAMP.pack
 
     def stamp(payload: bytes) -> bytes:
         now = time_ns()
@@ -230,7 +227,7 @@ def stamper(name: str) -> Callable[[bytes], bytes]:
 
 def stamping_pack(name: str) -> Callable[[object, str], tuple[bytes, Any]]:
     """`pack` followed by `stamper`'s function, in one call."""
-    label, record, to_bytes = Label(CALL, name), events().append, STAMP.pack
+    label, record, to_bytes = Label(CALL, name), events.extend, STAMP.pack
 
     def pack_stamped(value: object, what: str) -> tuple[bytes, Any]:
         now = time_ns()

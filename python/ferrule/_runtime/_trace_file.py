@@ -11,7 +11,7 @@ from struct import unpack
 from typing import Any, Protocol
 
 from ferrule._text import plain
-from ferrule._timeline import CALL, RUN
+from ferrule._timeline import CALL, FIELDS, RUN
 
 #: Slices in one row must not overlap, so a track has as many rows as it needs, up to this. What
 #: finds no room is drawn without its length, in one more row.
@@ -53,7 +53,8 @@ def _slices(batches: Sequence[Events], pids: dict[str, int]) -> list[_Slice]:
     calls: dict[tuple[str, int], _Slice] = {}
     for batch in batches:
         pid, shift = pids[batch.process], batch.shift
-        for label, start, third, fourth in loads(batch.pickled):
+        fields = iter(loads(batch.pickled))
+        for label, start, third, fourth in zip(*[fields] * FIELDS, strict=True):
             if label.kind == CALL:
                 track = f"calls from {batch.threads.get(third, 'a thread')}"
                 drawn = _Slice(CALL, label.name, pid, track, start + shift, 0)

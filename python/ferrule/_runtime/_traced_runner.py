@@ -19,7 +19,7 @@ _STAMP_AT = -STAMP.size
 class TracedRunner(ActorRunner):
     def __init__(self, proc: ProcServices, inbox_name: str, name: str, point: Point) -> None:
         super().__init__(proc, inbox_name, name, point)
-        self._record = events().append
+        self._record = events.extend
         self._track = label(name, point.rank if point.extent else -1)
         self._stamp = b""
 

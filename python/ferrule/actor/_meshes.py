@@ -7,7 +7,7 @@ from itertools import count
 from threading import RLock
 from typing import Any, TypeVar, cast
 
-from ferrule._errors import FerruleTypeError, FerruleValueError
+from ferrule._errors import ActorError, FerruleTypeError, FerruleValueError, SupervisionError
 from ferrule._future import Future, set_result, succeeded, wait_all
 from ferrule._hosts import (
     Allocation,
@@ -37,9 +37,11 @@ from ferrule._messaging import (
     label,
     latest_process,
     latest_processes,
+    place_id_of,
 )
 from ferrule._runtime import (
     Actor,
+    MeshFailure,
     MeshStatus,
     check_timeout,
     current_runner,
@@ -143,7 +145,12 @@ class ProcMesh(Mesh):
         places, controls = self._addresses(), self._controls()
         return cast("A", spawn_actors(places, controls, self._extent, name, cls, args, kwargs))
 
-    def restart(self, rank: int | None = None, *, host: HostMesh | None = None) -> Future[None]:
+    def restart(
+        self,
+        rank: int | MeshFailure | ActorError | SupervisionError | None = None,
+        *,
+        host: HostMesh | None = None,
+    ) -> Future[None]:
         """Puts a new process in a proc's place. One that still runs is killed at once.
 
         The bootstrap runs again, and so does the constructor of each actor that has not been
@@ -151,7 +158,9 @@ class ProcMesh(Mesh):
         actors. Calls that were under way fail, and none is sent again.
 
         Args:
-            rank: The proc's rank in this mesh. By default every proc is restarted.
+            rank: The proc's rank in this mesh. Or an actor's failure or error, which stands for the
+                process that it happened in, and restarts nothing if that has been replaced. By
+                default every proc is restarted.
             host: A mesh of one host to restart it on. By default it stays on its own host, and if
                 that is lost moves to a host of the allocation that has no procs.
 
@@ -161,13 +170,20 @@ class ProcMesh(Mesh):
             proc, and with `ValueError` if the proc was stopped.
 
         Raises:
-            ValueError: There is no such rank, `host` is not one host, or these procs are not
-                processes from `spawn_procs`.
+            ValueError: There is no such rank, the failure is of no proc of this mesh, `host` is
+                not one host, or these procs are not processes from `spawn_procs`.
 
         Example:
-            procs.restart(failure.rank).get()
+            procs.restart(failure).get()
         """
-        members = self._members if rank is None else [self._members[self._checked(rank)]]
+        error, failed = rank.error if isinstance(rank, MeshFailure) else rank, None
+        if isinstance(error, (ActorError, SupervisionError)):
+            failed = error.proc_id or ""
+            members = [each for each in self._members if each[0].place_id == place_id_of(failed)]
+            if not members:
+                raise FerruleValueError(f"This did not happen in a proc of {self!r}: {error}")
+        else:
+            members = [*self._members] if rank is None else [self._members[self._checked(rank)]]
         first = members[0][0]
         if first.keeper is None:
             raise FerruleValueError(
@@ -181,7 +197,7 @@ class ProcMesh(Mesh):
                 f"host must be a mesh of one host, such as hosts.slice(hosts=2), not {host!r}."
             )
         names = {proc.place_id: label(self._name, rank) for proc, rank in members}
-        asked = keeper_of(first).ask_watched("restart", names, host and host._members[0])
+        asked = keeper_of(first).ask_watched("restart", names, host and host._members[0], failed)
 
         def finish(errors: list[BaseException | None]) -> None:
             if errors[0] is not None:
@@ -190,8 +206,9 @@ class ProcMesh(Mesh):
         return gather([asked], finish)
 
     def _checked(self, rank: object) -> int:
-        if not (isinstance(rank, int) and 0 <= rank < len(self)):
-            raise FerruleValueError(f"There is no rank {rank!r} in {self._extent}.")
+        if not isinstance(rank, int) or isinstance(rank, bool) or not 0 <= rank < len(self):
+            hint = "" if isinstance(rank, int) else " Give one number, or slice() the mesh."
+            raise FerruleValueError(f"There is no rank {rank!r} in {self._extent}.{hint}")
         return rank
 
     def stop(self, reason: str = "", timeout: float | None = None) -> Future[None]:

@@ -223,7 +223,7 @@ def test_a_supervisor_restarts_its_rank(proc, spawn):
             self.worker = self.procs.spawn("worker", Worker)
 
         def __supervise__(self, failure):
-            self.procs.restart(failure.rank).get()
+            self.procs.restart(failure).get()
             self.seen += 1
             return True
 
@@ -237,6 +237,22 @@ def test_a_supervisor_restarts_its_rank(proc, spawn):
         kill(worker)
         until(lambda: supervisor.state.call_one().get(LONG)[1] == deaths)  # noqa: B023
         assert worker.run.call_one(restarts).get(LONG) == deaths
+
+
+def test_a_failure_names_its_own_process_and_restarts_it_once(host, procs, faults):
+    with host.spawn_procs({"gpus": 2}) as pair:
+        first, _ = (pair.slice(gpus=1).spawn(name, Worker) for name in "ab")
+        raised = first.fail.call_one("no").exception(LONG)
+        kill(first)
+        failures = [faults.get(timeout=LONG) for _ in "ab"]
+        assert [failure.rank for failure in failures] == [0, 0]
+        for failure in (*failures, raised):
+            pair.restart(failure).get(LONG)
+        assert [proc.restarts for proc in pair.status().get(LONG)] == [0, 1]
+        pair.restart(first.fail.call_one("no").exception(LONG)).get(LONG)
+        assert first.run.call_one(restarts).get(LONG) == 2
+        with pytest.raises(ValueError, match="did not happen in a proc of"):
+            procs.restart(raised)
 
 
 def test_a_new_process_has_its_ranks_settings(host):
@@ -257,7 +273,7 @@ def test_what_cannot_be_restarted_is_refused(host, procs):
     for wrong in (-1, 1.5, "2", None):
         with pytest.raises(ValueError, match="max_restarts must be a count"):
             host.spawn_procs(max_restarts=wrong)
-    for wrong in (-1, 4, "0"):
+    for wrong in (-1, 4, "0", True, [0, 1]):
         with pytest.raises(ValueError, match="There is no rank"):
             procs.restart(wrong)
     with pytest.raises(ValueError, match="host must be a mesh of one host"):

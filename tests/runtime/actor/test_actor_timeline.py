@@ -107,7 +107,7 @@ def test_nothing_is_recorded_when_it_is_off(proc, spawn):
     def count():
         from ferrule import _timeline
 
-        return len(_timeline._events)
+        return len(_timeline.events)
 
     assert spawn(proc).run.call_one(count).get(LONG) == count() == 0
 
