@@ -7,7 +7,9 @@ from __future__ import annotations
 
 import errno
 import os
+import resource
 from collections.abc import Callable
+from contextlib import suppress
 from threading import RLock
 from typing import Any
 
@@ -298,6 +300,8 @@ class Agent(Actor):
         if record.exit_info is not None:
             return
         if record.stopping:
+            if (signal or code) and not (record.signalled or record.replaced):
+                record.killed = [f"died while it was stopping: {reason}"]
             reason = "its proc was stopped"
         elif record.replaced:
             reason = f"its proc (pid {record.pid}) was killed by restart()"
@@ -351,4 +355,15 @@ def _report_broken_connection(record: ProcRecord, port: Port[ExitInfo], symptom:
     if port in record.exit_waiters:
         record.exit_waiters.remove(port)
         reason = f"the connection to its proc (pid {record.pid}) broke, though it runs: {symptom}"
+        if _has_no_descriptor(record.pid):
+            # The proc can say so only to callers on its own host.
+            reason += ". It has too many open files (ulimit -n)"
         port.send(ExitInfo(reason, unreachable=True))
+
+
+def _has_no_descriptor(pid: int) -> bool:
+    """Taking a connection from another host needs two: the agent's, and the one that it passes."""
+    with suppress(OSError):
+        limit = resource.prlimit(pid, resource.RLIMIT_NOFILE)[0]
+        return limit - sum(int(fd) < limit for fd in os.listdir(f"/proc/{pid}/fd")) < 2
+    return False

@@ -131,6 +131,7 @@ class ProcessAgent(Agent):
     def end(self, record: ProcRecord, grace: float) -> None:
         def send_signal(number: int) -> None:
             if record.exit_info is None:
+                record.signalled = True
                 _kill(-record.pid, number)
                 _kill(record.pid, number)
 

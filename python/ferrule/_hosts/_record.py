@@ -49,7 +49,9 @@ class ProcRecord:
         self.exit_waiters: list[Port[ExitInfo]] = []
         #: What stopping it has cut short, until whoever stopped it is told.
         self.losses: list[str] = []
-        #: Says so if it had to be killed.
+        #: Whether the agent has signalled it, after its time to stop.
+        self.signalled = False
+        #: Says so if it had to be killed, or died while it was stopping.
         self.killed: list[str] = []
         #: The requests to stop that wait for it.
         self.stops: list[StopRequest] = []

@@ -213,6 +213,7 @@ class Proc:
         losses, runners, stopped = [], list(self.runners.values()), []
         while runners:
             runner = runners.pop()
+            runner.is_awaited = True
             runner.request_stop()
             if not wait_for(runner.finished, time_left(deadline)):
                 losses.append(actor_report(runner))

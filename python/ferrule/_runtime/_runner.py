@@ -15,10 +15,9 @@ from types import CoroutineType
 from typing import Any, NamedTuple, Protocol, cast
 
 from ferrule._errors import SerializationError, SupervisionError
-from ferrule._future import Future, set_result, wait_all
+from ferrule._future import Future, set_result
 from ferrule._messaging import (
     PING,
-    STOP_TIMEOUT,
     Address,
     ExitInfo,
     Link,
@@ -31,10 +30,11 @@ from ferrule._messaging import (
 from ferrule._native.channel import DROPPED, Conn
 from ferrule._runtime._actor import endpoints_of
 from ferrule._runtime._responses import Responder, ResponsePort, reply_raised
-from ferrule._runtime._stopping import STOP, WAKE_UP, describe_losses
+from ferrule._runtime._stopping import STOP, WAKE_UP, describe_losses, stop_children
 from ferrule._runtime._supervision import EndpointFault, FaultQueue, MeshFailure
 from ferrule._serialize import RaisedException, capture
 from ferrule._shape import Extent, Point
+from ferrule._text import complain
 
 #: The dispatch table has an entry for each endpoint and sender. It is emptied when it outgrows
 #: this many, plus this many for each sender that is still connected.
@@ -134,6 +134,8 @@ class ActorRunner:
         self.stop_requests: list[tuple[Conn, int]] = []
         #: The endpoint of each concurrent broadcast that stopping has cancelled.
         self.cancelled: list[str] = []
+        #: Whether its proc waits for `finished`, and passes the losses on.
+        self.is_awaited = False
         #: Gives what stopping it lost, each as the rest of a sentence that begins with its name.
         self.finished: Future[list[str]] = Future()
         self.creator: Creator | None = None
@@ -323,11 +325,15 @@ class ActorRunner:
 
     def finish(self, cleanup_error: BaseException | None) -> None:
         """Stops what the actor spawned, answers the requests to stop, and closes the inbox."""
-        # With a limit, since a child may be waiting for this actor, which reads no more messages.
-        wait_all([stop() for stop in self._child_stops.copy()], 2 * STOP_TIMEOUT.get())
+        losses = stop_children(self._child_stops.copy())
         self.instance = self.scheduler = None
         self._dispatch_table.clear()
-        losses = [] if self._aborted else describe_losses(self._discard_waiting(), self.cancelled)
+        if not self._aborted:
+            losses += describe_losses(self._discard_waiting(), self.cancelled)
+        if not (self.is_awaited or any(call_id for _, call_id in self.stop_requests)):
+            # It stopped itself, or with its owner, so its proc's output is the place to say so.
+            for loss in losses:
+                complain(f"ferrule: in stopping, {self.name} {loss}")
         self.proc.on_actor_finished(self.inbox_name)
         for conn, call_id in self.stop_requests:
             if cleanup_error is None:

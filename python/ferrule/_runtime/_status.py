@@ -108,6 +108,10 @@ class MeshStatus(list[ProcStatus]):
         return "\n".join(plain(line) for proc in self for line in repr(proc).split("\n"))
 
 
+def _runs_a_callback(frame: FrameType) -> bool:
+    return (frame.f_globals.get("__name__"), frame.f_code.co_name) == ("asyncio.events", "_run")
+
+
 def describe_actor(runner: ActorRunner, innermost: Mapping[int, FrameType]) -> dict[str, Any]:
     """The fields of an `ActorStatus`. `innermost` is `sys._current_frames()`."""
     fields: dict[str, Any] = {"name": runner.name, "rank": runner.point.rank}
@@ -127,6 +131,9 @@ def describe_actor(runner: ActorRunner, innermost: Mapping[int, FrameType]) -> d
             if task.get_coro().cr_running:
                 running, since = name, started
         fields["reason"] = "it holds the event loop"
+    elif running is None and scheduler is not None and frames and _runs_a_callback(frames[0]):
+        running, since = "a callback", monotonic() - scheduler.blocked_for()
+        fields["reason"] = "native code holds the event loop"
     elif running is None and tasks:
         task, (running, since) = tasks[0]
         frames = task_frames(task)

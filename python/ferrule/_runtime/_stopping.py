@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from ferrule._errors import (
     FerruleTimeoutError,
@@ -14,6 +14,7 @@ from ferrule._errors import (
     UnreachableError,
 )
 from ferrule._future import (
+    Future,
     deadline_after,
     error_of,
     is_settled,
@@ -99,6 +100,16 @@ def stop_actors(links: Sequence[Link]) -> Callable[[float | None], None]:
         warn_of_losses(losses)
 
     return wait
+
+
+def stop_children(stops: Iterable[Callable[[], Future[None]]]) -> list[str]:
+    """Stops the meshes that an actor owns, and describes each stop that failed."""
+    stopping = [stop() for stop in stops]
+    # With a limit, since a child may be waiting for this actor, which reads no more messages.
+    all_stopped = wait_all(stopping, 2 * STOP_TIMEOUT.get())
+    errors = [error for error in map(error_of, stopping) if error is not None]
+    losses = [f"stopped what it had spawned, and that failed: {error}" for error in errors]
+    return losses if all_stopped else [*losses, "gave up waiting for what it had spawned to stop"]
 
 
 def describe_losses(dropped: int, cancelled: Sequence[str]) -> list[str]:

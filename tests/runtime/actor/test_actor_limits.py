@@ -224,6 +224,19 @@ def test_a_blocked_event_loop_is_busy_and_counts_what_waits(host, tmp_path):
     assert status.stack[-1].endswith("in engine_loop") and len(status.stack) < 16
 
 
+def test_an_event_loop_that_native_code_blocks_is_busy(host, tmp_path):
+    class Looping(Actor):
+        @endpoint
+        async def block(self, fifo):
+            asyncio.get_running_loop().call_soon(os.open, fifo, os.O_RDONLY)
+
+    os.mkfifo(fifo := tmp_path / "fifo")
+    with host.spawn_procs() as proc:
+        proc.spawn("looping", Looping).block.call_one(str(fifo)).get(LONG)
+        until(lambda: "native code holds the event loop" in repr(proc.status().get(LONG)))
+        fifo.write_text("")
+
+
 def test_a_native_crash_shows_its_python_stack(host):
     def bad_kernel(depth):
         import ctypes

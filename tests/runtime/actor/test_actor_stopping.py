@@ -19,6 +19,7 @@ from ferrule.actor import (
     SupervisionError,
     UnreachableError,
     concurrent_endpoint,
+    context,
 )
 
 
@@ -269,3 +270,36 @@ def test_concurrent_broadcasts_that_a_stop_cancels_are_reported(host, stopped):
             generator.rollout.broadcast()
         with pytest.warns(StopWarning, match="generator.* cancelled 3 broadcasts of rollout"):
             (generator if stopped == "actor" else proc).stop(timeout=LONG).get(LONG)
+
+
+def test_a_proc_that_dies_in_its_cleanup_is_reported(host):
+    class OutOfMemory(Worker):
+        def __cleanup__(self, exc):
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    proc = host.spawn_procs()
+    proc.spawn("saver", OutOfMemory).initialized.get(LONG)
+    with pytest.warns(StopWarning, match="died while it was stopping: .* SIGKILL"):
+        proc.stop(timeout=LONG).get(LONG)
+
+
+def test_the_failed_cleanup_of_an_actors_child_reaches_whoever_stopped_that_actor(proc):
+    class Saver(Worker):
+        def __cleanup__(self, exc):
+            raise OSError("disk full")
+
+    owner = proc.spawn("owner", Worker)
+    owner.run.call_one(lambda: proc.spawn("saver", Saver).initialized.get()).get(LONG)
+    with pytest.warns(StopWarning, match="(?s)stopped what it had spawned.*disk full"):
+        owner.stop().get(LONG)
+
+
+def test_an_actor_that_stops_itself_says_what_it_dropped(host):
+    def stop_and_send():
+        me = context().actor_instance
+        me.stop()
+        me.mesh.note.broadcast("late")
+
+    with host.spawn_procs() as proc:
+        proc.spawn("worker", Worker).run.call_one(stop_and_send).get(LONG)
+        until(lambda: "in stopping, worker did not run 1 broadcasts" in proc.logs().get(LONG))

@@ -215,3 +215,18 @@ def test_a_port_that_is_taken_is_named(worker, key_file):
     second = ferrule_command("worker", "--listen", worker.address, FERRULE_KEY_FILE=str(key_file))
     assert "Address already in use" in second.communicate(timeout=LONG)[1]
     assert second.returncode == 1
+
+
+def test_a_far_proc_with_no_descriptors_names_the_limit_and_goes_on(worker, key_file, monkeypatch):
+    monkeypatch.setattr(ferrule.actor, "unhandled_fault_hook", lambda failure: None)
+    with RemoteAllocator(Static([worker.address], key_file), remote_kit).allocate() as hosts:
+        proc = hosts.spawn_procs()
+        first = proc.spawn("first", Runner)
+        limit = "load('resource').setrlimit(load('resource').RLIMIT_NOFILE, (64, 64))"
+        first.evaluate.call_one(limit).get(LONG)
+        hoard = "[setattr(os, f'hoarded{n}', open(os.devnull)) for n in range(64)]"
+        assert "open files" in str(first.evaluate.call_one(hoard).exception(LONG))
+        assert "ulimit -n" in str(proc.spawn("second", Runner).initialized.exception(LONG))
+        print(proc.status().get(LONG))
+        assert proc.status().get(LONG)[0].state == "running"
+        first.evaluate.call_one("[delattr(os, f'hoarded{n}') for n in range(10)]").get(LONG)
