@@ -20,6 +20,7 @@ from ci.soak.workers import Echo, Worker
 from ferrule import store
 from ferrule.actor import HostMesh, ProcMesh, this_host
 from ferrule.alloc import RemoteAllocator, Static
+from ferrule.store._client import client_for
 
 _serial = count(1)
 
@@ -61,6 +62,13 @@ class Store:
             for rank, place in enumerate(places)
         ]
         store.initialize(mesh=self.mesh, store_name=self.name).get(HANG_TIMEOUT)
+
+    def controller_pid(self) -> int:
+        """The controller runs on the client's host."""
+        store.keys(store_name=self.name).get(HANG_TIMEOUT)
+        pid = client_for(self.name).store.procs[0].status().get(HANG_TIMEOUT)[0].pid
+        assert pid is not None
+        return pid
 
     def close(self) -> None:
         store.shutdown(self.name).get(HANG_TIMEOUT)

@@ -8,16 +8,23 @@ from collections import Counter
 from contextlib import suppress
 from pathlib import Path
 
+import numpy as np
+
 from ci.labs.network import wait_until
 from ci.soak.cluster import Cluster, Proc, Store
 from ci.soak.values import HANG_TIMEOUT, WrongValueError
 from ci.soak.workers import Echo
+from ferrule import ResourceLimitError
 from ferrule.actor import ActorError, SupervisionError
 
 #: Seconds of silence after which a host, or a buffer's peer, counts as lost.
 HOST_TIMEOUT = 7
 #: TCP doubles its wait between retransmissions, so a cut can silence a link for twice as long.
 _SHORT_FAULT = 1.5
+#: Bytes left to a limited proc: enough for small calls, and less than a thread's stack.
+_SPARE_MEMORY = 4 << 20
+#: More than the 64 MiB of address space that malloc has reserved for each thread.
+_TOO_LARGE = 72 << 20
 
 
 class _Faults:
@@ -63,7 +70,10 @@ class ProcFaults(_Faults):
                 "worker paused",
                 "volume paused",
                 "agent paused",
+                "controller paused",
                 "descriptors used up",
+                "threads used up",
+                "memory used up",
             ]
             rng.shuffle(self._queued)
         fault, host, disposable_store = (
@@ -88,8 +98,13 @@ class ProcFaults(_Faults):
             worker = cluster.long_lived[host]
             stat = Path(f"/proc/{worker.pid}/stat").read_text()
             self._pause(worker, int(stat.rpartition(")")[2].split()[1]))
+        elif fault == "controller paused":
+            store = rng.choice([cluster.long_lived_store, disposable_store])
+            self._pause(store, store.controller_pid())
         elif fault == "descriptors used up":
             self._use_up_descriptors(cluster.long_lived[host])
+        elif fault in ("threads used up", "memory used up"):
+            self._use_up_memory(cluster.long_lived[host], fault == "threads used up")
         else:
             store = rng.choice([cluster.long_lived_store, disposable_store])
             self._pause(store, store.volumes[host].pid)
@@ -107,11 +122,29 @@ class ProcFaults(_Faults):
         with beside.mesh.host_mesh.spawn_procs(name="limited") as proc:
             first = proc.spawn("first", Echo)
             first.use_up_descriptors.call_one().get(HANG_TIMEOUT)
-            proc.spawn("second", Echo)
-            [status] = proc.status().get(HANG_TIMEOUT)
-            error = proc.spawn("third", Echo).initialized.exception(HANG_TIMEOUT)
-            if not isinstance(error, SupervisionError) or status.state != "running":
-                raise WrongValueError(f"with no descriptors: {error!r}, and {status!r}")
+            error = proc.spawn("second", Echo).initialized.exception(HANG_TIMEOUT)
+            if not (isinstance(error, SupervisionError) and "ulimit -n" in str(error)):
+                raise WrongValueError(f"with no descriptors: {error!r}")
+            # A cut link may delay its answer.
+            wait_until(
+                lambda: proc.status().get(HANG_TIMEOUT)[0].state == "running",
+                "a proc with no descriptors to answer",
+                HANG_TIMEOUT,
+            )
+            first.free_descriptors.call_one().get(HANG_TIMEOUT)
+
+    def _use_up_memory(self, beside: Proc, for_threads: bool) -> None:
+        """In a proc of its own: a spawn or a large message must fail, and name the limit."""
+        with beside.mesh.host_mesh.spawn_procs(name="limited") as proc:
+            first = proc.spawn("first", Echo)
+            first.limit_memory.call_one(_SPARE_MEMORY).get(HANG_TIMEOUT)
+            if for_threads:
+                error = proc.spawn("second", Echo).initialized.exception(HANG_TIMEOUT)
+            else:
+                large = np.zeros(_TOO_LARGE, np.uint8)
+                error = first.echo.call_one(0, large).exception(HANG_TIMEOUT)
+            if not isinstance(getattr(error, "exception", None), ResourceLimitError):
+                raise WrongValueError(f"with no memory to spare: {error!r}")
             first.pid.call_one().get(HANG_TIMEOUT)
 
 

@@ -3,7 +3,9 @@
 import os
 import random
 import resource
+import threading
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -23,6 +25,7 @@ class Echo(Actor):
     def __init__(self) -> None:
         usage.unmap_what_is_freed()
         self._counted: dict[int, list[int]] = {}
+        self._hoard: list[int] = []
 
     @endpoint
     def pid(self) -> int:
@@ -33,7 +36,19 @@ class Echo(Actor):
         resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
         with suppress(OSError):
             while True:
-                os.open(os.devnull, os.O_RDONLY)
+                self._hoard.append(os.open(os.devnull, os.O_RDONLY))
+
+    @endpoint
+    def free_descriptors(self) -> None:
+        while self._hoard:
+            os.close(self._hoard.pop())
+
+    @endpoint
+    def limit_memory(self, spare: int) -> None:
+        used = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
+        resource.setrlimit(resource.RLIMIT_AS, (used + spare, used + spare))
+        # Larger than any stack that libc has kept from an earlier thread.
+        threading.stack_size(64 << 20)
 
     @endpoint
     def trim(self) -> usage.Allocated:

@@ -107,6 +107,7 @@ LIMITED_JOB = """
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("limit", "words"),
     [("RLIMIT_NOFILE", "(?i)too many open files"), ("RLIMIT_AS", "(?i)memory|ulimit -[uv]")],
