@@ -21,6 +21,7 @@ from ferrule._messaging import (
     link_to,
     new_id,
     newest,
+    open_links,
 )
 from ferrule._runtime import (
     ACTIVITY_TIMEOUT,
@@ -148,8 +149,10 @@ def proc_statuses(name: str, members: Sequence[tuple[Address, int]]) -> MeshStat
         pending = {"state": "pending", "reason": waiting[0].why()}
         return MeshStatus(ProcStatus(rank, pending) for rank in range(len(procs)))
     procs = latest_processes(procs)
+    # A link that is open already, if there is one: a proc may have no descriptor for another.
+    connected = {link.inbox: link for link in open_links() if is_settled(link.located)}
     activities = [
-        control_of(proc, name, rank).ask("activity")
+        (connected.get(proc.id) or control_of(proc, name, rank)).ask("activity")
         for proc, (_, rank) in zip(procs, members, strict=True)
     ]
     wait_all(activities, ACTIVITY_TIMEOUT)

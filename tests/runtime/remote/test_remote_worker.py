@@ -217,6 +217,7 @@ def test_a_port_that_is_taken_is_named(worker, key_file):
     assert second.returncode == 1
 
 
+@pytest.mark.slow
 def test_a_far_proc_with_no_descriptors_names_the_limit_and_goes_on(worker, key_file, monkeypatch):
     monkeypatch.setattr(ferrule.actor, "unhandled_fault_hook", lambda failure: None)
     with RemoteAllocator(Static([worker.address], key_file), remote_kit).allocate() as hosts:
@@ -227,6 +228,5 @@ def test_a_far_proc_with_no_descriptors_names_the_limit_and_goes_on(worker, key_
         hoard = "[setattr(os, f'hoarded{n}', open(os.devnull)) for n in range(64)]"
         assert "open files" in str(first.evaluate.call_one(hoard).exception(LONG))
         assert "ulimit -n" in str(proc.spawn("second", Runner).initialized.exception(LONG))
-        print(proc.status().get(LONG))
         assert proc.status().get(LONG)[0].state == "running"
         first.evaluate.call_one("[delattr(os, f'hoarded{n}') for n in range(10)]").get(LONG)
