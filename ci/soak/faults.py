@@ -141,7 +141,7 @@ class ProcFaults(_Faults):
             if for_threads:
                 error = proc.spawn("second", Echo).initialized.exception(HANG_TIMEOUT)
             else:
-                large = np.zeros(_TOO_LARGE, np.uint8)
+                large = np.zeros(_TOO_LARGE // 4, np.uint32)
                 error = first.echo.call_one(0, large).exception(HANG_TIMEOUT)
             if not isinstance(getattr(error, "exception", None), ResourceLimitError):
                 raise WrongValueError(f"with no memory to spare: {error!r}")
