@@ -10,12 +10,14 @@ errors come from the future.
 
 # A map of this package:
 #   _api, _lifecycle, _spmd   the public calls; starting and ending a store
+#   _options, _last_save      their arguments; the save with which a store ends
 #   _client/                  what a call does in the caller's process: planning, and all copying
 #   _protocol                 the requests between a client and the controller
 #   _controller/              the one actor that knows keys, versions and where their bytes are
 #   _volume/                  the actors that own the memory
 #   _sync/                    subscribers, and the relays that fetch changes for them
 #   _gateway                  letting another job use a store
+#   _saving/                  the actor that loads and saves a store's folder, and its format
 #   _registry                 the job's stores, by name
 #   _regions                  which blocks to copy between two shardings
 
@@ -24,6 +26,7 @@ from ferrule.store._api import (
     delete,
     delete_batch,
     exists,
+    flush,
     get,
     get_batch,
     get_state_dict,
@@ -35,10 +38,13 @@ from ferrule.store._api import (
     stats,
 )
 from ferrule.store._errors import (
+    DamagedFileError,
+    DegradedWarning,
     MismatchError,
     MissingKeyError,
     NoStoreError,
     NotLoadedWarning,
+    SaveError,
     StateDictMismatchError,
     StoreError,
     StoreFullError,
@@ -48,7 +54,7 @@ from ferrule.store._errors import (
     WaitTimeoutError,
 )
 from ferrule.store._gateway import address, connect
-from ferrule.store._lifecycle import initialize, shutdown
+from ferrule.store._lifecycle import add_volumes, initialize, shutdown
 from ferrule.store._logging import init_logging
 from ferrule.store._slices import LocalShard, TensorSlice
 from ferrule.store._spmd import initialize_spmd
@@ -57,6 +63,8 @@ from ferrule.store._sync import Entry, Place, PullResult, Subscriber, describe
 from ferrule.store._tracker import LatencyTracker, Record
 
 __all__ = [
+    "DamagedFileError",
+    "DegradedWarning",
     "Entry",
     "HostStrategy",
     "LatencyTracker",
@@ -69,6 +77,7 @@ __all__ = [
     "Place",
     "PullResult",
     "Record",
+    "SaveError",
     "StateDictMismatchError",
     "StoreError",
     "StoreFullError",
@@ -79,12 +88,14 @@ __all__ = [
     "VersionError",
     "VolumeLostError",
     "WaitTimeoutError",
+    "add_volumes",
     "address",
     "connect",
     "delete",
     "delete_batch",
     "describe",
     "exists",
+    "flush",
     "get",
     "get_batch",
     "get_state_dict",

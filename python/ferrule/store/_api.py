@@ -12,10 +12,11 @@ from ferrule.store._checks import (
     DEFAULT_NAME,
     checked_key,
     checked_keys,
+    checked_version,
     checked_wait,
     whole_number,
 )
-from ferrule.store._client import KeyRead, client_for, is_module, start_get, start_put
+from ferrule.store._client import KeyRead, client_for, flush_store, is_module, start_get, start_put
 from ferrule.store._protocol import Delete, Exists, Keys, Latest, Request, Stats
 from ferrule.store._slices import LocalShard, TensorSlice, check_slice
 
@@ -395,6 +396,42 @@ def delete_batch(keys: Iterable[str], *, store_name: str = DEFAULT_NAME) -> Futu
     return _ask(store_name, Delete(names, must_exist=False), names, changes=True)
 
 
+def flush(
+    key: str | None = None,
+    version: int | None = None,
+    wait: float | None = None,
+    *,
+    store_name: str = DEFAULT_NAME,
+) -> Future[None]:
+    """Waits until what has been committed is on disk, in a store that has a `path`.
+
+    Args:
+        key: The one key to wait for. By default, every put and delete so far.
+        version: With `key`: waits until this version, or a newer one, is on disk.
+        wait: With `key`: seconds to wait if it is not committed yet, as when other ranks are still
+            putting their shards. By default that fails at once.
+        store_name: The store, if the job has several.
+
+    Returns:
+        A future that is done once the files and the manifest have been synced.
+
+    Raises:
+        TypeError, ValueError: At the call, for a bad argument.
+        MissingKeyError: The key or version is not there; `WaitTimeoutError` once `wait` runs out.
+        SaveError: It cannot be saved, as on a full disk, or the store has no folder.
+        NoStoreError, StoreTimeoutError: The store is not running, or does not answer.
+
+    Example:
+        store.put_state_dict(model.state_dict(), "policy", version=step).get()
+        store.flush("policy", step, wait=600).get()
+    """
+    version, wait = checked_version(version), checked_wait(wait)
+    if key is None and (version is not None or wait is not None):
+        raise FerruleValueError("version and wait are of one key: call flush(key, version, wait).")
+    key = None if key is None else checked_key(key)
+    return flush_store(client_for(store_name), key, version, wait)
+
+
 def stats(store_name: str = DEFAULT_NAME) -> Future[dict[str, Any]]:
     """Reports what the store holds, and what this process has moved.
 
@@ -403,8 +440,9 @@ def stats(store_name: str = DEFAULT_NAME) -> Future[dict[str, Any]]:
 
     Returns:
         A future of a dict. For the store: `bytes_stored`, `bytes_allocated`, `capacity`, `keys`,
-        `readers`, `incomplete`, `lost` and `volumes`. For this process: `bytes_read`,
-        `bytes_written`, `message_bytes` and `round_trips`.
+        `readers`, `incomplete`, `lost`, `volumes`, `controller`, `replicas`, `degraded`, `unsaved`,
+        `save_error` and `damaged`. For this process: `bytes_read`, `bytes_written`,
+        `message_bytes` and `round_trips`.
 
     Raises:
         NoStoreError, StoreTimeoutError: The store is not running, or does not answer.

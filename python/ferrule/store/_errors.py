@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterable
+from typing import NoReturn
 
 from ferrule._errors import FerruleError, FerruleTimeoutError, FerruleValueError
+from ferrule._text import report_error
 
 
 class StoreError(FerruleError, RuntimeError):
@@ -60,6 +63,30 @@ class StoreFullError(StoreError, MemoryError):
 class VolumeLostError(StoreError, ConnectionError):
     """A volume that the call needs has died, or cannot be reached."""
 
+    #: The volume's index, if it was this process that could not reach it.
+    volume: int | None = None
+
+
+class SegmentGoneError(VolumeLostError):
+    """A living volume no longer has the memory that a call was given. That follows a restart of
+    the controller, and the call then begins again."""
+
+
+class PutAgainError(StoreError):
+    """The controller cannot commit what a put wrote, and has it begin again under its ticket."""
+
+
+class SaveError(StoreError, OSError):
+    """The store's folder cannot be used, or a version could not be saved to it."""
+
+
+class DamagedFileError(SaveError):
+    """A file of the store's folder is missing, or differs from what was saved. It is named."""
+
+
+class DegradedWarning(RuntimeWarning):
+    """The store goes on with less than it should have: too few copies, or a damaged file."""
+
 
 class NotLoadedWarning(RuntimeWarning):
     """A get succeeded, but left a model without some or all of the stored values."""
@@ -72,6 +99,12 @@ def no_answer(who: str, seconds: float, effect: str) -> StoreTimeoutError:
     )
 
 
+def exit_for_restart(where: str, error: BaseException) -> NoReturn:
+    """Ends a proc of the store that cannot go on, so that supervision starts another."""
+    report_error(where, error)
+    os._exit(1)
+
+
 def amount(nbytes: int) -> str:
     for power, unit in ((30, "GiB"), (20, "MiB")):
         if nbytes >> power:
@@ -79,6 +112,6 @@ def amount(nbytes: int) -> str:
     return f"{nbytes} bytes"
 
 
-def listing(names: Iterable[str], most: int = 50) -> str:
+def listing(names: Iterable[str], most: int = 50, separator: str = ", ") -> str:
     names = list(names)
-    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if names[most:] else "")
+    return separator.join(names[:most]) + (f" and {len(names) - most} more" if names[most:] else "")

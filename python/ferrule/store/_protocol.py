@@ -12,9 +12,10 @@ sees those.
 from __future__ import annotations
 
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import lru_cache
 from pickle import dumps, loads
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 R = TypeVar("R")
 
@@ -22,12 +23,15 @@ R = TypeVar("R")
 ALIGNMENT = 64
 #: Up to this size, a writer is given the slot for its next put in advance: a "spare".
 SMALL = 64 << 10
+#: In place of the volume of a `Reserve`: each part goes to the volume that holds the least.
+SPREAD = -1
 
 
 def round_up(nbytes: int, unit: int) -> int:
     return -(-nbytes // unit) * unit
 
 
+@lru_cache(1024)
 def size_class(nbytes: int) -> int:
     """`nbytes` rounded up to a slot size. There are eight sizes for each doubling."""
     return round_up(nbytes or 1, max(ALIGNMENT, 1 << nbytes.bit_length() >> 4))
@@ -40,6 +44,11 @@ class Location(NamedTuple):
     segment: int
     segment_size: int
     offset: int
+    #: The part's other copies. A writer fills them all, and a reader falls back on them in order.
+    copies: tuple[Location, ...] = ()
+
+    def every_copy(self) -> tuple[Location, ...]:
+        return (Location(*self[:4]), *self.copies) if self.copies else (self,)
 
 
 class StoredPart(NamedTuple):
@@ -98,12 +107,40 @@ class ReservedSlots(NamedTuple):
     seconds: float
 
 
+class VersionToSave(NamedTuple):
+    number: int
+    #: Differs between any two versions that have had this key and number, in any store.
+    id: str
+    #: `None` if it is lost.
+    parts: list[StoredPart] | None
+
+
+class SaveOrder(NamedTuple):
+    """The changed keys as they were at one moment. Their versions are held for the saver."""
+
+    mark: int
+    #: Whether these are all of the store's keys.
+    whole: bool
+    #: Each key's versions, oldest first. A key that was deleted has none.
+    keys: dict[str, list[VersionToSave]]
+
+
 class Request(Generic[R]):
     """A message to the controller, whose reply is an `R`.
 
     A `ticket` is a number that the client picks. What the request holds, or waits for, is given
     up when the client releases that ticket.
+
+    A request that has no answer when the controller dies is sent to the next one.
     """
+
+    #: Whether it must not take effect twice. Such a request travels with a number, under which the
+    #: controller keeps its outcome until the client releases that number.
+    changes: ClassVar[bool] = False
+
+    def after(self, seconds: float) -> Request[R]:
+        """The request to send again, so many seconds after it was first sent."""
+        return self
 
     def pack(self) -> tuple[Any, ...]:
         return tuple(vars(self).values())
@@ -126,13 +163,15 @@ class Request(Generic[R]):
 class _GivesSpare(Request[Location | None]):
     """The reply is a slot for this client's next small put, if one is free."""
 
+    changes = True
+
     @staticmethod
     def pack_reply(reply: Location | None) -> Any:
         return reply and tuple(reply)
 
     @staticmethod
     def unpack_reply(packed: Any) -> Location | None:
-        return Location._make(packed) if packed else None
+        return Location(*packed) if packed else None
 
 
 @dataclass
@@ -144,36 +183,47 @@ class Open(Request[list[list[StoredPart]]]):
     version: int | None
     wait: float | None
 
+    def after(self, seconds: float) -> Open:
+        return replace(self, wait=self.wait and max(self.wait - seconds, 0.0))
+
     @staticmethod
     def pack_reply(reply: list[list[StoredPart]]) -> Any:
         return [[(tuple(location), table) for location, table in parts] for parts in reply]
 
     @staticmethod
     def unpack_reply(packed: Any) -> list[list[StoredPart]]:
-        return [[StoredPart(Location._make(at), table) for at, table in parts] for parts in packed]
+        return [[StoredPart(Location(*at), table) for at, table in parts] for parts in packed]
 
 
 @dataclass
 class Reserve(Request[ReservedSlots]):
-    """Admits a put, and finds memory for it on `volume`, which has `timeout` seconds to make it."""
+    """Admits a put, and finds memory for it on `volume`, which has `timeout` seconds to make it.
+
+    Under the ticket of an unfinished put, it begins that put again.
+    """
+
+    # A refusal counts as a round. A success is not kept, since it lapses with its controller.
+    changes = True
 
     ticket: int
     volume: int
     items: list[PutItem]
     timeout: float
+    #: The volumes that this put could not reach.
+    avoid: tuple[int, ...] = ()
 
     def pack(self) -> tuple[Any, ...]:
         items = [(i.key, i.label, i.sharding, list(map(tuple, i.offers))) for i in self.items]
-        return self.ticket, self.volume, items, self.timeout
+        return self.ticket, self.volume, items, self.timeout, self.avoid
 
     @staticmethod
     def unpack(packed: tuple[Any, ...]) -> tuple[Any, ...]:
-        ticket, volume, plain, timeout = packed
+        ticket, volume, plain, timeout, avoid = packed
         items = [
             PutItem(key, label, sharding, list(map(Offer._make, offers)))
             for key, label, sharding, offers in plain
         ]
-        return ticket, volume, items, timeout
+        return ticket, volume, items, timeout, avoid
 
     @staticmethod
     def pack_reply(reply: ReservedSlots) -> Any:
@@ -200,6 +250,8 @@ class CommitSpare(_GivesSpare):
     """A whole put in one message, of a value that was written to a spare slot."""
 
     volume: int
+    #: The spare's, by which the controller knows one that its predecessor gave.
+    segment: int
     key: str
     label: int | None
     nbytes: int
@@ -210,11 +262,16 @@ class CommitSpare(_GivesSpare):
 class ReturnSpare(Request[None]):
     volume: int
     size_class: int
+    segment: int
+    #: Whether a write to it failed, and so may still be in flight.
+    touched: bool
 
 
 @dataclass
 class ReportFailedPuts(Request[None]):
     """Unlabelled puts of shards failed before `Reserve`. Each still counts as a round."""
+
+    changes = True
 
     keys: list[str]
     rank: int
@@ -227,6 +284,9 @@ class Latest(Request[int]):
     key: str
     newer_than: int | None
     wait: float | None
+
+    def after(self, seconds: float) -> Latest:
+        return replace(self, wait=self.wait and max(self.wait - seconds, 0.0))
 
 
 @dataclass
@@ -241,6 +301,8 @@ class Keys(Request[list[str]]):
 
 @dataclass
 class Delete(Request[None]):
+    changes = True
+
     keys: list[str]
     must_exist: bool
 
@@ -307,39 +369,101 @@ class FindPeer(Request[Peer | None]):
     failed: int | None
 
 
+@dataclass
+class ListVolumes(Request[tuple[int, list[Any]]]):
+    """The reply is the roster's number, and a `VolumeInfo` for each volume."""
+
+
+@dataclass
+class NoteLoaded(Request[None]):
+    """Says that a version is the folder's `id`, or that it could not be loaded, and why."""
+
+    changes = True
+
+    key: str
+    number: int
+    id: str
+    damage: str
+
+
+@dataclass
+class BeginSaving(Request[None]):
+    """The folder has been loaded, and from now on follows the store."""
+
+
+@dataclass
+class SaveEverything(Request[None]):
+    """The next save must list every key, since the folder may have changed behind the store."""
+
+
+@dataclass
+class NextSave(Request[SaveOrder | None]):
+    """Waits until there is something to save. After some minutes the reply is `None`."""
+
+    ticket: int
+
+
+@dataclass
+class ReportSave(Request[None]):
+    mark: int
+    #: Why nothing was saved, if so.
+    error: str
+    #: By key: why that one was left as it was in the folder.
+    skipped: dict[str, str]
+
+
+@dataclass
+class Flush(Request[None]):
+    """Waits until the folder has the key as it is now, or with `None` every key."""
+
+    ticket: int
+    key: str | None
+    timeout: float
+
+
 _KINDS: list[type[Request[Any]]] = [
     *(OpenVersion, HoldVersion, FindPeer),
     *(Open, Reserve, Commit, CommitSpare, ReturnSpare, ReportFailedPuts),
     *(Latest, Exists, Keys, Delete, Stats),
+    *(ListVolumes, NoteLoaded, BeginSaving, SaveEverything, NextSave, ReportSave, Flush),
 ]
 _CODES = {kind: code for code, kind in enumerate(_KINDS)}
 
 
-def encode_request(session: int, released: Collection[int], request: Request[Any] | None) -> bytes:
-    """`released` has the tickets that the client is done with. They may also travel alone."""
+def encode_request(
+    session: int, released: Collection[int], request: Request[Any] | None, number: int = 0
+) -> bytes:
+    """`released` has the tickets that the client is done with. They may also travel alone.
+
+    `number` is 0 unless the request `changes` something.
+    """
     if request is None:
-        return dumps((session, released, None, ()), 5)
-    return dumps((session, released, _CODES[type(request)], request.pack()), 5)
+        return dumps((session, released, 0, None, ()), 5)
+    return dumps((session, released, number, _CODES[type(request)], request.pack()), 5)
 
 
 def decode_request(
     message: bytes,
-) -> tuple[int, Collection[int], type[Request[Any]] | None, tuple[Any, ...]]:
-    """The session, the released tickets, and the request's class and fields."""
-    session, released, code, fields = loads(message)
+) -> tuple[int, Collection[int], int, type[Request[Any]] | None, tuple[Any, ...]]:
+    """The session, the released tickets, and the request's number, class and fields."""
+    session, released, number, code, fields = loads(message)
     if code is None:
-        return session, released, None, ()
-    return session, released, _KINDS[code], _KINDS[code].unpack(fields)
+        return session, released, number, None, ()
+    return session, released, number, _KINDS[code], _KINDS[code].unpack(fields)
 
 
-def encode_reply(kind: type[Request[R]], outcome: R | Exception, freed: list[int]) -> bytes:
-    """`freed` has the segments that the client may have mapped, and that no longer exist."""
-    return dumps(
-        (outcome if isinstance(outcome, Exception) else kind.pack_reply(outcome), freed), 5
-    )
+def encode_reply(
+    kind: type[Request[R]], outcome: R | Exception, freed: list[int], roster: int
+) -> bytes:
+    """`freed` has the segments that the client may have mapped, and that no longer exist.
+
+    `roster` grows whenever a volume is added or restarted.
+    """
+    packed = outcome if isinstance(outcome, Exception) else kind.pack_reply(outcome)
+    return dumps((packed, freed, roster), 5)
 
 
-def decode_reply(request: Request[R], message: bytes) -> tuple[R | Exception, list[int]]:
-    """The reply or the error, and the freed segments."""
-    packed, freed = loads(message)
-    return packed if isinstance(packed, Exception) else request.unpack_reply(packed), freed
+def decode_reply(request: Request[R], message: bytes) -> tuple[R | Exception, list[int], int]:
+    """The reply or the error, the freed segments, and the roster's number."""
+    packed, freed, roster = loads(message)
+    return packed if isinstance(packed, Exception) else request.unpack_reply(packed), freed, roster

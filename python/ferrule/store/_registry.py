@@ -7,7 +7,7 @@ from typing import NamedTuple
 from ferrule._future import Future
 from ferrule._messaging import Route
 from ferrule.actor import Actor, ProcMesh, endpoint, find_controller, get_or_spawn_controller
-from ferrule.store._controller import Controller
+from ferrule.store._controller import Controller, JournalHolder
 from ferrule.store._errors import NoStoreError
 from ferrule.store._strategy import Strategy
 from ferrule.store._volume import VolumeInfo
@@ -23,6 +23,12 @@ class StoreInfo(NamedTuple):
     strategy: Strategy
     #: The procs that were started for this store, the controller's first.
     procs: list[ProcMesh]
+    journal: JournalHolder
+    replicas: int
+    #: The controller's number for this list of volumes.
+    roster: int
+    #: For a store with a folder: the proc that saves to it.
+    saver: ProcMesh | None
 
 
 class RemoteStore(NamedTuple):
@@ -54,6 +60,13 @@ class Registry(Actor):
     @endpoint
     def add(self, name: str, store: StoreInfo | RemoteStore) -> bool:
         return self._stores.setdefault(name, store) is store
+
+    @endpoint
+    def update(self, name: str, store: StoreInfo) -> None:
+        """Takes a later list of the same store's volumes."""
+        known = self._stores.get(name)
+        if isinstance(known, StoreInfo) and known.procs[0].id == store.procs[0].id:
+            self._stores[name] = max(known, store, key=lambda each: each.roster)
 
     @endpoint
     def find(self, name: str) -> StoreInfo | RemoteStore | list[str]:

@@ -13,8 +13,16 @@ from ferrule._future import Future
 from ferrule._messaging import job
 from ferrule.actor import Actor, Port, ProcMesh, SupervisionError, endpoint, get_or_spawn_controller
 from ferrule.store._checks import DEFAULT_NAME
-from ferrule.store._errors import StoreError, listing
-from ferrule.store._lifecycle import Options, assemble, collective_stops, dismantle, in_turn
+from ferrule.store._errors import SaveError, StoreError, listing
+from ferrule.store._last_save import save_at_exit, save_now_for_exit
+from ferrule.store._lifecycle import (
+    assemble,
+    collective_stops,
+    dismantle,
+    find_store,
+    in_turn,
+)
+from ferrule.store._options import Options
 from ferrule.store._strategy import Strategy
 
 #: A rank that exits takes its volume along, so it first gives the others this long to finish. It
@@ -65,10 +73,12 @@ class _Ranks:
     def __init__(self, options: Options, mesh: ProcMesh, timeout: float) -> None:
         self._options, self._mesh, self._timeout = options, mesh, timeout
         self._rank, self._pid = job().point.rank, os.getpid()
+        #: How often a shutdown has failed to save, and so left the store running.
+        self._failed_stops = 0
         self._start = _starts[options.name] = _starts.get(options.name, 0) + 1
 
     def _topic(self, call: str) -> str:
-        return f"{call} {self._options.name} {self._start}"
+        return f"{call} {self._options.name} {self._start} {self._failed_stops}"
 
     def _arrive(self, call: str, timeout: float) -> Barriers:
         barriers = get_or_spawn_controller("ferrule.store.barriers", Barriers).get()
@@ -107,13 +117,24 @@ class _Ranks:
         self._run_on_rank_zero("initialize_spmd", lambda: assemble(options, self._mesh, []))
         collective_stops[options.name] = self._stop
         atexit.register(self._wait_at_exit)
+        if options.path:
+            save_at_exit(options.name, find_store(options.name))
 
-    def _stop(self) -> None:
-        atexit.unregister(self._wait_at_exit)
-        self._run_on_rank_zero("shutdown", lambda: dismantle(self._options.name))
+    def _stop(self, save: bool) -> None:
+        name, goes_on = self._options.name, False
+        try:
+            self._run_on_rank_zero("shutdown", lambda: dismantle(name, save))
+        except SaveError:
+            self._failed_stops, goes_on = self._failed_stops + 1, True
+            raise
+        finally:
+            if not goes_on:
+                atexit.unregister(self._wait_at_exit)
+                collective_stops.pop(name, None)
 
     def _wait_at_exit(self) -> None:
         if self._pid == os.getpid() and getattr(sys, "last_value", None) is None:
+            save_now_for_exit(self._options.name)
             with suppress(FerruleError):
                 self._arrive("shutdown", min(self._timeout, _SECONDS_AT_EXIT))
 
@@ -123,6 +144,8 @@ def initialize_spmd(
     capacity: int | str | None = None,
     keep: int = 1,
     *,
+    replicas: int = 1,
+    path: str | os.PathLike[str] | None = None,
     timeout: float = 300.0,
     store_name: str = DEFAULT_NAME,
 ) -> Future[None]:
@@ -135,6 +158,8 @@ def initialize_spmd(
         strategy: Chooses the volume for each writer. By default, `HostStrategy()`.
         capacity: The most bytes in all volumes together, as a number or as `"20GiB"`.
         keep: How many of each key's versions stay readable.
+        replicas: The copies of each value, on different hosts where there are enough.
+        path: A folder on rank 0's host, which the store is loaded from and saved to.
         timeout: Seconds that each rank waits for the others, here and in `shutdown()`.
         store_name: A name, by which several stores can run side by side.
 
@@ -146,8 +171,11 @@ def initialize_spmd(
         AllocationError: At the call, if the ranks cannot be joined into one job.
         TimeoutError: Some ranks did not call it. The message names them.
         StoreError: A store of this name is already running, or rank 0 ended.
+        SaveError: The folder cannot be used.
     """
     from ferrule.alloc import join_ranks  # Only this call needs the launchers.
 
-    options = Options(store_name, strategy, capacity, keep)
-    return in_turn(store_name, _Ranks(options, join_ranks(timeout), timeout).start)
+    options = Options(store_name, strategy, capacity, keep, replicas, path)
+    ranks = join_ranks(timeout)
+    options.check_volumes(len(ranks))
+    return in_turn(store_name, _Ranks(options, ranks, timeout).start)

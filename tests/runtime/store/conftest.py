@@ -65,7 +65,7 @@ def new_store():
         return store
 
     yield start
-    for stopping in [store.start("shutdown") for store in stores]:
+    for stopping in [store.start("shutdown", save=False) for store in stores]:
         stopping.exception(LONG)
 
 

@@ -44,6 +44,10 @@ class Store:
     def stored(self):
         return self.stats()["bytes_stored"]
 
+    def kill_controller(self):
+        """Returns once it is dead."""
+        kill_and_wait(self.stats()["controller"]["pid"])
+
     def volume_pids(self):
         return [volume["pid"] for volume in self.stats()["volumes"]]
 
@@ -84,6 +88,11 @@ def until(condition):
 
 def kill(worker):
     os.kill(on(worker, os.getpid), signal.SIGKILL)
+
+
+def kill_and_wait(pid):
+    os.kill(pid, signal.SIGKILL)
+    until(lambda: not os.path.exists(f"/proc/{pid}"))
 
 
 def filled(number, nbytes=2 * MIB):

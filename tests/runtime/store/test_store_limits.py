@@ -217,7 +217,7 @@ def test_a_volume_goes_on_accepting_after_any_error(new_store, new_procs):
     assert "ZeroDivisionError: injected" in procs.logs().get(LONG)
 
 
-def test_the_end_of_the_controllers_timer_ends_every_wait(new_store):
+def test_the_end_of_the_controllers_timer_restarts_it(new_store):
     store = new_store()
     store.put("k", 1)
     inside = client_for(store.name).store.procs[0].spawn("inside", Worker)
@@ -229,14 +229,15 @@ def test_the_end_of_the_controllers_timer_ends_every_wait(new_store):
         "store-timer",
         MemoryError("injected"),
     )
-    with pytest.raises(NoStoreError, match=r"its timer raised MemoryError\('injected'\)"):
-        store.get("never", wait=0.01)
+    with pytest.raises(TimeoutError, match="the store has no key"):
+        store.get("never", wait=0.1)
+    assert store.get("k") == 1 and store.stats()["controller"]["restarts"] == 1
 
 
 def test_a_broken_connection_to_the_controller_is_dialed_again(store):
     store.put("k", 1)
     waiting = store.start("get", "never", wait=LONG)
-    client_for(store.name)._link.give_up("a test broke it")
+    client_for(store.name)._line.link.give_up("a test broke it")
     with pytest.raises(NoStoreError, match="may still run with all its keys"):
         waiting.get(LONG)
     assert store.get("k") == 1

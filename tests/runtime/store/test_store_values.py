@@ -345,7 +345,7 @@ def test_a_pickle_that_was_changed_in_the_volume_is_not_unpickled(any_store):
     ticket = client.new_ticket()
     [[part]] = client.start(client.ask(Open(ticket, ["k"], None, None)), ["k"]).get(LONG)
     client.release(ticket)
-    volume, segment, _, offset = part.location
+    volume, segment, _, offset, _ = part.location
     [memory] = client.store.volumes[volume].actor.expose.call_one([segment], None).get(LONG)
     stored = bytearray(64)
     memory.read_into(stored, offset).get(LONG)

@@ -2,7 +2,7 @@
 
 | Module | Holds |
 |---|---|
-| `put`, `get` | the steps of each call |
+| `put`, `get`, `flush` | the steps of each call |
 | `packing`, `unpacking` | a value as parts; a stored version matched with a destination |
 | `filling` | destinations that only torch can fill |
 | `tree`, `arrays`, `table` | nested containers; tensors and arrays; a part's table of contents |
@@ -10,6 +10,7 @@
 | `connection` | requests to the controller, and the order of calls |
 | `guest` | reaching another job's store |
 | `observing` | counts for `ferrule status`, and phases for the timeline |
+| `requests` | sending them again to a controller that has been restarted |
 | `runner` | the threads that run a call |
 """
 
@@ -25,9 +26,11 @@ from ferrule._messaging import job
 from ferrule.store._checks import check_name
 from ferrule.store._client.connection import Client
 from ferrule.store._client.filling import is_module
+from ferrule.store._client.flush import flush_store
 from ferrule.store._client.get import start_get
 from ferrule.store._client.observing import observe
 from ferrule.store._client.put import start_put
+from ferrule.store._client.requests import is_death
 from ferrule.store._client.runner import StoreFuture
 from ferrule.store._client.unpacking import KeyRead
 
@@ -36,8 +39,10 @@ __all__ = [
     "KeyRead",
     "StoreFuture",
     "client_for",
+    "flush_store",
     "has_client",
     "hold_calls",
+    "is_death",
     "is_module",
     "start_get",
     "start_put",

@@ -18,7 +18,7 @@ from ferrule.buffer import BufferDroppedError, OwnerLostError, RDMAAction, RDMAB
 from ferrule.store._client.arrays import TENSOR, Format, LocalArray, cut, over
 from ferrule.store._client.connection import Client, Mapped, SegmentMemory
 from ferrule.store._client.runner import long_work, until
-from ferrule.store._errors import StoreError, VolumeLostError, listing, no_answer
+from ferrule.store._errors import SegmentGoneError, StoreError, VolumeLostError, listing, no_answer
 from ferrule.store._protocol import Location
 from ferrule.store._regions import Copy, Shape, packed_strides
 from ferrule.store._settings import SHARED_MEMORY, TIMEOUT
@@ -30,6 +30,8 @@ LONG_FROM = 1 << 20
 #: Seconds that a volume gets to hand over a segment before the wait moves to its own thread. So a
 #: stalled volume cannot occupy the workers that every other call needs.
 _QUICK_FETCH = 0.01
+#: What a living volume's lack of a segment looks like.
+_GONE = LookupError, BufferDroppedError
 
 
 def copy_at_once(
@@ -52,13 +54,23 @@ def copy_at_once(
 
 
 class Access:
-    """One call's use of the volumes. Add copies that all go one way, then `run` them."""
+    """One call's use of the volumes. Add copies that all go one way, then `run` them.
+
+    A location that has `copies` may only be read. If its volume is lost, the next copy is.
+    """
 
     def __init__(self, client: Client, trace: Trace | None) -> None:
         self._client, self._trace = client, trace
         self._memory: dict[int, SegmentMemory] = {}
         self._keys: list[tuple[str, Location]] = []
         self.backends: set[str] = set()
+        #: Taken now, since a later controller would not know that this process has these.
+        self._known = client.memory
+        #: The volumes that this call could not read from.
+        self._failed: set[int] = set()
+        #: Since the last `run`, if any has copies: the locations reached, and how to add each read.
+        self._places: list[tuple[str, Location]] = []
+        self._reads: list[Callable[[], None]] = []
         self._reset()
 
     def _reset(self) -> None:
@@ -79,7 +91,21 @@ class Access:
     def _lost(self, volume: int, cause: BaseException) -> VolumeLostError:
         keys = dict.fromkeys(repr(key) for key, place in self._keys if place.volume == volume)
         name = self._client.store.volumes[volume].name
-        return VolumeLostError(f"Cannot reach {name}, which holds {listing(keys)}: {cause}")
+        kind = SegmentGoneError if isinstance(cause, _GONE) else VolumeLostError
+        error = kind(f"Cannot reach {name}, which holds {listing(keys)}: {cause}")
+        error.volume = volume
+        return error
+
+    def _readable(self, place: Location) -> Location | None:
+        return next((copy for copy in place.every_copy() if copy.volume not in self._failed), None)
+
+    def _fail_over(self, error: VolumeLostError) -> None:
+        """Raises the error, unless all that was in its volume has another copy."""
+        if error.volume is None or not self._places:
+            raise error
+        self._failed.add(error.volume)
+        if not all(self._readable(place) for _, place in self._places):
+            raise error
 
     async def _map(
         self, volume: int, segments: dict[int, int], private: bool
@@ -94,7 +120,7 @@ class Access:
                 return slow.get()
         except TimeoutError:
             raise no_answer(info.name, TIMEOUT.get(), "The call was given up.") from None
-        except ConnectionError as error:
+        except (ConnectionError, LookupError) as error:
             raise self._lost(volume, error) from None
         except OSError as error:
             raise StoreError(f"Cannot map the memory of {info.name}: {error}.") from None
@@ -109,8 +135,23 @@ class Access:
 
     async def reach(self, places: list[tuple[str, Location]]) -> None:
         """Makes these locations usable in `read` and `write`. Each is paired with its key."""
+        if self._client.store.replicas > 1 and (self._places or any(p.copies for _, p in places)):
+            self._places += places
+            await self._reach_any_copy()
+        else:
+            await self._reach(places)
+
+    async def _reach_any_copy(self) -> None:
+        while True:
+            try:
+                places = [(key, self._readable(place) or place) for key, place in self._places]
+                return await self._reach(places)
+            except VolumeLostError as error:
+                self._fail_over(error)
+
+    async def _reach(self, places: list[tuple[str, Location]]) -> None:
         self._keys += places
-        known, unknown = self._client.memory, []
+        known, unknown = self._known, []
         for _, place in places:
             memory = known.get(place.segment)
             if memory is None:
@@ -139,11 +180,13 @@ class Access:
                 handles = reply.get()
             except SupervisionError as error:
                 raise self._lost(volume, error) from None
+            if handles is None:
+                raise self._lost(volume, LookupError("it no longer has that memory"))
             opened.update(zip(volumes[volume], handles, strict=True))
             client.count_messages(self._trace, len(dumps((list(volumes[volume]), handles))), 1)
         self._memory.update(opened)
         if not client.closed:
-            client.memory.update(opened)
+            self._known.update(opened)
 
     def memory_of(self, place: Location) -> SegmentMemory:
         """The segment of a location that has been reached."""
@@ -182,6 +225,9 @@ class Access:
         copy: Copy | None,
     ) -> None:
         """Reads from a packed array of shape `held`: one block of it, or all of it."""
+        if self._places:
+            self._reads.append(partial(self.read, local, place, offset, format, held, copy))
+            place = self._readable(place) or place
         memory, offset, itemsize = (
             self._memory[place.segment],
             place.offset + offset,
@@ -213,6 +259,20 @@ class Access:
 
     async def run(self, writes: bool, fresh: bool, streams: tensors.Streams | None) -> int:
         """Returns the bytes moved. `fresh` says that the destination's pages are new."""
+        while True:
+            reads, self._reads = self._reads, []
+            try:
+                nbytes = await self._run(writes, fresh, streams)
+            except VolumeLostError as error:
+                self._fail_over(error)
+            else:
+                self._places = []
+                return nbytes
+            await self._reach_any_copy()
+            for read in reads:
+                read()
+
+    async def _run(self, writes: bool, fresh: bool, streams: tensors.Streams | None) -> int:
         try:
             if self._nbytes >= LONG_FROM or self._by_torch or self._actions:
                 await long_work()
@@ -272,6 +332,6 @@ async def _address_of(job_host: str) -> str | None:
 def _by_volume(places: Iterable[Location]) -> dict[int, dict[int, int]]:
     """The size of each segment, by volume and id."""
     volumes: dict[int, dict[int, int]] = {}
-    for volume, id, size, _ in places:
-        volumes.setdefault(volume, {})[id] = size
+    for place in places:
+        volumes.setdefault(place.volume, {})[place.segment] = place.segment_size
     return volumes

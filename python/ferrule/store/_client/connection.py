@@ -15,13 +15,21 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from inspect import CORO_CREATED, getcoroutinestate
-from pickle import dumps
+from itertools import count
 from threading import Lock
 from typing import Any, TypeAlias, TypeVar
 
 from ferrule._errors import FerruleValueError
-from ferrule._future import Future, is_settled, resolved, set_exception, set_result
-from ferrule._messaging import UNLIMITED, Reply, job, make_head
+from ferrule._future import (
+    Future,
+    is_settled,
+    resolved,
+    set_exception,
+    set_result,
+    succeeded,
+    time_left,
+)
+from ferrule._messaging import job
 from ferrule._native.channel import Conn
 from ferrule._native.segment import set_copy_threads
 from ferrule._native.tensor import describe
@@ -29,9 +37,10 @@ from ferrule._threads import in_thread
 from ferrule.actor import SupervisionError, UnreachableError
 from ferrule.buffer import RDMABuffer, host_id
 from ferrule.store._client.guest import accept, send_heartbeats, visit
+from ferrule.store._client.requests import Exchange, Line, is_death
 from ferrule.store._client.runner import Operation, Work, background, until
 from ferrule.store._errors import NoStoreError, StoreError, no_answer
-from ferrule.store._protocol import Location, Request, decode_reply, encode_request
+from ferrule.store._protocol import ListVolumes, Location, Request, decode_reply, encode_request
 from ferrule.store._registry import (
     FIRST_PROCESS,
     RemoteStore,
@@ -48,7 +57,8 @@ T = TypeVar("T")
 
 #: The most spare slots that a client holds. Each one keeps a whole segment from being freed.
 _MOST_SPARES = 4
-_REQUEST_HEAD = make_head("request")
+#: How often a process tries to join, if each time the controller dies before it answers.
+_JOIN_ATTEMPTS = 5
 
 
 class Mapped:
@@ -81,10 +91,12 @@ class Client:
         after: Future[None] | None,
         on_close: Callable[[Client], None],
         welcome: Welcome | None = None,
+        store: StoreInfo | None = None,
     ) -> None:
         """It connects once `after`, an `initialize` or `shutdown` that is under way, has ended.
 
-        With `welcome` it is the guest of that store, whatever this job has under the name.
+        With `welcome` it is the guest of that store, whatever this job has under the name. With
+        `store` it is a client of that one, which the registry may not know yet.
         """
         self._welcome = welcome
         #: A guest's connection for heartbeats.
@@ -101,29 +113,48 @@ class Client:
         self._released: set[int] = set()
         self.bytes_read = self.bytes_written = self.message_bytes = self.round_trips = 0
         self.lock = Lock()
-        self._session = self._last_ticket = 0
+        self._session = 0
+        self.new_ticket: Callable[[], int] = count(1).__next__
+        #: Whether the strategy has no choice, so that a put need not find out its rank.
+        self.has_one_volume = False
         self._volume_by_rank: dict[int, int] = {}
         #: By key: what the next call on that key must wait for.
         self.last_calls: dict[str, Future[Any]] = {}
         self._background = background()
-        self._connecting = Operation(self._connect(), after or resolved(None))
+        self._connecting = Operation(self._connect(store), after or resolved(None))
         self._connecting.start()
 
-    async def _connect(self) -> None:
+    async def _connect(self, store: StoreInfo | None) -> None:
         try:
-            self.store = await self._find_store()
-            # Unlike an endpoint, the link never blocks on a full queue, which has no deadline.
-            [self._link] = self.store.controller._links()
-            session = await self._join()
+            self.store = store or await self._find_store()
+            # A guest's session ends with its controller, so it has no other to follow.
+            on_restart = None if self._welcome else self._forget_memory
+            self._line = Line(self.store.controller, on_restart, self.close)
+            session = await (self._join_as_guest() if self._welcome else self._join())
             if threads := COPY_THREADS.get():
                 set_copy_threads(threads)
-            self._session = session
+            self._session = self._line.session = session
         except BaseException as error:
             self.close()
             if isinstance(error, SupervisionError):
                 raise self._store_ended(error) from None
             raise
-        self._link.ended.add_done_callback(lambda _: self.close())
+        self._line.watch()
+
+    async def _join(self, attempts: int = _JOIN_ATTEMPTS) -> int:
+        joined = self.store.controller.join.call_one(job().address.host_id, _process_age())
+        try:
+            return await self._result(joined, self._controller())
+        except SupervisionError as error:
+            if attempts == 1 or not is_death(error):
+                raise
+        return await self._join(attempts - 1)
+
+    def _forget_memory(self) -> None:
+        """A new controller knows of no spare, and would not say when to unmap a segment."""
+        with self.lock:
+            self._spares.clear()
+        self.memory = {}
 
     async def _find_store(self) -> StoreInfo:
         if self._welcome is None:
@@ -140,18 +171,15 @@ class Client:
         self.secret = self._welcome.secret
         return accept(self._welcome)
 
-    async def _join(self) -> int:
+    async def _join_as_guest(self) -> int:
         controller, who = self.store.controller, self._controller()
-        if self._welcome is None:
-            joined = controller.join.call_one(job().address.host_id, _process_age())
-            return await self._result(joined, who)
         session, inbox = await self._result(controller.join_as_guest.call_one(_process_age()), who)
-        self._heartbeats = send_heartbeats(self._link.address, inbox, self.secret)
+        self._heartbeats = send_heartbeats(self._line.link.address, inbox, self.secret)
         return session
 
     def store_id(self) -> str:
         """The same in every client of one store, and never that of another."""
-        return str(self._link.inbox)
+        return str(self._line.link.inbox)
 
     async def _result(self, reply: Future[T], who: str) -> T:
         if not await until(reply, TIMEOUT.get()):
@@ -167,7 +195,7 @@ class Client:
         self.closed = True
         self._on_close(self)
         self.memory.clear()
-        if self._heartbeats is not None and not self._link.job.forked:
+        if self._heartbeats is not None and not self._line.link.job.forked:
             self._heartbeats.abort("the guest has disconnected")
 
     def _controller(self) -> str:
@@ -187,8 +215,8 @@ class Client:
                 f"run with all its keys. The next call connects again. {cause}"
             )
         return NoStoreError(
-            f"The store {self.name!r} has lost its controller, and with it all keys. Call "
-            f"shutdown(), and initialize() again. {cause}"
+            f"The store {self.name!r} has lost its controller, which cannot be restarted or "
+            f"reached. Call shutdown(), and initialize() again. {cause}"
         )
 
     def start(
@@ -225,27 +253,23 @@ class Client:
                 if self.last_calls.get(key) is blocker:
                     del self.last_calls[key]
 
-    def new_ticket(self) -> int:
-        with self.lock:
-            self._last_ticket += 1
-            return self._last_ticket
-
     def take_spare(self, kind: tuple[int, int]) -> Location | None:
         with self.lock:
             return self._spares.pop(kind, None)
 
-    def keep_spare(self, kind: tuple[int, int], spare: Location) -> tuple[int, int] | None:
-        """Returns the kind of an older spare that must now be returned to the controller."""
+    def keep_spare(
+        self, kind: tuple[int, int], spare: Location
+    ) -> tuple[tuple[int, int], Location] | None:
+        """Returns an older spare, and its kind, that must now be returned to the controller."""
         with self.lock:
             self._spares[kind] = spare
             if len(self._spares) <= _MOST_SPARES:
                 return None
             oldest = next(iter(self._spares))
-            del self._spares[oldest]
-            return oldest
+            return oldest, self._spares.pop(oldest)
 
     def volume_for(self, rank: int) -> int:
-        volume = self._volume_by_rank.get(rank)
+        volume = 0 if self.has_one_volume else self._volume_by_rank.get(rank)
         if volume is None:
             self.check_connected()
             strategy, hosts = self.store.strategy, [volume.host for volume in self.store.volumes]
@@ -255,7 +279,9 @@ class Client:
                     f"{type(strategy).__name__}.choose gave {volume!r}, which is not the index "
                     f"of one of the {len(hosts)} volumes."
                 )
-            self._volume_by_rank[rank] = volume
+            with self.lock:
+                if len(hosts) == len(self.store.volumes):
+                    self._volume_by_rank[rank], self.has_one_volume = volume, len(hosts) == 1
         return volume
 
     def count_messages(self, trace: Trace | None, nbytes: int, round_trips: int) -> None:
@@ -271,35 +297,59 @@ class Client:
         if not self._session:
             self.check_connected()
         released = tuple(self._released.copy()) if self._released else ()
-        message = encode_request(self._session, released, request)
-        reply = self._send_request(message)
-        if released:
-            self._released.difference_update(released)
-        timeout = TIMEOUT.get() + wait
-        if not await until(reply, timeout):
-            effect = "The call was given up, though a put or delete may yet take effect."
-            raise no_answer(self._controller(), timeout, effect)
+        line, number = self._line, self.new_ticket() if request.changes else 0
+        message = encode_request(self._session, released, request, number)
+        exchange, timeout = Exchange(request, number), TIMEOUT.get() + wait
         try:
-            answer = reply.get()
-        except SupervisionError as error:
-            self.close()
-            raise self._store_ended(error) from None
+            exchange.send(line.link, message)
+            line.unanswered[exchange] = None
+            if released:
+                self._released.difference_update(released)
+            reply = exchange.reply
+            await until(reply, timeout)
+            if succeeded(reply):
+                answer = reply.get()
+            else:
+                answer = await self._answer_after_failure(exchange, released, timeout)
+        finally:
+            line.unanswered.pop(exchange, None)
+            if number:
+                self._released.add(number)
         self.count_messages(trace, len(message) + len(answer), 1)
-        outcome, freed = decode_reply(request, answer)
+        outcome, freed, roster = decode_reply(request, answer)
         for segment in freed:
             self.memory.pop(segment, None)
         if isinstance(outcome, Exception):
             if isinstance(outcome, NoStoreError):
                 self.close()
             raise outcome
+        if roster > self.store.roster and type(request) is not ListVolumes:
+            await self._update_volumes()
         return outcome
 
-    def _send_request(self, message: bytes) -> Future[bytes]:
-        """`Link.ask("request", message)`, without the work that is the same for every call."""
-        link = self._link
-        ticket = link.conn.call(_REQUEST_HEAD, 0, dumps(((message,), {}), 5), None, UNLIMITED)
-        assert ticket is not None
-        return Reply(ticket, link, "request")
+    async def _answer_after_failure(
+        self, exchange: Exchange, released: Sequence[int], timeout: float
+    ) -> bytes:
+        """Waits for the answer of a later controller, if there is one."""
+        while True:
+            link, reply = exchange.link, exchange.reply
+            if not await until(reply, time_left(exchange.sent_at + timeout)):
+                effect = "The call was given up, though a put or delete may yet take effect."
+                raise no_answer(self._controller(), timeout, effect)
+            try:
+                return reply.get()
+            except SupervisionError as error:
+                if not (is_death(error) and self._line.follow(link)):
+                    self.close()
+                    raise self._store_ended(error) from None
+            self._released.update(released)
+
+    async def _update_volumes(self) -> None:
+        roster, volumes = await self.ask(ListVolumes())
+        with self.lock:
+            if roster > self.store.roster:
+                self.store = self.store._replace(volumes=volumes, roster=roster)
+                self._volume_by_rank, self.has_one_volume = {}, False
 
     def release(self, ticket: int, trace: Trace | None = None, lazily: bool = False) -> None:
         """Gives up what a ticket holds, without waiting.
@@ -327,7 +377,7 @@ class Client:
         released = tuple(self._released.copy())
         if released and self._session and not self.closed:
             message = encode_request(self._session, released, None)
-            self._link.tell("release", message)
+            self._line.link.tell("release", message)
             self.count_messages(trace, len(message), 0)
         self._released.difference_update(released)
 

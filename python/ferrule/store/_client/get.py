@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
+from dataclasses import replace
 from math import prod
 from typing import Any, TypeVar
 
@@ -18,6 +19,7 @@ from ferrule.store._client.arrays import ARRAY, TENSOR, cut, empty, over
 from ferrule.store._client.connection import Client
 from ferrule.store._client.runner import long_work
 from ferrule.store._client.unpacking import Fetch, KeyRead
+from ferrule.store._errors import SegmentGoneError, VolumeLostError
 from ferrule.store._protocol import SMALL, Location, Open
 from ferrule.store._tracker import Trace, active
 
@@ -25,6 +27,8 @@ T = TypeVar("T")
 
 #: What must be imported to make each kind of array.
 _MODULES = {TENSOR: "torch", ARRAY: "numpy"}
+#: How often a get begins again, each time because the controller has died.
+_MOST_ATTEMPTS = 5
 
 
 def start_get(
@@ -45,10 +49,10 @@ def start_get(
     """
     trace = Trace(call, keys) if active else None
     request = Open(client.new_ticket(), keys, checked_version(version), checked_wait(wait))
-    get = _Get(client, trace, request, make_reads())
+    get = _Get(client, trace, request, make_reads)
     if trace:
         trace.end("planning")
-    return client.start(get.run(copy, finish), keys, tickets=[request.ticket])
+    return client.start(get.run(copy, finish), keys, tickets=get.tickets)
 
 
 class _ViewLease:
@@ -63,9 +67,15 @@ class _ViewLease:
 
 class _Get:
     def __init__(
-        self, client: Client, trace: Trace | None, request: Open, reads: list[KeyRead]
+        self,
+        client: Client,
+        trace: Trace | None,
+        request: Open,
+        make_reads: Callable[[], list[KeyRead]],
     ) -> None:
-        self._client, self._trace, self._request, self._reads = client, trace, request, reads
+        self._client, self._trace, self._request = client, trace, request
+        self._make_reads, self.tickets = make_reads, [request.ticket]
+        reads = self._reads = make_reads()
         self._lazy_access: Access | None = None
         #: Set if views have taken over the ticket.
         self._lease: _ViewLease | None = None
@@ -79,6 +89,21 @@ class _Get:
         return self._lazy_access
 
     async def run(self, copy: bool, finish: Callable[[list[Any]], T]) -> T:
+        attempts = 1
+        while True:
+            try:
+                return await self._attempt(copy, finish)
+            except SegmentGoneError:
+                # A new controller did not know that this get held the version, and has freed it.
+                if attempts == _MOST_ATTEMPTS or self._lease is not None:
+                    raise
+            self._client.release(self._request.ticket)
+            self._request = replace(self._request, ticket=self._client.new_ticket())
+            self.tickets.append(self._request.ticket)
+            await long_work()
+            self._reads, self._lazy_access, attempts = self._make_reads(), None, attempts + 1
+
+    async def _attempt(self, copy: bool, finish: Callable[[list[Any]], T]) -> T:
         trace, request, reads = self._trace, self._request, self._reads
         versions = await self._client.ask(request, trace, request.wait or 0.0)
         if trace:
@@ -209,7 +234,12 @@ class _Get:
                         views.append((read.key, read.locations[part], fetch))
         if not views:
             return
-        mappings = await access.map_privately([(key, location) for key, location, _ in views])
+        try:
+            mappings = await access.map_privately([(key, location) for key, location, _ in views])
+        except VolumeLostError:
+            if self._client.store.replicas == 1:
+                raise
+            return  # They are read from another copy.
         self._lease = _ViewLease(self._client, self._request.ticket)
         for mapping in mappings.values():
             mapping.lease = self._lease

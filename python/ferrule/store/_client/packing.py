@@ -87,16 +87,22 @@ class OutgoingPart:
 class PackedValue:
     """One key of a put."""
 
-    __slots__ = ("key", "label", "parts", "sharding")
+    __slots__ = ("_paths", "key", "label", "parts", "sharding")
 
     def __init__(self, key: str, value: Any, label: int | None, cast: Cast | None) -> None:
         self.key, self.label = key, label
         self.sharding: Sharding | None = None
         self.parts = [OutgoingPart()]
+        self._paths: Iterable[Path] = ((),)
         if type(value) is memoryview and (value.format, value.ndim) != ("B", 1):
             value = value.tobytes()
         if type(value) in BYTES or is_array(value):
-            self._add({(): LocalArray(value)}, cast)
+            local = LocalArray(value)
+            if local.region is None and local.shard is None and cast is None:
+                # What `_add` would do, in less of a small put's time.
+                self.parts[0].add(0, local, local.format, False)
+            else:
+                self._add({(): local}, cast)
             return
         meshes: dict[int, Any] = {}
         arrays = {p: describe(key, p, v, False, meshes) for p, v in _arrays_in(value).items()}
@@ -114,7 +120,7 @@ class PackedValue:
 
     def _add(self, arrays: dict[Path, LocalArray], cast: Cast | None) -> None:
         """Arrays that are sharded alike share a part. Part 0 has what every rank holds."""
-        parts, tied = self.parts, len(arrays) > 1
+        parts, tied, self._paths = self.parts, len(arrays) > 1, arrays.keys()
         # Each group's number, by what its DTensors have in common.
         groups: dict[object, int] = {}
         totals: dict[int, int] = {}
@@ -171,6 +177,12 @@ class PackedValue:
         ]
         rank, world = (None, 0) if explicit else dtensor.rank_and_world()
         self.sharding = Sharding(sha256(repr(layout).encode()).digest(), totals, rank, world)
+
+    def name_arrays(self) -> None:
+        """Adds the names that the arrays get in a saved file. A lone array has the key's."""
+        names = [".".join(map(str, path)) if path else self.key for path in self._paths]
+        for part in self.parts:
+            part.table.names = names
 
     def item(self) -> PutItem:
         offers = [Offer(part.nbytes, part.table.encode(), part.claim) for part in self.parts]

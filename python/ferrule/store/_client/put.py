@@ -6,6 +6,7 @@ coroutines here are run by `runner.py`, not by asyncio.
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterable
 from typing import Any, TypeAlias
 
@@ -16,7 +17,7 @@ from ferrule.store._client.access import LONG_FROM, Access, copy_at_once
 from ferrule.store._client.connection import Client
 from ferrule.store._client.packing import Cast, OutgoingPart, PackedValue, has_dtensor
 from ferrule.store._client.runner import long_work
-from ferrule.store._errors import VolumeLostError
+from ferrule.store._errors import DegradedWarning, PutAgainError, SegmentGoneError, VolumeLostError
 from ferrule.store._protocol import (
     Commit,
     CommitSpare,
@@ -24,6 +25,7 @@ from ferrule.store._protocol import (
     ReportFailedPuts,
     Reserve,
     ReturnSpare,
+    Sharding,
     size_class,
 )
 from ferrule.store._settings import TIMEOUT
@@ -33,6 +35,8 @@ from ferrule.store._tracker import Trace, active
 #: Extra seconds for a reply to `Reserve`, so that the controller's own timeout, which names the
 #: silent volume, comes first.
 _RESERVE_MARGIN = 1.0
+#: How often a put begins again, each time because the controller or a volume has died.
+_MOST_ATTEMPTS = 20
 
 #: A part to write, with its key and its location.
 _Placed: TypeAlias = tuple[str, OutgoingPart, Location]
@@ -68,7 +72,8 @@ def start_put(
         raise
     if trace:
         trace.end("planning")
-    future = client.start(put.run(own_rank()), keys, changes=True, tickets=put.tickets)
+    rank = 0 if client.has_one_volume else own_rank()
+    future = client.start(put.run(rank), keys, changes=True, tickets=put.tickets)
     if put.counted:
         future.add_done_callback(
             lambda _: _note_failure(client, [] if put.reached_controller else [*put.counted])
@@ -81,21 +86,34 @@ def _note_failure(client: Client, keys: list[str]) -> None:
         _unreported.setdefault((client.name, key), []).append(None)
 
 
+def _write_at_once(client: Client, part: OutgoingPart, location: Location) -> bool:
+    """The short cut for a part that is one small array, as it is. Says whether it was taken."""
+    if len(part.arrays) != 1 or part.formats[0] is not part.arrays[0].format:
+        return False
+    for copy in location.copies:
+        if not copy_at_once(client, part.arrays[0], copy, 0, write=True):
+            return False
+    return copy_at_once(client, part.arrays[0], location, 0, write=True)
+
+
 class _Put:
     def __init__(self, client: Client, trace: Trace | None, values: list[PackedValue]) -> None:
         self._client, self._trace, self._values = client, trace, values
-        #: One for each `Reserve`. The list grows while the call runs.
+        #: Has the put's ticket once it needs one, which it keeps if it has to begin again.
         self.tickets: list[int] = []
+        #: The volumes that it could not reach.
+        self._avoid: tuple[int, ...] = ()
         #: The keys whose rounds the controller counts.
-        self.counted = {v.key: v.sharding for v in values if v.sharding and v.label is None}
+        self.counted: dict[str, Sharding] = {}
         self.reached_controller = False
-        by_torch = [
-            array.data
-            for value in values
-            for part in value.parts
-            for array in part.arrays
-            if not array.direct
-        ]
+        by_torch = []
+        for value in values:
+            if value.sharding and value.label is None:
+                self.counted[value.key] = value.sharding
+            for part in value.parts:
+                for array in part.arrays:
+                    if not array.direct:
+                        by_torch.append(array.data)
         self._streams = tensors.Streams(by_torch) if by_torch else None
 
     async def run(self, rank: int) -> None:
@@ -107,59 +125,81 @@ class _Put:
                 report = ReportFailedPuts([key] * len(failures), sharding.rank, sharding.world)
                 await client.ask(report, self._trace)
         self.reached_controller = True
-        try:
-            await self._attempt(volume)
-        except VolumeLostError:
-            if any(value.sharding for value in self._values):
-                raise
-            # The controller may know of the death by now, and choose another volume.
-            for ticket in self.tickets:
-                client.release(ticket, self._trace)
-            await self._attempt(volume)
+        if client.store.saver is not None:
+            for value in self._values:
+                value.name_arrays()
+        for attempt in range(1, _MOST_ATTEMPTS + 1):
+            try:
+                return await self._attempt(volume)
+            except (PutAgainError, SegmentGoneError):
+                if attempt == _MOST_ATTEMPTS:
+                    raise
+            except VolumeLostError as error:
+                # The controller may not know of the death yet.
+                self._avoid += () if error.volume is None else (error.volume,)
+                if client.store.replicas > 1 and error.volume is not None:
+                    may_retry = attempt < _MOST_ATTEMPTS
+                else:
+                    may_retry = attempt == 1 and not any(value.sharding for value in self._values)
+                if not may_retry:
+                    raise
 
     async def _attempt(self, volume: int) -> None:
         client, trace, values = self._client, self._trace, self._values
         kind = spare = None
         if len(values) == 1 and values[0].sharding is None:
             kind = volume, size_class(values[0].parts[0].nbytes)
-            spare = client.take_spare(kind)
+            spare = None if self.tickets or self._avoid else client.take_spare(kind)
         if spare is None:
-            self.tickets.append(ticket := client.new_ticket())
-            await self._write(await self._reserve(ticket, volume))
-            spare = await client.ask(Commit(ticket, volume), trace)
+            self.tickets[:] = self.tickets or [client.new_ticket()]
+            await self._write(await self._reserve(self.tickets[0], volume))
+            spare = await client.ask(Commit(self.tickets[0], volume), trace)
         else:
             [value] = values
             [part] = value.parts
             if trace:
                 trace.end("metadata")
-            await self._write([(value.key, part, spare)])
-            commit = CommitSpare(volume, value.key, value.label, part.nbytes, part.table.encode())
+            try:
+                if trace or not _write_at_once(client, part, spare):
+                    await self._write([(value.key, part, spare)])
+            except VolumeLostError:
+                await client.ask(ReturnSpare(volume, size_class(part.nbytes), spare.segment, True))
+                raise
+            table = part.table.encode()
+            commit = CommitSpare(volume, spare.segment, value.key, value.label, part.nbytes, table)
             spare = await client.ask(commit, trace)
         if kind and spare and (oldest := client.keep_spare(kind, spare)):
-            await client.ask(ReturnSpare(*oldest), trace)
+            await client.ask(ReturnSpare(*oldest[0], oldest[1].segment, False), trace)
         if trace:
             trace.end("commit")
 
     async def _reserve(self, ticket: int, volume: int) -> list[_Placed]:
-        items = [value.item() for value in self._values]
-        request = Reserve(ticket, volume, items, TIMEOUT.get())
-        reserved = await self._client.ask(request, self._trace, _RESERVE_MARGIN)
+        client, items = self._client, [value.item() for value in self._values]
+        request = Reserve(ticket, volume, items, TIMEOUT.get(), self._avoid)
+        reserved = await client.ask(request, self._trace, _RESERVE_MARGIN)
         if self._trace:
             self._trace.end("metadata", ago=reserved.seconds)
-        return [
+        placed = [
             (value.key, part, location)
             for value, locations in zip(self._values, reserved.locations, strict=True)
             for part, location in zip(value.parts, locations, strict=True)
             if location is not None
         ]
+        if any(1 + len(location.copies) < client.store.replicas for _, _, location in placed):
+            warnings.warn(
+                f"Too few volumes of the store {client.name!r} are alive for "
+                f"{client.store.replicas} copies, so puts make fewer. The rest are made when a "
+                "volume is restarted, or added by add_volumes().",
+                DegradedWarning,
+                stacklevel=1,
+            )
+        return placed
 
     async def _write(self, placed: list[_Placed]) -> None:
         client, trace = self._client, self._trace
-        if len(placed) == 1 and not trace:
-            [(_, part, location)] = placed
-            as_it_is = len(part.arrays) == 1 and part.formats[0] is part.arrays[0].format
-            if as_it_is and copy_at_once(client, part.arrays[0], location, 0, write=True):
-                return
+        if len(placed) == 1 and not trace and _write_at_once(client, *placed[0][1:]):
+            return
+        placed = [(key, part, copy) for key, part, at in placed for copy in at.every_copy()]
         access = Access(client, trace)
         await access.reach([(key, location) for key, _, location in placed])
         for _, part, location in placed:

@@ -25,11 +25,13 @@ _Piece: TypeAlias = tuple[int, int, Region | None]
 
 
 class TableWriter:
-    __slots__ = ("_formats", "_rows")
+    __slots__ = ("_formats", "_rows", "names")
 
     def __init__(self) -> None:
         self._formats: dict[Format, int] = {}
         self._rows: list[tuple[int, int, Shape, int, Region | None]] = []
+        #: For a store that saves: the name of each of the value's arrays, by number.
+        self.names: Sequence[str] | None = None
 
     def add(
         self, number: int, format: Format, shape: Shape, offset: int, region: Region | None
@@ -45,7 +47,8 @@ class TableWriter:
         return len(self._rows)
 
     def encode(self) -> bytes:
-        return dumps((list(map(tuple, self._formats)), self._rows), 5)
+        names = self.names and {row[0]: self.names[row[0]] for row in self._rows if row[0] >= 0}
+        return dumps((list(map(tuple, self._formats)), self._rows, names), 5)
 
 
 class StoredArray:
@@ -76,11 +79,16 @@ class StoredArray:
         )
 
 
+def read_names(parts: Sequence[StoredPart]) -> dict[int, str]:
+    """In a store that saves: the name of each array of a version, by number."""
+    return {n: name for _, table in parts for n, name in (loads(table)[2] or {}).items()}
+
+
 def read_tables(parts: Sequence[StoredPart]) -> dict[int, StoredArray]:
     """A version's arrays, by number."""
     arrays: dict[int, StoredArray] = {}
     for part, (_, table) in enumerate(parts):
-        fields, rows = loads(table)
+        fields, rows, _ = loads(table)
         formats = list(map(Format._make, fields))
         for number, format, shape, offset, region in rows:
             array = arrays.get(number)

@@ -20,7 +20,10 @@ _MOST_REVISITED = 100_000
 
 
 class Placeholder:
-    """The class itself stands for each array in the pickle of a state dict's other contents."""
+    """The class itself stands for each array in the pickle of a state dict's other contents.
+
+    Saved folders name it, so it must stay importable from this module.
+    """
 
 
 class NotATree(Exception):

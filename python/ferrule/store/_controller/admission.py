@@ -13,17 +13,19 @@ class Admission:
     def __init__(self, directory: Directory) -> None:
         self._directory = directory
 
-    def admit(self, session: Session, items: list[PutItem]) -> list[tuple[Write, list[bool]]]:
+    def admit(
+        self, session: Session, ticket: int, items: list[PutItem], copies: int
+    ) -> list[tuple[Write, list[bool]]]:
         """Checks a put, and says which parts of each key are needed."""
         try:
-            admitted = [self._admit(session, item) for item in items]
+            admitted = [self._admit(session, ticket, item) for item in items]
             nbytes = sum(
                 offer.nbytes
                 for item, (_, wanted) in zip(items, admitted, strict=True)
                 for offer, needed in zip(item.offers, wanted, strict=True)
                 if needed
             )
-            self.check_capacity([write for write, _ in admitted], nbytes)
+            self.check_capacity([write for write, _ in admitted], nbytes * copies)
             for write, _ in admitted:
                 if write.rounds is not None:
                     write.rounds.confirm(session)
@@ -41,6 +43,7 @@ class Admission:
         """Counts the round of each unlabelled put of shards that failed before it had memory."""
         for key in keys:
             self._rounds(key, world).refuse(session, rank)
+            self._directory.record_rounds(key, session)
             self._directory.forget_if_empty(key)
 
     def _rounds(self, key: str, world: int) -> Rounds:
@@ -59,7 +62,7 @@ class Admission:
             history = self._directory.peek(key)
             drafts = [draft for draft in history.drafts.values() if draft.label is None]
             if rounds.desync_reason or not drafts:
-                del self._directory.rounds[key]
+                self._directory.forget_rounds(key)
                 for draft in drafts:
                     history.drop(draft)
                 self._directory.forget_if_empty(key)
@@ -73,7 +76,7 @@ class Admission:
                 "If several ranks hold the same unsharded value, let one of them put it."
             )
 
-    def _admit(self, session: Session, item: PutItem) -> tuple[Write, list[bool]]:
+    def _admit(self, session: Session, ticket: int, item: PutItem) -> tuple[Write, list[bool]]:
         key, label, sharding, offers = item
         writer_id = session if sharding is None or sharding.rank is None else sharding.rank
         write = Write(key, label, writer_id, sharding is not None)
@@ -85,19 +88,22 @@ class Admission:
         if label is None:
             assert rank is not None
             write.rounds = self._rounds(key, world)
-            round = write.rounds.check(session, rank, layout)
+            round = write.rounds.check(session, ticket, rank, layout)
             if round <= write.rounds.committed:
                 return write, [False] * len(offers)
         history = self._directory.peek(key)
         if label is not None and rank is not None and history.drafts:
-            history.drop_ended_job(session)
+            if history.drop_ended_job(session):
+                self._directory.journal += history.sharding_entries(key)
             self._directory.forget_if_empty(key)
         if label is not None and history.is_past(label):
             empty = not any(claim and claim.group and claim.share for _, _, claim in offers)
             if history.is_late(label, session, writer_id, layout, empty):
                 return write, [False] * len(offers)
         self.check_label(key, label)
-        draft = write.draft = history.drafts.get((label, round)) or Draft(label, round, sharding)
+        draft = write.draft = history.drafts.get((label, round)) or Draft(
+            key, label, round, sharding, self._directory.journal
+        )
         draft.check(key, layout, offers)
         return write, [
             claim is not None and draft.wants(claim, writer_id) for _, _, claim in offers
@@ -128,15 +134,15 @@ class Admission:
         stored = self._directory.ledger.stored
         if stored + nbytes <= capacity:
             return
-        stale = sum(
-            p.slot.nbytes for _, draft in self._superseded(writes) for p in draft.committed()
-        )
+        parts = (part for _, draft in self._superseded(writes) for part in draft.committed())
+        stale = sum(slot.nbytes for part in parts for slot in part.living_slots())
         if stored - stale + nbytes <= capacity:
             self.drop_superseded(writes)
         else:
             keys = listing((repr(write.key) for write in writes), 8)
+            copies = " for its copies" if self._directory.placement.replicas > 1 else ""
             raise StoreFullError(
-                f"The put of {keys} needs {amount(nbytes)}, but the store's capacity is "
+                f"The put of {keys} needs {amount(nbytes)}{copies}, but the store's capacity is "
                 f"{amount(capacity)} and it holds {amount(stored)}. An old version stays until "
                 "the new one is whole and its readers are done. Delete keys, or raise capacity=."
             )

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import chain
 from time import monotonic
@@ -10,19 +10,35 @@ from typing import Any
 
 from ferrule._future import deadline_after
 from ferrule.store._controller.bases import Bases
+from ferrule.store._controller.journal import HISTORY, OUTCOMES, ROUNDS, SESSIONS, Entry
+from ferrule.store._controller.placement import Placement
 from ferrule.store._controller.pool import Ledger, Pool
 from ferrule.store._controller.rounds import Rounds
-from ferrule.store._controller.versions import History, Session, Version
+from ferrule.store._controller.versions import Draft, History, Part, Session, Version
 from ferrule.store._controller.waitlist import NotYet, Topic
-from ferrule.store._errors import MissingKeyError, VolumeLostError, WaitTimeoutError, listing
+from ferrule.store._errors import (
+    DamagedFileError,
+    MissingKeyError,
+    VolumeLostError,
+    WaitTimeoutError,
+    listing,
+)
 from ferrule.store._protocol import StoredPart
 
 
 class Directory:
-    def __init__(self, volumes: Sequence[tuple[str, str]], capacity: int | None, keep: int) -> None:
+    def __init__(
+        self,
+        volumes: Sequence[tuple[str, str]],
+        capacity: int | None,
+        keep: int,
+        replicas: int = 1,
+        first_segment: int = 1,
+    ) -> None:
         """`volumes` has the host and the name of each."""
-        self.ledger = Ledger()
+        self.ledger = Ledger(first_segment)
         self.pools = [Pool(i, host, name, self.ledger) for i, (host, name) in enumerate(volumes)]
+        self.placement = Placement(self.pools, replicas)
         self.capacity, self.keep = capacity, keep
         self.histories: dict[str, History] = {}
         self.bases = Bases(self.histories)
@@ -30,6 +46,14 @@ class Directory:
         self.sessions: dict[int, Session] = {}
         #: The topics that have changed since the controller last looked, each with its level.
         self.changed: list[tuple[Topic, int]] = []
+        #: The changes that the controller has yet to write to its journal.
+        self.journal: list[Entry] = []
+        #: The keys that may have too few copies.
+        self.to_repair: set[str] = set()
+        #: Is given each key that gets a new version or is deleted.
+        self.on_change: Callable[[str], None] | None = None
+        #: Whether any version came from a damaged file.
+        self.has_damage = False
 
     def trim_pools(self) -> None:
         """Frees the idle memory that a pool no longer needs, or that `capacity` has no room for."""
@@ -49,6 +73,33 @@ class Directory:
     def peek(self, key: str) -> History:
         """Unlike `history`, it makes no record of a key that has none."""
         return self.histories.get(key) or History()
+
+    def publish(
+        self, key: str, label: int | None, parts: list[Part], source: Draft | None = None
+    ) -> Version:
+        history = self.history(key)
+        history.publish(label, parts, self.keep, source)
+        version = history.kept[-1]
+        self.changed.append((key, version.number))
+        self.record_version(key, version)
+        if source is not None:
+            self.journal += history.sharding_entries(key)
+        if self.placement.replicas > 1:
+            self.to_repair.add(key)
+        if self.on_change:
+            self.on_change(key)
+        return version
+
+    def record_version(self, key: str, version: Version) -> None:
+        self.journal.append(((HISTORY, key), version.number, version.record()))
+
+    def record_rounds(self, key: str, writer: Session) -> None:
+        if rounds := self.rounds.get(key):
+            self.journal += [((ROUNDS, key), *named) for named in rounds.records([writer])]
+
+    def forget_rounds(self, key: str) -> None:
+        del self.rounds[key]
+        self.journal.append(((ROUNDS, key), None, None))
 
     def _find(self, key: str, number: int | None, newer_than: int | None) -> Version | None:
         history = self.histories.get(key)
@@ -112,7 +163,7 @@ class Directory:
                 what = f"key {key!r}" if number is None else f"version {number} of {key!r}"
                 raise self._missing(key, what, wait)
         versions = found[-first:] + found[:-first]
-        if self.ledger.deaths:
+        if self.ledger.deaths or self.has_damage:
             self._check_volumes(keys, versions)
         return self.hold(session, ticket, versions)
 
@@ -123,21 +174,30 @@ class Directory:
             version.holders += 1
         session.reads[ticket] = versions
         return [
-            [StoredPart(part.slot.location_for(session), part.table) for part in version.parts]
+            [StoredPart(part.location_for(session), part.table) for part in version.parts]
             for version in versions
         ]
 
     def _check_volumes(self, keys: list[str], versions: list[Version]) -> None:
+        for key, version in zip(keys, versions, strict=True):
+            if version.damage:
+                raise DamagedFileError(
+                    f"Version {version.number} of {key!r} cannot be served. {version.damage} Put "
+                    f"it again, get another version, or delete the key{self._state(key)}."
+                )
         lost = {
-            key: part.slot.segment.pool.name
+            key: part.slots[0].segment.pool.name
             for key, version in zip(keys, versions, strict=True)
             for part in version.parts
             if part.is_lost()
         }
         if lost:
+            copies = "So are the other copies"
+            if self.placement.replicas == 1:
+                copies = "The store keeps one copy in memory, unless replicas= says more"
             raise VolumeLostError(
                 f"Lost {listing(map(repr, lost))}: {listing(dict.fromkeys(lost.values()))} held "
-                "the data and is gone. The store keeps one copy, in memory; put it again."
+                f"the data and is gone. {copies}; put it again."
             )
 
     def close(self, session: Session, ticket: int) -> None:
@@ -148,13 +208,15 @@ class Directory:
         """Forgets a client that has ended, and lets go of what it was reading."""
         session.alive = False
         del self.sessions[session.id]
+        self.journal += (SESSIONS, session.id, None), ((OUTCOMES, session.id), None, None)
         for id in session.segments:
             self.ledger.segments[id].users.remove(session)
         for ticket, versions in list(session.reads.items()):
             if not session.near:
                 # A far client may be only cut off, and still reading, so its bytes must not change.
                 for part in (part for version in versions for part in version.parts):
-                    part.slot.reusable = part.slot.segment.may_discard = False
+                    for slot in part.slots:
+                        slot.reusable = slot.segment.may_discard = False
             self.close(session, ticket)
         self.bases.leave(session)
 
@@ -185,6 +247,9 @@ class Directory:
             history = self.histories.pop(key, None)
             if history is not None:
                 history.clear()
+                self.journal.append(((HISTORY, key), None, None))
+                if self.on_change:
+                    self.on_change(key)
             elif must_exist:
                 raise MissingKeyError(f"The store has no key {key!r}.")
             self.bases.make_room(key)
@@ -193,9 +258,19 @@ class Directory:
     def forget_if_empty(self, key: str) -> None:
         history = self.histories.get(key)
         if history is None or not (history.kept or history.drafts):
-            self.histories.pop(key, None)
+            if self.histories.pop(key, None) is not None:
+                self.journal.append(((HISTORY, key), None, None))
             if key in self.rounds and self.rounds[key].in_step():
-                del self.rounds[key]
+                self.forget_rounds(key)
+
+    def _is_degraded(self, history: History) -> bool:
+        """Whether a readable version has fewer copies than it should, or on fewer hosts."""
+        return any(
+            self.placement.is_short([slot.segment.pool for slot in part.living_slots()])
+            for version in history.kept
+            if not version.is_lost()
+            for part in version.parts
+        )
 
     def stats(self) -> dict[str, Any]:
         volumes = [
@@ -212,12 +287,13 @@ class Directory:
                 "key": key,
                 "version": draft.label,
                 "shards": len(draft.committed()),
-                "bytes": sum(part.slot.nbytes for part in draft.committed()),
+                "bytes": sum(part.nbytes for part in draft.committed()),
             }
             for key, history in self.histories.items()
             for draft in history.drafts.values()
         ]
         newest = {key: history.kept[-1] for key, history in self.histories.items() if history.kept}
+        replicated = self.histories.items() if self.placement.replicas > 1 else ()
         return {
             "bytes_stored": self.ledger.stored,
             "bytes_allocated": sum(s.size for pool in self.pools for s in pool.segments),
@@ -225,6 +301,8 @@ class Directory:
             "keys": len(newest),
             "incomplete": incomplete,
             "lost": sorted(key for key, version in newest.items() if version.is_lost()),
+            "replicas": self.placement.replicas,
+            "degraded": sorted(key for key, history in replicated if self._is_degraded(history)),
             "readers": sum(len(other.reads) for other in self.sessions.values()),
             "volumes": volumes,
         }

@@ -25,8 +25,8 @@ _ALWAYS_KEPT = 1 << 20
 class Ledger:
     """What the pools of one store share, so that no request has to visit them all."""
 
-    def __init__(self) -> None:
-        self.segment_ids = count(1)
+    def __init__(self, first_segment: int = 1) -> None:
+        self.segment_ids = count(first_segment)
         self.segments: dict[int, Segment] = {}
         #: The sums of each pool's `stored` and `idle_bytes`.
         self.stored = self.idle_bytes = 0
@@ -58,10 +58,12 @@ class Segment:
 class Slot:
     """The memory of one part."""
 
-    __slots__ = ("nbytes", "offset", "reusable", "segment")
+    __slots__ = ("nbytes", "offset", "place", "reusable", "segment")
 
     def __init__(self, segment: Segment, offset: int, nbytes: int) -> None:
         self.segment, self.offset, self.nbytes = segment, offset, nbytes
+        #: The fields of its `Location`.
+        self.place = segment.pool.index, segment.id, segment.size, offset
         #: False if a process that the controller has given up on may still be using it.
         self.reusable = True
 
@@ -70,16 +72,29 @@ class Slot:
         segment = self.segment
         segment.users.add(client)
         client.segments.add(segment.id)
-        return Location(segment.pool.index, segment.id, segment.size, self.offset)
+        return Location(*self.place)
 
     def free(self) -> None:
         self.segment.pool.give_back(self)
 
 
+def location_of(slots: list[Slot], client: ClientProcess) -> Location:
+    """The first slot's location, with the others as its copies."""
+    first = slots[0].location_for(client)
+    if len(slots) == 1:
+        return first
+    return Location(*first[:4], tuple(slot.location_for(client) for slot in slots[1:]))
+
+
 class Pool:
-    def __init__(self, index: int, host: str, name: str, ledger: Ledger) -> None:
+    def __init__(
+        self, index: int, host: str, name: str, ledger: Ledger, job_host: str = ""
+    ) -> None:
         self.index, self.host, self.name, self._ledger = index, host, name, ledger
+        self.job_host = job_host
         self.lost = False
+        #: Segments with lower ids were in an earlier process of this volume.
+        self.first_segment = 0
         self.stored = self.idle_bytes = 0
         self.segments: set[Segment] = set()
         #: What the volume has yet to be asked to make, and to free.
@@ -128,7 +143,8 @@ class Pool:
         if not segment.free:
             del self._open[segment.size_class][segment]
         segment.taken += 1
-        self._count(nbytes)
+        if nbytes:
+            self._count(nbytes)
         return Slot(segment, offset, nbytes)
 
     def _grow(self, kind: int, nbytes: int) -> Segment:
@@ -137,12 +153,36 @@ class Pool:
         held, (least, most) = self._held.get(kind, 0), _SLAB_SIZES
         slots = max(1, min(max(held // 4, least), most) // slot_size)
         segment = Segment(self, next(self._ledger.segment_ids), slot_size, slots)
-        self._held[kind] = held + segment.size
-        self._open.setdefault(kind, {})[segment] = None
+        self._add(segment)
+        self._open[kind][segment] = None
+        self.to_create.append(segment)
+        self._ledger.changed.add(self)
+        return segment
+
+    def _add(self, segment: Segment) -> None:
+        kind = segment.size_class
+        self._held[kind] = self._held.get(kind, 0) + segment.size
+        self._open.setdefault(kind, {})
         self.segments.add(segment)
         self._ledger.segments[segment.id] = segment
-        self.to_create.append(segment)
-        return segment
+
+    def adopt(self, id: int, size: int, offset: int, nbytes: int) -> Slot:
+        """A slot that an earlier controller filled. No slot of its segment is used again."""
+        if self.lost or id < self.first_segment:
+            name = self.name if id >= self.first_segment else f"an earlier process of {self.name}"
+            gone = Pool(self.index, self.host, name, self._ledger)
+            gone.lose()
+            return Slot(Segment(gone, id, size, 1), offset, nbytes)
+        segment = self._ledger.segments.get(id)
+        if segment is None:
+            segment = Segment(self, id, size, 1)
+            segment.ready, segment.may_discard, segment.free = True, False, []
+            self._add(segment)
+        segment.taken += 1
+        self._count(nbytes)
+        slot = Slot(segment, offset, nbytes)
+        slot.reusable = False
+        return slot
 
     def give_back(self, slot: Slot) -> None:
         segment = slot.segment

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 
 class ClientProcess:
-    def __init__(self, id: int, born: float, near: bool) -> None:
-        self.id = id
+    def __init__(self, id: int, born: float, near: bool, job_host: str = "") -> None:
+        self.id, self.job_host = id, job_host
         #: When the process started, on the controller's monotonic clock.
         self.born = born
         #: Whether it is on the controller's host. Only there does a lost connection prove a death.

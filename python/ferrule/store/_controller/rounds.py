@@ -7,12 +7,17 @@ since no later one can restore the count.
 
 from __future__ import annotations
 
+from collections.abc import Callable, Collection
 from time import monotonic
+from typing import Any
 
 from ferrule.store._controller.process import ClientProcess
 from ferrule.store._errors import VersionError
 
 _UNEVEN = "a put was refused on some ranks and not on others, so the next may be a retry"
+_FAILED_ON_ONE = "an earlier put failed on one rank"
+#: The fields that the journal has, beside each writer's count.
+_RECORDED = "_began", "_reached", "_refused", "_layouts", "_forgotten", "committed", "desync_reason"
 #: The refusals, and the changes of layout, that are remembered for ranks that lag.
 _REMEMBERED = 64
 
@@ -23,7 +28,12 @@ class Rounds:
         self._key, self._world, self._began = key, world, monotonic()
         self._by_rank: dict[int, ClientProcess] = {}
         self._counts: dict[ClientProcess, int] = {}
+        self._ranks: dict[ClientProcess, int] = {}
         self._living: set[ClientProcess] = set()
+        #: By writer: the ticket of its put that is counted and under way, or that is not counted
+        #: because it has to begin again.
+        self._open: dict[ClientProcess, int] = {}
+        self._taken_back: dict[ClientProcess, int] = {}
         #: The last round that anyone has reached, and the rounds that were refused.
         self._reached = 0
         self._refused: set[int] = set()
@@ -35,8 +45,39 @@ class Rounds:
         #: Why the ranks may be out of step. Empty while they are not.
         self.desync_reason = ""
 
-    def check(self, writer: ClientProcess, rank: int, layout: bytes) -> int:
+    def records(self, writers: Collection[ClientProcess] | None = None) -> list[tuple[Any, Any]]:
+        """Names and records for the journal. A put that is under way is recorded as taken back,
+        since it would have to begin again with a new controller."""
+        records: list[tuple[Any, Any]] = []
+        records.append(("rounds", (self._world, *(getattr(self, name) for name in _RECORDED))))
+        for writer in self._counts if writers is None else writers:
+            if writer in self._counts:
+                ticket = self._open.get(writer) or self._taken_back.get(writer)
+                count = self._counts[writer] - (writer in self._open)
+                records.append((writer.id, (self._ranks[writer], count, ticket)))
+        return records
+
+    @classmethod
+    def restored(
+        cls, key: str, records: dict[Any, Any], process: Callable[[int], ClientProcess]
+    ) -> Rounds:
+        world, *fields = records.pop("rounds")
+        rounds = cls(key, world)
+        vars(rounds).update(zip(_RECORDED, fields, strict=True))
+        for id, (rank, count, ticket) in records.items():
+            writer = process(id)
+            rounds._by_rank.setdefault(rank, writer)
+            rounds._counts[writer], rounds._ranks[writer] = count, rank
+            if writer.alive:
+                rounds._living.add(writer)
+            if ticket:
+                rounds._taken_back[writer] = ticket
+        return rounds
+
+    def check(self, writer: ClientProcess, ticket: int, rank: int, layout: bytes) -> int:
         """The round of this process's next put."""
+        if self._taken_back.pop(writer, ticket) != ticket:
+            self._raise_if_desynced(_FAILED_ON_ONE)
         number = self._counts.get(writer, 0) + 1
         self._raise_if_desynced(self._find_desync(writer, rank, layout, number))
         return number
@@ -74,13 +115,27 @@ class Rounds:
     def _layout_of(self, number: int) -> bytes | None:
         return next((layout for first, layout in reversed(self._layouts) if first <= number), None)
 
-    def accept(self, writer: ClientProcess, rank: int, layout: bytes) -> None:
+    def accept(self, writer: ClientProcess, ticket: int, rank: int, layout: bytes) -> None:
         number = self._count(writer, rank)
+        self._open[writer] = ticket
         if layout != self._layout_of(number):
             self._layouts.append((number, layout))
         if len(self._layouts) > _REMEMBERED:
             del self._layouts[0]
             self._forgotten = max(self._forgotten, self._layouts[0][0] - 1)
+
+    def close(self, writer: ClientProcess, failed: bool) -> None:
+        """Ends the put that `accept` counted."""
+        self._open.pop(writer, None)
+        if failed:
+            self.desync_reason = self.desync_reason or _FAILED_ON_ONE
+
+    def take_back(self, writer: ClientProcess) -> None:
+        """Uncounts the put that `accept` counted. The writer's next one must be that put again."""
+        ticket = self._open.pop(writer, None)
+        if ticket is not None and writer in self._counts:
+            self._counts[writer] -= 1
+            self._taken_back[writer] = ticket
 
     def refuse(self, writer: ClientProcess, rank: int) -> None:
         """Counts a put that failed. If it fails on every rank, the ranks stay in step."""
@@ -91,6 +146,7 @@ class Rounds:
         if self.desync_reason:
             # All that still matters is when the last writer ends.
             self._counts = {other: count for other, count in self._counts.items() if other.alive}
+            self._ranks = {other: self._ranks[other] for other in self._counts}
             return
         self._refused.add(number)
         if len(self._refused) > _REMEMBERED:
@@ -102,13 +158,21 @@ class Rounds:
             self.desync_reason = (
                 self.desync_reason or f"rank {rank} has restarted, or is now another process"
             )
+        if self._taken_back.pop(writer, None):
+            self.desync_reason = self.desync_reason or _FAILED_ON_ONE
         self._living.add(writer)
+        self._ranks[writer] = rank
         number = self._counts[writer] = self._counts.get(writer, 0) + 1
         self._reached = max(self._reached, number)
         return number
 
-    def note_exit(self, process: ClientProcess) -> None:
+    def note_exit(self, process: ClientProcess) -> bool:
+        """Says whether the process left a put unfinished."""
         self._living.discard(process)
+        unfinished = self._taken_back.pop(process, None) is not None
+        if unfinished:
+            self.desync_reason = self.desync_reason or _FAILED_ON_ONE
+        return unfinished
 
     def abandoned(self) -> bool:
         return not self._living
@@ -116,6 +180,6 @@ class Rounds:
     def in_step(self) -> bool:
         """Whether counting could start again from nothing."""
         counts = self._counts.values()
-        return (
-            not self.desync_reason and len(counts) == self._world and min(counts) == self._reached
-        )
+        if self.desync_reason or self._open or self._taken_back:
+            return False
+        return len(counts) == self._world and min(counts) == self._reached

@@ -5,53 +5,98 @@ from __future__ import annotations
 from bisect import bisect_left
 from operator import attrgetter
 from time import monotonic
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
-from ferrule.store._controller.pool import Slot
+from ferrule.store._controller.journal import DRAFT, HISTORY, Entry
+from ferrule.store._controller.pool import Slot, location_of
 from ferrule.store._controller.process import ClientProcess
 from ferrule.store._controller.rounds import Rounds
 from ferrule.store._controller.tiling import Tiling
 from ferrule.store._errors import VersionError
-from ferrule.store._protocol import Claim, Offer, Sharding
+from ferrule.store._protocol import Claim, Location, Offer, Sharding
 
 #: What identifies a writer of shards: its rank, or its process where there are no ranks.
 WriterId: TypeAlias = int | ClientProcess
 
-_number = attrgetter("number")
+_number, _place = attrgetter("number"), attrgetter("place")
+
+
+def writer_number(writer: WriterId) -> int:
+    """For the journal: a rank as it is, and a process as its session's id, negated."""
+    return writer if isinstance(writer, int) else -writer.id
 
 
 class Session(ClientProcess):
     """One client process, and what it holds."""
 
-    def __init__(self, id: int, born: float, near: bool) -> None:
-        super().__init__(id, born, near)
+    def __init__(
+        self, id: int, born: float, near: bool, job_host: str = "", proc: Any = None
+    ) -> None:
+        """`proc` is the process's `ProcMesh`."""
+        super().__init__(id, born, near, job_host)
+        self.proc = proc
         #: By ticket.
         self.writes: dict[int, list[Write]] = {}
         self.reads: dict[int, list[Version]] = {}
-        #: By volume asked for and size class.
-        self.spares: dict[tuple[int, int], Slot] = {}
+        #: By volume asked for and size class: a slot for each copy.
+        self.spares: dict[tuple[int, int], list[Slot]] = {}
+        #: By number: the error, or `True`, of each change whose reply the client may not have.
+        self.outcomes: dict[int, Exception | bool] = {}
+
+    def record(self) -> tuple[Any, ...]:
+        return self.born, self.near, self.job_host, self.proc
 
 
 class Part:
-    """What one writer stored in one slot."""
+    """What one writer stored, in one slot for each copy."""
 
-    __slots__ = ("claim", "committed", "slot", "table", "writer", "writer_id")
+    __slots__ = ("claim", "committed", "slots", "table", "writer", "writer_id")
 
     def __init__(
-        self, slot: Slot, table: bytes, claim: Claim | None, writer_id: WriterId, writer: Session
+        self,
+        slots: list[Slot],
+        table: bytes,
+        claim: Claim | None,
+        writer_id: WriterId,
+        writer: Session,
     ) -> None:
-        self.slot, self.table, self.claim, self.writer_id = slot, table, claim, writer_id
+        self.slots, self.table, self.claim, self.writer_id = slots, table, claim, writer_id
         self.writer, self.committed = writer, False
 
+    @property
+    def nbytes(self) -> int:
+        """Of one copy."""
+        return self.slots[0].nbytes
+
+    def record(self) -> tuple[Any, ...]:
+        return self.table, self.slots[0].nbytes, self.writer.id, list(map(_place, self.slots))
+
+    def living_slots(self) -> list[Slot]:
+        return [slot for slot in self.slots if not slot.segment.pool.lost]
+
     def is_lost(self) -> bool:
-        return self.slot.segment.pool.lost
+        return self.slots[0].segment.pool.lost and not self.living_slots()
+
+    def location_for(self, reader: ClientProcess) -> Location:
+        """A copy on the reader's host comes first. Other readers divide between the copies."""
+        if len(self.slots) == 1:
+            return self.slots[0].location_for(reader)
+        slots = self.living_slots()
+        turn = reader.id % len(slots)
+        slots = slots[turn:] + slots[:turn]
+        slots.sort(key=lambda slot: slot.segment.pool.job_host != reader.job_host)
+        return location_of(slots, reader)
+
+    def free(self) -> None:
+        for slot in self.slots:
+            slot.free()
 
 
 class Version:
     """A readable version. It never changes, and its memory is not reused while anyone holds it
     (invariant 1)."""
 
-    __slots__ = ("committed_at", "holders", "layout", "number", "parts")
+    __slots__ = ("committed_at", "damage", "holders", "layout", "number", "parts", "saved_as")
 
     def __init__(self, number: int, parts: list[Part]) -> None:
         self.number, self.parts, self.committed_at = number, parts, monotonic()
@@ -59,22 +104,32 @@ class Version:
         self.layout = b""
         #: One for the key, while it keeps this version, and one for each reader.
         self.holders = 1
+        #: For one that came from the store's folder: its id there, and why it has no parts.
+        self.saved_as = self.damage = ""
+
+    def record(self) -> tuple[Any, ...]:
+        parts = list(map(Part.record, self.parts))
+        return parts, self.committed_at, self.layout, self.saved_as, self.damage
 
     def is_lost(self) -> bool:
-        return any(part.is_lost() for part in self.parts)
+        return bool(self.damage) or any(part.is_lost() for part in self.parts)
 
     def release(self) -> None:
         self.holders -= 1
         if not self.holders:
             for part in self.parts:
-                part.slot.free()
+                part.free()
 
 
 class Draft:
     """A sharded version that still lacks shards. Readers never see it."""
 
-    def __init__(self, label: int | None, round: int, sharding: Sharding) -> None:
-        self.label, self.round, self._began = label, round, monotonic()
+    def __init__(
+        self, key: str, label: int | None, round: int, sharding: Sharding, journal: list[Entry]
+    ) -> None:
+        """A shard is recorded in `journal` from its commit until it leaves the draft."""
+        self.label, self.round, self.began = label, round, monotonic()
+        self._sharding, self._journal, self._section = sharding, journal, (DRAFT, key, label, round)
         self.layout, self._explicit = sharding.layout, sharding.rank is None
         self._missing_shares = dict(sharding.totals)
         self.claims: dict[Claim, Part] = {}
@@ -82,6 +137,14 @@ class Draft:
         self._tilings: dict[int, Tiling] = {}
         #: How many volumes had died when `forget_lost` last looked.
         self._deaths_seen = 0
+
+    def record(self) -> tuple[Sharding, float]:
+        return self._sharding, self.began
+
+    def entries(self, parts: list[Part]) -> list[Entry]:
+        section = self._section
+        shards = [(section, p.claim, (writer_number(p.writer_id), p.record())) for p in parts]
+        return [(section, "draft", self.record()), *shards]
 
     def check(self, key: str, layout: bytes, offers: list[Offer]) -> None:
         if layout != self.layout:
@@ -107,7 +170,7 @@ class Draft:
         started after the draft did is of another job. Explicit slices give no such proof, since
         they may come from one process after another.
         """
-        if self._explicit or rank.born < self._began:
+        if self._explicit or rank.born < self.began:
             return False
         return not any(part.writer.alive for part in self.claims.values())
 
@@ -131,6 +194,7 @@ class Draft:
         for claim in lost:
             self._missing_shares[claim.group] += claim.share
             self._unclaim(claim)
+            self._journal.append((self._section, claim, None))
         return next(iter(lost.values()), None)
 
     def expect(self, part: Part) -> None:
@@ -140,7 +204,8 @@ class Draft:
         old = self.claims.get(claim)
         if old is not None and old.committed:
             self._missing_shares[claim.group] += claim.share
-            old.slot.free()
+            old.free()
+            self._journal.append((self._section, claim, None))
         self.claims[claim] = part
         # A slice is named by its region, and a DTensor's shard, which cannot overlap, by numbers.
         if self._explicit and claim.shard and isinstance(claim.shard[0], tuple):
@@ -153,7 +218,7 @@ class Draft:
             part.committed = True
             self._missing_shares[part.claim.group] -= part.claim.share
         else:
-            part.slot.free()
+            part.free()
 
     def withdraw(self, part: Part) -> None:
         if part.claim is not None and self.claims.get(part.claim) is part:
@@ -173,6 +238,7 @@ class Draft:
     def take_parts(self) -> list[Part]:
         """Ends the draft. A part that is still on its way is freed at its commit."""
         parts, self.claims = self.committed(), {}
+        self._journal.append((self._section, None, None))
         return parts
 
 
@@ -202,6 +268,11 @@ class History:
         self.labels: dict[WriterId, int] = {}
         #: The number of the last version that was put in shards, and when it was committed.
         self.last_sharded, self.last_sharded_at = -1, 0.0
+
+    def sharding_entries(self, key: str) -> list[Entry]:
+        section = HISTORY, key
+        labels = [(section, ("label", writer_number(w)), label) for w, label in self.labels.items()]
+        return [(section, "sharded", (self.last_sharded, self.last_sharded_at)), *labels]
 
     def find(self, number: int) -> Version | None:
         index = bisect_left(self.kept, number, key=_number)
@@ -246,26 +317,28 @@ class History:
             self.kept[-1].layout, self.last_sharded = source.layout, number
             self.last_sharded_at = monotonic()
             self.labels = {s: n for s, n in self.labels.items() if isinstance(s, int) or s.alive}
-        for draft in list(self.drafts.values()):
+        for draft in list(self.drafts.values()) if self.drafts else ():
             superseded = draft.precedes(number + 1, source.round if source else 0)
             if superseded or draft is source:
                 self.drop(draft)
 
-    def drop_ended_job(self, rank: Session) -> None:
-        """A job that resumes reuses the labels that a crashed one did not complete."""
-        labelled = [draft for draft in self.drafts.values() if draft.label is not None]
-        for draft in labelled:
-            if draft.is_of_ended_job(rank):
-                self.drop(draft)
-                newest = self.kept[-1].number if self.kept else -1
-                self.labels = {
-                    writer_id: min(label, newest) for writer_id, label in self.labels.items()
-                }
+    def drop_ended_job(self, rank: Session) -> bool:
+        """A job that resumes reuses the labels that a crashed one did not complete.
+
+        Says whether there were any.
+        """
+        ended = [d for d in self.drafts.values() if d.label is not None and d.is_of_ended_job(rank)]
+        for draft in ended:
+            self.drop(draft)
+        if ended:
+            newest = self.kept[-1].number if self.kept else -1
+            self.labels = {writer: min(label, newest) for writer, label in self.labels.items()}
+        return bool(ended)
 
     def drop(self, draft: Draft) -> None:
         del self.drafts[draft.label, draft.round]
         for part in draft.take_parts():
-            part.slot.free()
+            part.free()
 
     def clear(self) -> None:
         while self.kept:

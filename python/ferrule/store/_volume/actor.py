@@ -11,17 +11,19 @@ import os
 from collections.abc import Mapping
 from functools import partial
 from threading import Lock
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
-from ferrule._future import Future, wait_all
+from ferrule._future import Future, error_of, wait_all
 from ferrule._messaging import advertise, job
 from ferrule._native import segment
 from ferrule._native.tensor import View, describe
-from ferrule._threads import start_thread
+from ferrule._threads import in_thread, start_thread
 from ferrule.actor import Actor, Port, ProcMesh, context, current_rank, endpoint, this_proc
 from ferrule.buffer import RDMABuffer, host_id
 from ferrule.store._errors import amount
+from ferrule.store._protocol import Location
 from ferrule.store._volume.changes import Comparison, compare
+from ferrule.store._volume.copying import copy_slots
 from ferrule.store._volume.host_memory import headroom
 from ferrule.store._volume.sharing import SegmentServer, map_segment
 
@@ -44,6 +46,9 @@ class VolumeInfo(NamedTuple):
     user: int
     #: Where clients fetch the descriptors of its segments.
     socket: str
+    #: The actor's id, which a restart keeps, and how many there have been.
+    id: str
+    restarts: int
 
     @property
     def name(self) -> str:
@@ -51,7 +56,8 @@ class VolumeInfo(NamedTuple):
 
 
 class Volume(Actor):
-    def __init__(self) -> None:
+    def __init__(self, controller: Any) -> None:
+        """A volume whose proc has been restarted tells `controller` that it is back, and empty."""
         #: By segment: its descriptor and size.
         self._segments: dict[int, tuple[int, int]] = {}
         self._buffers: dict[int, RDMABuffer] = {}
@@ -59,6 +65,10 @@ class Volume(Actor):
         self._views: dict[int, View] = {}
         self._lock = Lock()
         self._server = SegmentServer(self._duplicate)
+        #: A request to make a segment with a lower id is from a controller that has died.
+        self._first_segment = 0
+        if context().actor_instance.restarts:
+            controller.note_restart.call_one(self._info())
 
     def _duplicate(self, id: int) -> int:
         with self._lock:
@@ -66,8 +76,12 @@ class Volume(Actor):
 
     @endpoint
     def describe(self) -> VolumeInfo:
+        return self._info()
+
+    def _info(self) -> VolumeInfo:
+        instance = context().actor_instance
         return VolumeInfo(
-            actor=cast(Volume, context().actor_instance.mesh),
+            actor=cast(Volume, instance.mesh),
             proc=this_proc(),
             job_host=job().address.host_id,
             rank=current_rank().rank,
@@ -76,11 +90,40 @@ class Volume(Actor):
             host=host_id(),
             user=os.geteuid(),
             socket=self._server.name,
+            id=str(instance.actor_id),
+            restarts=instance.restarts,
+        )
+
+    @endpoint
+    def retain(self, needed: list[int], first: int) -> tuple[VolumeInfo, set[int]]:
+        """For a new controller, whose own segments begin at `first`: frees the earlier ones that
+        are not `needed`, and says which it has. Views and gets may still be using any of them."""
+        self._first_segment = max(first, self._first_segment)
+        unneeded = self._segments.keys() - set(needed)
+        self._free({id: False for id in unneeded if id < first})
+        return self._info(), set(self._segments)
+
+    @endpoint(explicit_response_port=True)
+    def copy_from(
+        self, port: Port[None], source: VolumeInfo, copies: list[tuple[Location, Location, int]]
+    ) -> None:
+        """Fills slots of this volume from `source`, on a thread of its own. See `copy_slots`."""
+        ids = {new.segment for _, new, _ in copies}
+        own = {id: map_segment(*self._segments[id], False) for id in ids}
+
+        def answer(done: Future[None]) -> None:
+            error = error_of(done)
+            port.send(None) if error is None else port.exception(error)
+
+        in_thread("store-repair", partial(copy_slots, source, copies, own)).add_done_callback(
+            answer
         )
 
     @endpoint
     def create(self, sizes: dict[int, int]) -> str:
         """Makes all the segments, with memory behind them, or none and says why."""
+        if min(sizes) < self._first_segment:
+            return "it was asked by an earlier controller"
         total = left = sum(sizes.values())
         allowed = 0
         try:
@@ -102,9 +145,14 @@ class Volume(Actor):
         return ""
 
     @endpoint
-    def expose(self, ids: list[int], address: str | None) -> list[RDMABuffer]:
+    def expose(self, ids: list[int], address: str | None) -> list[RDMABuffer] | None:
         """Buffers over segments, for a client that cannot map them and reaches this host at
-        `address`. Nothing is registered, and no port opened, before the first such client."""
+        `address`. Nothing is registered, and no port opened, before the first such client.
+
+        Gives `None` if it no longer has one of them.
+        """
+        if not self._segments.keys() >= set(ids):
+            return None
         if address is not None:
             # A proc that started before the job had other hosts knows only loopback.
             advertise(address)

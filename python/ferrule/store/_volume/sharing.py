@@ -10,7 +10,7 @@ import mmap
 import os
 import socket
 import struct
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import partial
 from time import sleep
@@ -20,7 +20,7 @@ from ferrule._text import report_error
 from ferrule._threads import start_thread
 
 _ID = struct.Struct("Q")
-_GRANTED = b"."
+_GRANTED, _UNKNOWN = b".", b"?"
 _CREDENTIALS = struct.Struct("iII")
 #: Seconds for a client that has connected to say what it wants.
 _REQUEST_TIMEOUT = 60
@@ -101,13 +101,13 @@ class SegmentServer:
 
     def _serve(self, peer: socket.socket) -> None:
         # After these errors the client sees the connection close, and reports it.
-        with peer, suppress(OSError, KeyError, struct.error):
+        with peer, suppress(OSError, struct.error):
             peer.settimeout(_REQUEST_TIMEOUT)
             while request := peer.recv(_ID.size):
                 try:
                     fd = self._duplicate(_ID.unpack(request)[0])
-                except OSError as error:
-                    peer.send(_refusal(error))
+                except (LookupError, OSError) as error:
+                    peer.send(_UNKNOWN if isinstance(error, LookupError) else _refusal(error))
                     return
                 try:
                     socket.send_fds(peer, [_GRANTED], [fd])
@@ -125,24 +125,32 @@ def fetch_mappings(
 ) -> dict[int, SegmentMapping]:
     """Maps segments of the volume that listens at `name`. `segments` has their sizes, by id."""
     mappings = {}
+    descriptors = fetch_descriptors(name, segments, timeout)
+    for fd, (id, size) in zip(descriptors, segments.items(), strict=True):
+        try:
+            mappings[id] = map_segment(fd, size, private)
+        finally:
+            os.close(fd)
+    return mappings
+
+
+def fetch_descriptors(name: str, ids: Iterable[int], timeout: float) -> Iterator[int]:
+    """Each segment's descriptor, which the caller must close. `LookupError` if one is not there."""
     with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as peer:
         peer.settimeout(timeout)
         peer.connect(name)
         if not is_own_user(peer):
             raise ConnectionError("another user's process has taken its socket")
-        for id, size in segments.items():
+        for id in ids:
             peer.send(_ID.pack(id))
             # socket.recv_fds ignores its flags before Python 3.14.
             data, extra, _, _ = peer.recvmsg(1024, socket.CMSG_LEN(4), socket.MSG_CMSG_CLOEXEC)
             if not data:
                 raise ConnectionError("it closed the connection")
+            if data == _UNKNOWN:
+                raise LookupError("it no longer has that memory")
             if data != _GRANTED:
                 raise OSError(data.decode(errors="replace"))
             if not extra or len(extra[0][2]) < 4:
                 raise OSError("this process has too many open files; check `ulimit -n`")
-            (fd,) = struct.unpack("i", extra[0][2][:4])
-            try:
-                mappings[id] = map_segment(fd, size, private)
-            finally:
-                os.close(fd)
-    return mappings
+            yield struct.unpack("i", extra[0][2][:4])[0]
