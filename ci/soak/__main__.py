@@ -24,7 +24,14 @@ def main() -> int:
     parser.add_argument("--seconds", type=float, default=1200, help="of load; 1200 by default")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--one-host", action="store_true", help="cut no link, and need no root")
+    parser.add_argument(
+        "--durability", action="store_true", help="in place of the load: the store's kills"
+    )
+    parser.add_argument("--kills", type=int, default=200, help="with --durability; 200 by default")
+    parser.add_argument("--restarts", type=int, default=20, help="likewise; 20 by default")
     args = parser.parse_args()
+    if min(args.kills, args.restarts) < 0:
+        parser.error("--kills and --restarts must be 0 or more")
     if not 0 < args.seconds < float("inf"):
         parser.error("--seconds must be above 0")
     usage.adopt_orphans()
@@ -43,9 +50,13 @@ def main() -> int:
             os.environ.update(make_key(network))
             _join_network(network.client)
         # numpy starts threads when imported, and those would stay in the old namespace.
+        from ci.soak.durability import soak_durability
         from ci.soak.run import soak
 
-        failures = soak(hosts, workers, args.seconds, args.seed)
+        if args.durability:
+            failures = soak_durability(hosts, workers, args.kills, args.restarts, args.seed)
+        else:
+            failures = soak(hosts, workers, args.seconds, args.seed)
     for failure in failures:
         print(f"soak: FAILED: {failure}", file=sys.stderr)
     print(f"soak: {int(not failures)} passed, {int(bool(failures))} failed")

@@ -37,10 +37,15 @@ class Proc:
         self.echo: Any = mesh.spawn(f"{name}-echo", Echo)
         self.pid: int = self.echo.pid.call_one().get(HANG_TIMEOUT)
         if host is not None:
-            self.pid = next(pid for pid in host.processes() if _inner_pid(pid) == self.pid)
+            self.pid = pid_outside(host, self.pid)
 
     def signal(self, number: signal.Signals) -> None:
         os.kill(self.pid, number)
+
+
+def pid_outside(host: Host, inner: int) -> int:
+    """The id by which this process knows a process of that host."""
+    return next(pid for pid in host.processes() if _inner_pid(pid) == inner)
 
 
 def _inner_pid(pid: int) -> int | None:

@@ -9,8 +9,10 @@ import threading
 import numpy as np
 import pytest
 
+from ci.bootstrap import ROOT
+from ci.labs import LabUnavailable
 from ci.memcheck.__main__ import reports
-from ci.soak import usage
+from ci.soak import resuming, usage
 from ci.soak.values import Quarantine, WrongValueError, check, words
 
 
@@ -68,3 +70,19 @@ def test_memcheck_keeps_the_reports_with_our_module_on_a_stack():
 
     log = f"<valgrindoutput>{error('/bin/python')}{error('/x/ferrule/_native.abi3.so')}<error><wh"
     assert reports(log) == ["Invalid read\n  copy"]
+
+
+@pytest.mark.parametrize("found", [[4, 4, 4], [5, 6, 6], [7, 6, 5]])
+def test_a_folder_that_is_behind_or_of_two_moments_is_wrong(found):
+    resuming.check_versions([6, 6, 5], saved=5)
+    with pytest.raises(WrongValueError):
+        resuming.check_versions(found, saved=5)
+
+
+def test_the_store_outlasts_kills_a_lost_host_and_its_job():
+    command = [sys.executable, "-m", "ci.soak", "--durability", "--kills", "8", "--restarts", "2"]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    if done.returncode == 2:
+        raise LabUnavailable(done.stderr)
+    assert done.returncode == 0, done.stderr
+    assert "hosts cut off 1" in done.stderr
