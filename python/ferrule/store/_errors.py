@@ -68,12 +68,17 @@ class VolumeLostError(StoreError, ConnectionError):
 
 
 class SegmentGoneError(VolumeLostError):
-    """A living volume no longer has the memory that a call was given. That follows a restart of
-    the controller, and the call then begins again."""
+    """A living volume no longer has the memory that a call was given.
+
+    That follows a restart. A put or get then begins again, and raises this only after many tries.
+    """
 
 
 class PutAgainError(StoreError):
-    """The controller cannot commit what a put wrote, and has it begin again under its ticket."""
+    """The controller or a volume died in the middle of a put.
+
+    The put then begins again, and raises this only after many tries. The old value stays.
+    """
 
 
 class SaveError(StoreError, OSError):
