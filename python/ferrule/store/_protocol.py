@@ -333,6 +333,9 @@ class OpenVersion(Request[OpenedVersion]):
     wait: float | None
     known: list[bytes]
 
+    def after(self, seconds: float) -> OpenVersion:
+        return replace(self, wait=self.wait and max(self.wait - seconds, 0.0))
+
 
 @dataclass
 class HoldVersion(Request[OpenedVersion | None]):

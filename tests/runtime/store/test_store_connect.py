@@ -1,6 +1,7 @@
 """Another job joins a store with `address` and `connect`."""
 
 import os
+import signal
 import subprocess
 import sys
 
@@ -105,6 +106,10 @@ def test_a_subscriber_carries_on_when_the_other_job_starts_again(store, any_stor
                 store.connect(address, KEY)
             guest.connect(address, KEY)
             assert weights.pull().get(LONG).version == 1 and mine["w"].min() == 1
+            waiting = guest.start("latest", "w", 1, wait=LONG)
+            os.kill(guest.stats()["controller"]["pid"], signal.SIGKILL)
+            guest.put_state_dict(mine, "w")
+            assert waiting.get(LONG) == 2
         for _ in range(2):
             assert isinstance(weights.pull().exception(LONG), NoStoreError)
         with trainer(address.rpartition(":")[2], 2) as second:

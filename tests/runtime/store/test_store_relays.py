@@ -269,6 +269,26 @@ def test_a_pull_that_fails_while_it_writes_leaves_no_version(new_store, host, mo
         assert reader.subscriber.version is None
 
 
+def test_pulls_go_on_after_the_death_of_a_copy_and_of_the_controller(new_store, host):
+    store = new_store(3, replicas=2)
+    put(store, 1)
+    with Reader(store) as reader:
+        reader.pull()
+        put(store, 2)
+        assert is_delta(reader.pull())
+        os.kill(store.volume_pids()[0], signal.SIGKILL)
+        until(lambda: not store.stats()["volumes"][0]["alive"] or store.stats()["degraded"])
+        put(store, 3)
+        reader.pull()
+        waiting = reader.subscriber.pull(4, wait=LONG)
+        os.kill(store.stats()["controller"]["pid"], signal.SIGKILL)
+        put(store, 4)
+        assert waiting.get(LONG).version == 4 and reader.pull() == 0
+        put(store, 5)
+        assert is_delta(reader.pull())
+    until(lambda: store.stored() < 2 * BYTES + MIB and not store.stats()["readers"])
+
+
 def start_host(store, name):
     become_host(name, store_peer_timeout=2)
     held["reader"] = Reader(store)

@@ -30,13 +30,12 @@ from ferrule._future import (
     time_left,
 )
 from ferrule._messaging import job
-from ferrule._native.channel import Conn
 from ferrule._native.segment import set_copy_threads
 from ferrule._native.tensor import describe
 from ferrule._threads import in_thread
 from ferrule.actor import SupervisionError, UnreachableError
 from ferrule.buffer import RDMABuffer, host_id
-from ferrule.store._client.guest import accept, send_heartbeats, visit
+from ferrule.store._client.guest import Heartbeats, accept, accept_volumes, visit
 from ferrule.store._client.requests import Exchange, Line, is_death
 from ferrule.store._client.runner import Operation, Work, background, until
 from ferrule.store._errors import NoStoreError, StoreError, no_answer
@@ -99,8 +98,7 @@ class Client:
         `store` it is a client of that one, which the registry may not know yet.
         """
         self._welcome = welcome
-        #: A guest's connection for heartbeats.
-        self._heartbeats: Conn | None = None
+        self._heartbeats: Heartbeats | None = None
         #: The key of the store's job.
         self.secret = job().secret
         self.name, self.host = name, host_id()
@@ -127,10 +125,11 @@ class Client:
     async def _connect(self, store: StoreInfo | None) -> None:
         try:
             self.store = store or await self._find_store()
-            # A guest's session ends with its controller, so it has no other to follow.
-            on_restart = None if self._welcome else self._forget_memory
-            self._line = Line(self.store.controller, on_restart, self.close)
-            session = await (self._join_as_guest() if self._welcome else self._join())
+            self._line = Line(self.store.controller, self._on_restart, self.close)
+            session = await self._join()
+            if self._welcome:
+                self._heartbeats = Heartbeats(session, self.secret)
+                self._heartbeats.send_to(*self.store.controller._links())
             if threads := COPY_THREADS.get():
                 set_copy_threads(threads)
             self._session = self._line.session = session
@@ -142,7 +141,8 @@ class Client:
         self._line.watch()
 
     async def _join(self, attempts: int = _JOIN_ATTEMPTS) -> int:
-        joined = self.store.controller.join.call_one(job().address.host_id, _process_age())
+        caller = job().address.host_id, _process_age(), self.is_guest
+        joined = self.store.controller.join.call_one(*caller)
         try:
             return await self._result(joined, self._controller())
         except SupervisionError as error:
@@ -150,11 +150,13 @@ class Client:
                 raise
         return await self._join(attempts - 1)
 
-    def _forget_memory(self) -> None:
+    def _on_restart(self) -> None:
         """A new controller knows of no spare, and would not say when to unmap a segment."""
         with self.lock:
             self._spares.clear()
         self.memory = {}
+        if self._heartbeats:
+            self._heartbeats.send_to(*self.store.controller._links())
 
     async def _find_store(self) -> StoreInfo:
         if self._welcome is None:
@@ -171,11 +173,9 @@ class Client:
         self.secret = self._welcome.secret
         return accept(self._welcome)
 
-    async def _join_as_guest(self) -> int:
-        controller, who = self.store.controller, self._controller()
-        session, inbox = await self._result(controller.join_as_guest.call_one(_process_age()), who)
-        self._heartbeats = send_heartbeats(self._line.link.address, inbox, self.secret)
-        return session
+    @property
+    def is_guest(self) -> bool:
+        return self._welcome is not None
 
     def store_id(self) -> str:
         """The same in every client of one store, and never that of another."""
@@ -195,8 +195,8 @@ class Client:
         self.closed = True
         self._on_close(self)
         self.memory.clear()
-        if self._heartbeats is not None and not self._line.link.job.forked:
-            self._heartbeats.abort("the guest has disconnected")
+        if self._heartbeats:
+            self._heartbeats.stop()
 
     def _controller(self) -> str:
         return f"the controller of the store {self.name!r}"
@@ -346,6 +346,8 @@ class Client:
 
     async def _update_volumes(self) -> None:
         roster, volumes = await self.ask(ListVolumes())
+        if self._welcome:
+            accept_volumes(volumes, self.secret)
         with self.lock:
             if roster > self.store.roster:
                 self.store = self.store._replace(volumes=volumes, roster=roster)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from pickle import loads
 
 from ferrule._errors import AllocationError, SerializationError, SupervisionError
-from ferrule._future import wait_for
+from ferrule._future import succeeded, wait_for
 from ferrule._messaging import (
     HOST_TIMEOUT,
     Address,
@@ -17,13 +17,15 @@ from ferrule._messaging import (
     parse_address,
     peer_host,
     resolve,
+    route_to,
     routes_to,
 )
-from ferrule._native.channel import Conn
 from ferrule._serialize import dumps_whole
+from ferrule.store._controller.guests import guest_inbox
 from ferrule.store._errors import NoStoreError, no_answer
 from ferrule.store._registry import RemoteStore, StoreInfo, Welcome
 from ferrule.store._settings import TIMEOUT
+from ferrule.store._volume import VolumeInfo
 
 GATEWAY_INBOX = "gateway"
 
@@ -80,10 +82,39 @@ def accept(welcome: Welcome) -> StoreInfo:
     return store
 
 
-def send_heartbeats(controller: Address, inbox: str, secret: bytes) -> Conn:
-    """The controller ends the guest's session once the result is aborted, or falls silent."""
-    node, host = job().node, controller.host_id
-    address = peer_host(host).reached.get() if is_remote(host) else None
-    conn = node.connection()
-    node.dial(conn, controller.node, inbox, secret, address=address, heartbeat=HOST_TIMEOUT.get())
-    return conn
+def accept_volumes(volumes: list[VolumeInfo], secret: bytes) -> None:
+    """For those that were added later. Their routes came with them."""
+    for host_id in {volume.job_host for volume in volumes}:
+        if is_remote(host_id):
+            host_table().add_foreign(host_id, route_to(host_id), secret)
+
+
+class Heartbeats:
+    """The controller ends a guest's session once these stop."""
+
+    def __init__(self, session: int, secret: bytes) -> None:
+        self._inbox, self._secret, self._job = guest_inbox(session), secret, job()
+        self._conn = self._job.node.connection()
+
+    def send_to(self, controller: Link) -> None:
+        """From now on, to the process that this link leads to. It does not block."""
+        node, timeout = self._job.node, HOST_TIMEOUT.get()
+        conn = self._conn = node.connection()
+
+        def dial(address: tuple[str, int] | None) -> None:
+            name, inbox = controller.address.node, self._inbox
+            node.dial(
+                conn, name, inbox, self._secret, wait=True, address=address, heartbeat=timeout
+            )
+
+        def located(_: object) -> None:
+            if not is_remote(host := controller.address.host_id):
+                return dial(None)
+            reached = peer_host(host).reached
+            reached.add_done_callback(lambda _: dial(reached.get()) if succeeded(reached) else None)
+
+        controller.located.add_done_callback(located)
+
+    def stop(self) -> None:
+        if not self._job.forked:
+            self._conn.abort("the guest has disconnected")

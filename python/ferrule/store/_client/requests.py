@@ -44,10 +44,9 @@ class Line:
     def __init__(
         self,
         controller: ActorMesh,
-        on_restart: Callable[[], None] | None,
+        on_restart: Callable[[], None],
         on_end: Callable[[], None],
     ) -> None:
-        """Without `on_restart`, the line ends with the present controller."""
         self._controller, self._on_restart, self._on_end = controller, on_restart, on_end
         self.session = 0
         #: Unlike an endpoint, a link never blocks on a full queue, which has no deadline.
@@ -77,7 +76,7 @@ class Line:
             if link is ended:
                 exit_info = ended.exit_info().get()
                 is_final = exit_info.stopped or exit_info.unreachable or not ended.broken
-                if is_final or self._on_restart is None or ended.address.id == self._dead:
+                if is_final or ended.address.id == self._dead:
                     return False
                 self._dead = ended.address.id
                 self._on_restart()

@@ -24,7 +24,7 @@ from ferrule.actor import Actor, Port, context, endpoint
 from ferrule.store import _protocol as protocol
 from ferrule.store._controller import recovery
 from ferrule.store._controller.directory import Directory
-from ferrule.store._controller.guests import expect_guest
+from ferrule.store._controller.guests import guest_ended
 from ferrule.store._controller.intake import Intake
 from ferrule.store._controller.journal import OUTCOMES, SESSIONS, STORE, VOLUMES, Entry, Journal
 from ferrule.store._controller.saving import Saving
@@ -168,30 +168,20 @@ class Controller(Actor):
         return self._volumes.roster, self._volumes.infos
 
     @endpoint
-    def join(self, job_host: str, age: float) -> int:
+    def join(self, job_host: str, age: float, is_guest: bool) -> int:
         """Opens a session for the caller, whose process started `age` seconds ago."""
-        sender, near = context().sender, job_host == job().address.host_id
-        assert sender is not None
+        proc, near = None if is_guest else context().sender, job_host == job().address.host_id
         with self._lock:
-            session = Session(next(self._session_ids), monotonic() - age, near, job_host, sender)
+            session = Session(next(self._session_ids), monotonic() - age, near, job_host, proc)
             self._directory.sessions[session.id] = session
             self._directory.journal.append((SESSIONS, session.id, session.record()))
             self._write_journal()
             self._watch(session)
         return session.id
 
-    @endpoint
-    def join_as_guest(self, age: float) -> tuple[int, str]:
-        """`join`, for a process of another job. It also gives the inbox for its heartbeats."""
-        inbox, ended = expect_guest()
-        with self._lock:
-            session = Session(next(self._session_ids), monotonic() - age, near=False)
-            self._directory.sessions[session.id] = session
-            self._when(ended, lambda: self._leave(session))
-        return session.id, inbox
-
     def _watch(self, session: Session) -> None:
-        self._when(session.proc.ended(), lambda: self._leave(session))
+        ended = guest_ended(session.id) if session.proc is None else session.proc.ended()
+        self._when(ended, lambda: self._leave(session))
 
     def _leave(self, session: Session) -> None:
         self._directory.leave(session)

@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 from ferrule._future import Future, deadline_after, time_left
-from ferrule._messaging import job, new_id
+from ferrule._messaging import job
 from ferrule._native.channel import JOINED
 from ferrule._threads import in_thread
 
-#: Seconds for a guest that has joined to start its heartbeats.
+#: Seconds for a guest to start its heartbeats, once it has joined or the controller has restarted.
 _FIRST_HEARTBEAT = 60.0
 
 
-def expect_guest() -> tuple[str, Future[None]]:
-    """The inbox for a guest's heartbeats, and a future that is done once they end."""
-    node, name = job().node, f"guest-{new_id()}"
+def guest_inbox(session: int) -> str:
+    return f"guest-{session}"
+
+
+def guest_ended(session: int) -> Future[None]:
+    """Done once that guest's heartbeats end, or if they do not begin."""
+    node, name = job().node, guest_inbox(session)
     inbox = node.open_inbox(name)
 
     def watch() -> None:
@@ -25,4 +29,4 @@ def expect_guest() -> tuple[str, Future[None]]:
                 deadline = None
         node.close_inbox(name, "the guest has left", False)
 
-    return name, in_thread("store-guest", watch)
+    return in_thread("store-guest", watch)

@@ -45,8 +45,6 @@ def settings(directory: Directory) -> list[Entry]:
 def snapshot(directory: Directory) -> list[Entry]:
     entries = settings(directory)
     for id, session in directory.sessions.items():
-        if session.proc is None:
-            continue  # A guest from another job, which joins the next controller anew.
         entries.append((SESSIONS, id, session.record()))
         entries += [((OUTCOMES, id), number, it) for number, it in session.outcomes.items()]
     for key, history in directory.histories.items():

@@ -32,7 +32,7 @@ class Session(ClientProcess):
     def __init__(
         self, id: int, born: float, near: bool, job_host: str = "", proc: Any = None
     ) -> None:
-        """`proc` is the process's `ProcMesh`."""
+        """`proc` is the process's `ProcMesh`, or `None` for a guest from another job."""
         super().__init__(id, born, near, job_host)
         self.proc = proc
         #: By ticket.

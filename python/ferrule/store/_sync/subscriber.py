@@ -13,7 +13,7 @@ from threading import Lock
 from typing import Any, NamedTuple
 
 from ferrule._errors import FerruleError, FerruleValueError
-from ferrule._future import Future, copy_outcome, resolved, wait_for
+from ferrule._future import Future, copy_outcome, deadline_after, resolved, time_left, wait_for
 from ferrule._messaging import HOST_TIMEOUT
 from ferrule._threads import in_thread
 from ferrule._torch import tensors
@@ -29,8 +29,8 @@ from ferrule.store._client import Client, StoreFuture, client_for
 from ferrule.store._client.access import Access
 from ferrule.store._client.arrays import LocalArray
 from ferrule.store._client.table import SKELETON
-from ferrule.store._errors import MismatchError, StoreTimeoutError
-from ferrule.store._protocol import OpenVersion
+from ferrule.store._errors import MismatchError, NoStoreError, SegmentGoneError, StoreTimeoutError
+from ferrule.store._protocol import OpenedVersion, OpenVersion
 from ferrule.store._sync.boxes import Box
 from ferrule.store._sync.contents import Contents, read_contents
 from ferrule.store._sync.destination import Destination
@@ -41,6 +41,8 @@ from ferrule.store._sync.places import Names
 from ferrule.store._sync.reading import Reading, copy_from_volumes
 from ferrule.store._sync.relay_link import RelayLink
 from ferrule.store._tracker import Trace, active
+
+_MOST_ATTEMPTS = 3
 
 
 class PullResult(NamedTuple):
@@ -54,6 +56,13 @@ class PullResult(NamedTuple):
 
     version: int
     bytes_moved: int
+
+
+class _Opening(NamedTuple):
+    client: Client
+    ticket: int
+    known: list[Layout]
+    reply: Future[OpenedVersion]
 
 
 class _Copies(NamedTuple):
@@ -140,28 +149,31 @@ class Subscriber:
             NoStoreError, StoreTimeoutError: The store is not running, or does not answer.
         """
         version, wait = checked_version(version), checked_wait(wait)
-        client, known = client_for(self._store_name), [self._layout] if self._layout else []
         trace = Trace("pull", [self._key]) if active else None
         destination = Destination(self._key, self._target)
         if trace:
             trace.end("planning")
-        digests = [layout.digest for layout in known]
-        request = OpenVersion(client.new_ticket(), self._key, version, wait, digests)
+        deadline = deadline_after(wait)
 
         def run() -> PullResult:
-            try:
-                wait_for(earlier)
-                opened, self._trace = opening.get(), trace
-                self._end_phase("metadata")
-                return self._pull(client, HeldVersion.of(opened, known), destination)
-            finally:
-                client.release(request.ticket)
+            wait_for(earlier)
+            self._trace, opening, attempts = trace, first, 1
+            while True:
+                try:
+                    return self._pull(opening, destination)
+                except (NoStoreError, SegmentGoneError) as error:
+                    # The other job, or the controller, may have been restarted.
+                    may_mend = opening.client.is_guest or isinstance(error, SegmentGoneError)
+                    if attempts == _MOST_ATTEMPTS or not may_mend:
+                        raise
+                finally:
+                    opening.client.release(opening.ticket)
+                opening, attempts = self._open(version, time_left(deadline), trace), attempts + 1
 
         with self._lock:
             if self._closed:
                 raise FerruleValueError("This Subscriber is closed. Make a new one.")
-            earlier = self._last_pull
-            opening = client.start(client.ask(request, trace, wait or 0.0), [self._key])
+            earlier, first = self._last_pull, self._open(version, wait, trace)
             pulling = self._last_pull = in_thread("store-pull", run)
         future: StoreFuture[PullResult] = StoreFuture()
         pulling.add_done_callback(lambda done: copy_outcome(done, future))
@@ -183,11 +195,20 @@ class Subscriber:
         if self._trace:
             self._trace.end(phase, nbytes, backend)
 
-    def _pull(self, client: Client, version: HeldVersion, destination: Destination) -> PullResult:
+    def _open(self, version: int | None, wait: float | None, trace: Trace | None) -> _Opening:
+        client, known = client_for(self._store_name), [self._layout] if self._layout else []
+        digests = [layout.digest for layout in known]
+        request = OpenVersion(client.new_ticket(), self._key, version, wait, digests)
+        reply = client.start(client.ask(request, trace, wait or 0.0), [self._key])
+        return _Opening(client, request.ticket, known, reply)
+
+    def _pull(self, opening: _Opening, destination: Destination) -> PullResult:
         def begin_writing() -> None:
             self.version = None
             destination.mark_written()
 
+        client, version = opening.client, HeldVersion.of(opening.reply.get(), opening.known)
+        self._end_phase("metadata")
         self._layout = version.layout
         contents, moved = self._read_contents(client, version)
         writes = self._routing.writes(_entries(contents, version.layout), destination.arrays)
@@ -258,7 +279,7 @@ class Subscriber:
         if self._relay and not self._relay.serves(client):
             self._leave_relay()
         # A relay may have been killed, or be ending because its last subscriber has just left.
-        for _ in range(3):
+        for _ in range(_MOST_ATTEMPTS):
             try:
                 self._relay = self._relay or RelayLink(client)
                 request = Fetch(self._key, version.id, purpose, reading.wants, reading.plan)

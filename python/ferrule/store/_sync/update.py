@@ -168,7 +168,8 @@ class Update:
             new = _locate(chunk, self._version)
             assert new is not None, "the mirror has checked its blocks against this layout"
             (location, extent), old = new, None
-            if self._base and self._base_of(chunk) and (base := _locate(chunk, self._base)):
+            comparable = self._base if self._base_of(chunk) else None
+            if comparable and (base := _locate(chunk, comparable, location.volume)):
                 old = base[1]
                 if base[0].volume != location.volume:
                     elsewhere.setdefault(location.volume, []).append(base[0])
@@ -231,12 +232,16 @@ def _batches(chunks: list[Chunk]) -> Iterator[list[Chunk]]:
     yield batch
 
 
-def _locate(chunk: Chunk, version: HeldVersion) -> tuple[Location, Extent] | None:
+def _locate(
+    chunk: Chunk, version: HeldVersion, volume: int | None = None
+) -> tuple[Location, Extent] | None:
+    """In the copy on `volume`, if there is one, and else in the first."""
     block = chunk.block
     stored = version.layout.find(block.number, block.itemsize, block.box)
     if stored is None:
         return None
-    location = version.locations[stored.part]
+    copies = version.locations[stored.part].every_copy()
+    location = next((copy for copy in copies if copy.volume == volume), copies[0])
     within = offset_of(minus(chunk.box.start, block.box.start), stored.strides)
     dims = zip(chunk.box.shape, stored.strides, strict=True)
     run, outer = block.itemsize, [dim for dim in dims if dim[0] > 1]
