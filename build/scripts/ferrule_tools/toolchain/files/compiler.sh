@@ -50,6 +50,9 @@ for word do
                 word=${word%%/*}$found
             fi ;;
         -c) compiles=yes ;;
+        # gfortran puts a source's path into its error messages, whatever -ffile-prefix-map says.
+        "$cache"/*.[fF] | "$cache"/*.[fF][0-9][0-9] | "$cache"/*.for | "$cache"/*.FOR)
+            word=$(realpath -m --relative-to=. "$word") ;;
         -march=native | -mtune=native | -mcpu=native) continue ;;
         -stdlib=* | -fuse-ld=* | -static-libstdc++ | -static-libgcc) continue ;;
         /*.a | /*.so | /*.so.*)
