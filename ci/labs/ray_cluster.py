@@ -1,4 +1,5 @@
 """A real Ray: its head, with no CPU to offer, on the client's host, and a node on each other.
+The nodes claim two GPUs each, which Ray takes on trust.
 
 Ray asks cloud metadata addresses at start, even with usage statistics off, unless its home has a
 bootstrap file, so each home gets one. It also looks for a route to a public DNS server, to learn
@@ -21,10 +22,12 @@ _EVERY_NODE = (
     "--block",
     "--disable-usage-stats",
     "--include-log-monitor=false",
-    "--num-gpus=0",
     "--object-store-memory=100000000",
 )
-_HEAD = "--head", f"--port={_PORT}", "--num-cpus=0", "--include-dashboard=false", "--no-monitor"
+_HEAD = (
+    *("--head", f"--port={_PORT}", "--num-cpus=0", "--num-gpus=0"),
+    *("--include-dashboard=false", "--no-monitor"),
+)
 _OUTCOME = re.compile("Ray runtime started|Traceback")
 
 
@@ -54,7 +57,7 @@ def start_ray(network: Network, nodes: Sequence[Host], python: Path) -> dict[str
 
     start(client, *_HEAD)
     for node in nodes:
-        start(node, f"--address={client.ip}:{_PORT}", "--num-cpus=4")
+        start(node, f"--address={client.ip}:{_PORT}", "--num-cpus=4", "--num-gpus=2")
     return {**environ, "RAY_ADDRESS": f"{client.ip}:{_PORT}"}
 
 

@@ -1,4 +1,4 @@
-"""A real Slurm: its controller on the client's host, and a node on each of the others."""
+"""A real Slurm: its controller on the client's host, and nodes with four made-up GPUs each."""
 
 import os
 from collections.abc import Sequence
@@ -25,9 +25,14 @@ SchedulerParameters=batch_sched_delay=0,sched_min_interval=0,sched_interval=1
 # The nodes are what this file says, whatever the machine has.
 SlurmdParameters=config_overrides
 ReturnToService=2
+GresTypes=gpu
 {nodes}
 PartitionName=main Nodes=ALL Default=YES State=UP
 """
+# Slurm wants a device file for each GPU, and any will do.
+_GRES = "".join(
+    f"Name=gpu Type=made_up File=/dev/{name}\n" for name in ("full", "null", "random", "zero")
+)
 
 
 def start_slurm(network: Network, nodes: Sequence[Host]) -> dict[str, str]:
@@ -42,7 +47,10 @@ def start_slurm(network: Network, nodes: Sequence[Host]) -> dict[str, str]:
     client.serve(
         "munged", munged, "--foreground", "--force", f"--socket={folder}/munge.socket", *paths
     )
-    lines = "\n".join(f"NodeName={node.name} NodeAddr={node.ip} CPUs=4" for node in nodes)
+    lines = "\n".join(
+        f"NodeName={node.name} NodeAddr={node.ip} CPUs=4 Gres=gpu:made_up:4" for node in nodes
+    )
+    (folder / "gres.conf").write_text(_GRES)
     config = folder / "slurm.conf"
     config.write_text(_CONFIG.format(controller=client.ip, folder=folder, nodes=lines))
     environ = {"SLURM_CONF": str(config)}

@@ -84,6 +84,6 @@ def test_a_node_that_cannot_run_it_is_named_and_the_group_is_removed(driver):
     wait_until_released(driver)
 
 
-def test_the_docs_program_runs(network, driver):
-    run_program(network, block("ray.md", "Ray(2"))
+def test_the_docs_program_runs_and_its_procs_see_their_gpus(network, driver):
+    assert "0,1 0,1 0,1 0,1" in run_program(network, block("ray.md", "Ray(2"))
     wait_until_released(driver)

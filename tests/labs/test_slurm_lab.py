@@ -1,7 +1,9 @@
 """Hosts from a real Slurm of two nodes."""
 
+import json
 import os
 import signal
+import sys
 
 import lab_actors
 import lab_client as lab
@@ -10,7 +12,7 @@ from engine_suite import Engine, EngineSuite
 from lab_docs import run_program
 
 from ci.labs.network import wait_until
-from ci.labs.pythons import host_python
+from ci.labs.pythons import client_environ, host_python
 from ci.labs.slurm import start_slurm
 from ci.manual import block
 
@@ -68,6 +70,32 @@ def test_defaults_meant_for_other_jobs_and_steps_are_passed_over(network, python
         assert client.call(lab.start, "Slurm", 1, python=python, exclusive=True) == ["a"]
         assert queue(network, "%K") == ["N/A"]
         assert client.call(lab.on_all, lab_actors.environment, "SLURM_CPUS_ON_NODE") == ["4"]
+    wait_until_empty(network)
+
+
+def gpus_seen(client):
+    named = client.call(lab.on_all, lab_actors.environment, "CUDA_VISIBLE_DEVICES")
+    return [len(devices.split(",")) if devices else 0 for devices in named]
+
+
+@pytest.mark.parametrize(
+    ("options", "seen"),
+    [
+        ({"gpus": 8}, [4, 4]),
+        ({"gpus": "made_up:8"}, [4, 4]),
+        ({"ntasks_per_node": 3, "gpus_per_task": 1}, [3, 3]),
+        ({"gpus_per_node": 2, "srun_args": ["--gres=gpu:1"]}, [1, 1]),
+    ],
+)
+def test_each_host_sees_the_gpus_that_the_job_has_there(client, python, options, seen):
+    client.call(lab.start, "Slurm", 2, python=python, **options)
+    assert gpus_seen(client) == seen
+
+
+def test_nodes_of_an_allocation_may_have_different_numbers_of_gpus(network, python):
+    with lab.client_of(network, launcher=["salloc", "--quiet", "--nodes=2", "--gpus=7"]) as client:
+        client.call(lab.start, "Slurm", python=python)
+        assert sorted(gpus_seen(client)) == [3, 4]
     wait_until_empty(network)
 
 
@@ -144,6 +172,15 @@ def test_the_job_ends_by_itself_if_nothing_is_left_to_cancel_it(network, python)
         guards = wait_until(lambda: [p for p, argv in processes() if "ferrule-guard" in argv], "it")
         os.kill(guards[0], signal.SIGKILL)
         client.kill()
+    wait_until_empty(network)
+
+
+def test_check_runs_on_the_nodes_of_the_allocation_that_it_is_in(network, python):
+    check = sys.executable, "-m", "ferrule", "check", "--size=1000", "--json", f"--python={python}"
+    printed = network.client.run("salloc", "--quiet", "--nodes=2", *check, env=client_environ())
+    pairs = json.loads(printed)["pairs"]
+    chosen = [(pair["reader"], pair["owner"], pair["chosen"]) for pair in pairs]
+    assert chosen == [("a", "a", "local"), ("b", "b", "local"), ("a", "b", "tcp")]
     wait_until_empty(network)
 
 

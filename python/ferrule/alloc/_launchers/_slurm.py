@@ -7,6 +7,7 @@ import os
 import re
 import subprocess
 import sys
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 
@@ -39,6 +40,10 @@ _KEPT = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT", "SLURM_CLUSTERS", "FERR
 #: They would give a host only one task's CPUs, make sbatch wait for the job's end, or make it many.
 _DROPPED = ("SRUN_CPUS_PER_TASK", "SBATCH_WAIT", "SBATCH_ARRAY_INX")
 _MAX_SILENT_POLLS = 10
+#: In `scontrol --details show job`: nodes that have the same, and their generic resources.
+_NODE_DETAILS = re.compile(r"^\s+Nodes=(\S+) CPU_IDs=\S* Mem=\S* GRES=(\S*)", re.MULTILINE)
+#: Options of srun by which the user chooses a step's GPUs.
+_CHOOSES_GRES = re.compile(r"--gres(=|$)|--gpus|--tres-per-task|--ntasks-per-gpu|-G")
 
 
 class Slurm(Launcher):
@@ -83,11 +88,26 @@ class Slurm(Launcher):
         return _SlurmJob(self)
 
 
+def _as_request(allocated: str) -> str:
+    """Turns "gpu:a100:2(IDX:0,3),nic(CNT:1)" into "gpu:2,nic:1", and anything without GPUs into "".
+
+    Types are left out, since a step may name only those that the job asked for by name.
+    """
+    counted = re.sub(r"\(CNT:(\w+)\)", r":\1", allocated)
+    totals: Counter[str] = Counter()
+    for entry in re.sub(r"\([^)]*\)", "", counted).split(","):
+        if found := re.fullmatch(r"([^:]+):(?:.*:)?(\d+)([KMGTP]?)", entry):
+            totals[found[1]] += int(found[2]) << 10 * " KMGTP".index(found[3] or " ")
+    return ",".join(f"{name}:{n}" for name, n in totals.items() if n) if totals["gpu"] else ""
+
+
 class _SlurmJob(Reservation):
     def __init__(self, slurm: Slurm) -> None:
         super().__init__()
         self._slurm, self._id = slurm, slurm.job
         self._nodes: list[str] = []
+        #: What the job has on each node, such as "gpu:8".
+        self._gres: dict[str, str] = {}
         self.environ = {
             name: value
             for name, value in self.environ.items()
@@ -176,18 +196,39 @@ class _SlurmJob(Reservation):
                 f"using Slurm job {self._id}, which this process is in, so "
                 f"{' '.join(self._slurm.sbatch_args)} has no effect. submit=True makes a new job."
             )
-        self._nodes = self._run("scontrol", "show", "hostnames", self._wait_for_nodes()).split()
+        self._nodes = self._hostnames(self._wait_for_nodes())
         if len(self._nodes) < self._slurm.size:
             raise AllocationError(
                 f"Slurm job {self._id} has {len(self._nodes)} nodes, and {self._slurm.size} are "
                 "wanted. Ask for fewer, or for a new job with submit=True."
             )
+        if not any(map(_CHOOSES_GRES.match, self._slurm.srun_args)):
+            self._find_gres()
         return self._nodes[: self._slurm.size]
+
+    def _hostnames(self, nodes: str) -> list[str]:
+        return self._run("scontrol", "show", "hostnames", nodes).split()
+
+    def _find_gres(self) -> None:
+        """A step that names no GPUs copies the job's request, which was not meant for one task on
+        one node: `--gpus-per-task=1` would show it one GPU, and `--gpus=16` could never be met."""
+        details = self._run("scontrol", "--details", "show", "job", self._id)
+        # A job array's own number stands for all of its jobs.
+        records = [f"JobId={record}" for record in f"\n{details}".split("\nJobId=")]
+        own = [record for record in records if record.startswith(f"JobId={self._id} ")]
+        alike: dict[str, list[str]] = {}
+        for nodes, allocated in _NODE_DETAILS.findall("".join(own)):
+            if request := _as_request(allocated):
+                alike.setdefault(request, []).append(nodes)
+        for request, lists in alike.items():
+            self._gres.update(dict.fromkeys(self._hostnames(",".join(lists)), request))
 
     def command(self, index: int, python_args: Sequence[str]) -> Sequence[str]:
         # A step for each node, since Slurm ends a whole step when one of its nodes fails. It gets
         # all that the job has there, and shares that with the step that the client may be in.
         argv = ["srun", f"--jobid={self._id}", "--job-name=ferrule", "--overlap", "--whole"]
+        if gres := self._gres.get(self._nodes[index]):
+            argv.append(f"--gres={gres}")
         argv += ["--cpu-bind=none", "--mpi=none", *self._slurm.srun_args]
         argv += ["--nodes=1", "--ntasks=1", f"--nodelist={self._nodes[index]}"]
         return [*argv, self._slurm.python, *python_args]
