@@ -11,6 +11,25 @@ if(NOT version STREQUAL SKBUILD_PROJECT_VERSION)
   message(FATAL_ERROR "The pinned rdma-core is ${version}: give pyproject.toml that version.")
 endif()
 
+# The one change to rdma-core: a device that is found through sysfs learns its driver's id. The
+# toolchain unpacks the source afresh for each build.
+file(COPY driver_id.c DESTINATION "${source}/libibverbs")
+file(READ "${source}/libibverbs/init.c" text)
+if(NOT text MATCHES "kernel_driver_id")
+  set(function "static int setup_sysfs_dev(")
+  set(listed "list_add(tmp_sysfs_dev_list, &sysfs_dev->entry);")
+  foreach(anchor function listed)
+    string(FIND "${text}" "${${anchor}}" found)
+    if(found EQUAL -1)
+      message(FATAL_ERROR "libibverbs/init.c has no `${${anchor}}`: move the call of driver_id.c.")
+    endif()
+  endforeach()
+  string(REPLACE "${function}" "#include \"driver_id.c\"\n${function}" text "${text}")
+  string(REPLACE "${listed}"
+    "sysfs_dev->driver_id = kernel_driver_id(sysfs_dev->ibdev_name); ${listed}" text "${text}")
+  file(WRITE "${source}/libibverbs/init.c" "${text}")
+endif()
+
 set(built "${CMAKE_BINARY_DIR}/rdma-core")
 ExternalProject_Add(rdma-core
   SOURCE_DIR "${source}"
