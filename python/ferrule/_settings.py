@@ -33,15 +33,20 @@ class Setting(Generic[T]):
         self.doc = doc
         self._parse = parse
         self._value = default
-        self._known = False
+        self._known = self._given = False
         _declared[name] = self
 
     def get(self) -> T:
         if not self._known:
             text = os.environ.get(self.variable, "").strip()
             self._value = self.parse(text) if text else self.default
-            self._known = True
+            self._known, self._given = True, bool(text)
         return self._value
+
+    def get_or(self, default: T) -> T:
+        """As `get`, with another default."""
+        value = self.get()
+        return value if self._given else default
 
     def forget(self) -> None:
         """Makes the next `get` read the environment again."""

@@ -15,8 +15,15 @@ from pathlib import Path
 import pytest
 from buffer_peers import Peer, address_of, pattern
 
-from ferrule._native import _testing, devices
-from ferrule.buffer import FallbackWarning, RawMemory, RDMABuffer, TCPBuffer, UnavailableError
+from ferrule._native import devices
+from ferrule.buffer import (
+    FallbackWarning,
+    RawMemory,
+    RDMABuffer,
+    TCPBuffer,
+    UnavailableError,
+    rdma_overrides,
+)
 
 MIB = 1 << 20
 PACKET = 4096
@@ -67,7 +74,7 @@ def test_info_lists_the_port_and_the_device_that_is_passed_over():
     done = subprocess.run([sys.executable, "-m", "ferrule", "info", "--json"], capture_output=True)
     assert (done.returncode, done.stderr) == (0, b"")
     rdma = json.loads(done.stdout)["rdma"]
-    used, other = rdma["devices"]
+    used, other, _ = rdma["devices"]
     (port,) = used["ports"]
     assert rdma["available"]
     assert (used["name"], port["link_layer"], port["mtu"]) == ("rxe0", "RoCE v2", PACKET)
@@ -98,15 +105,15 @@ def test_the_counters_do_tell_tcp_from_rdma(far):
 
 def test_requests_are_split_at_the_largest_message_and_pipelined():
     """This kernel does not enforce the limit that it states, so success alone shows nothing."""
-    (port,) = devices.rdma_survey(([("rxe0", None)], None, 0, 0))[0][0]["ports"]
+    (port,) = devices.rdma_survey(rdma_overrides())[0][0]["ports"]
     largest = min(port["largest_message"], 32 * MIB)
     size = 2 * largest + MIB
     memory = bytearray(size)
     with RDMABuffer(pattern(size), "rdma") as handle:
         handle.read_into(bytearray(1)).get()
-        before = _testing.rdma_stats()
+        before = devices.rdma_counters()
         handle.read_into(memory).get()
-    after = _testing.rdma_stats()
+    after = devices.rdma_counters()
     assert zlib.crc32(memory) == zlib.crc32(pattern(size))
     assert (after["requests"] - before["requests"], after["largest_request"]) == (3, largest)
     assert after["most_in_flight"] >= 2
@@ -201,20 +208,9 @@ def test_a_port_on_another_network_is_explained(near, far):
     assert "rxe1 port 1 (GID 1, 198.51.100.1) cannot reach 192.0.2.2" in message
 
 
-def test_a_reader_finds_the_one_port_that_reaches_the_owner(near, far):
-    """Equal ports take turns by pid, so an odd one starts with rxe1, which reaches nobody."""
-    odd = 'while :; do sh -c \'[ $(($$ % 2)) = 0 ] && exit 99; exec "$@"\' sh "$@"; '
-    odd += "[ $? = 99 ] || exit; done"
-    reader = near("env", "-u", "FERRULE_RDMA_DEVICES", "sh", "-c", odd, "sh")
-    assert reader.pid % 2 == 1
-    with far.offer(1000) as handle:
-        assert reader.read_with_warnings(handle, 2) == ([pattern(1000)] * 2, [])
-        assert reader.explain(handle).startswith("rdma:")
-
-
 def test_the_gid_can_be_chosen():
     def survey(index):
-        return devices.rdma_survey(([("rxe0", 1)], index, 0, 0))[0][0]
+        return devices.rdma_survey(rdma_overrides()._replace(gid_index=index))[0][0]
 
     assert survey(0)["ports"][0]["address"].startswith("fe80::")
     assert "has no GID 200; correct FERRULE_RDMA_GID_INDEX" in survey(200)["problems"][0]

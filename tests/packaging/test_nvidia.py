@@ -8,8 +8,8 @@ import sys
 
 import fixture_wheels
 import pytest
-from nvidia_files import NCCL_VERSION, nccl_site, toolkit
 
+from ci.nvidia import NCCL_VERSION, nccl_site, toolkit
 from ferrule._native import _testing
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]

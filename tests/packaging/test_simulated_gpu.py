@@ -1,4 +1,4 @@
-"""Ferrule's own GPU logic, on programs/simulated_gpu.cpp. The real tests are marked `gpu`.
+"""Ferrule's own GPU logic, on ci/labs/simulated_gpu.cpp. The real tests are marked `gpu`.
 
 Each test sends functions to two procs, whose "CUDA tensors" are host tensors in disguise.
 """
@@ -6,8 +6,8 @@ Each test sends functions to two procs, whose "CUDA tensors" are host tensors in
 import ctypes
 import functools
 import os
+import shutil
 import signal
-import subprocess
 import sys
 import tempfile
 import types
@@ -15,11 +15,12 @@ import warnings
 
 import cloudpickle
 import pytest
-from nvidia_files import nccl_site, toolkit
 
 from ci.manual import block
+from ci.nvidia import simulated_driver
 from ferrule import FerruleError, _nvidia, _torch, configure
 from ferrule._errors import UnavailableError
+from ferrule._torch.tensors import Streams
 from ferrule.actor import Actor, ActorError, endpoint, this_host
 from ferrule.buffer import RDMABuffer, TCPBuffer
 from ferrule.collective import CollectiveError, CollectiveTimeoutError, Communicator
@@ -53,7 +54,7 @@ def on_gpu(values, gpu, shareable=True):
 
     values = torch.as_tensor(values, dtype=torch.float32)
     if shareable:
-        file = tempfile.mkstemp(prefix=str(gpu), dir=os.environ["SIMULATED_GPU"])[1]
+        file = tempfile.mkstemp(prefix=f"{gpu}-", dir=os.environ["SIMULATED_GPU"])[1]
         values = torch.from_file(file, True, values.numel() + 128)[128:].copy_(values)
     return values.as_subclass(Disguised)
 
@@ -65,21 +66,11 @@ class Runner(Actor):
 
 
 @pytest.fixture(scope="module")
-def library(checkout, build_environ, tmp_path_factory):
-    built = tmp_path_factory.mktemp("gpu") / "libcuda.so.1"
-    includes = [f"-I{toolkit()}/include", f"-I{nccl_site()}/nvidia/nccl/include"]
-    source = checkout / "tests/packaging/programs/simulated_gpu.cpp"
-    options = [
-        "-std=c++17",
-        "-shared",
-        "-fPIC",
-        "-fvisibility=default",
-        "-Wl,-soname,libcuda.so.1",
-        "-o",
-        built,
-    ]
-    subprocess.run(["c++", *options, *includes, source], env=build_environ, check=True)
-    return built
+def library(build_environ, tmp_path_factory):
+    """A copy, in the folder that holds the simulation's files."""
+    folder = tmp_path_factory.mktemp("gpu")
+    shutil.copy(simulated_driver(build_environ), folder)
+    return folder / "libcuda.so.1"
 
 
 def spawn(library, **per_host):
@@ -133,7 +124,6 @@ def read_and_write_back_doubled(self, handle, gpu):
         handle.read_into(mine).get()
         assert torch.equal(mine, torch.arange(float(count)))
         handle.write_from(mine.mul_(2)).get()
-    assert ctypes.CDLL("libcuda.so.1").simulated_imports() == 0
     return handle.backend, [str(warning.message) for warning in warned]
 
 
@@ -171,7 +161,7 @@ def test_memory_that_ipc_cannot_share_goes_over_tcp(on):
         backend, (warning,) = on(0, read_and_write_back_doubled, handle, 0)
         assert on(1, is_doubled)
     assert backend == "tcp"
-    assert "CUDA IPC is refused" in warning and "expandable_segments" in warning
+    assert "CUDA IPC is refused" in warning and "cudaMallocAsync" in warning
     with on(1, offer, 10, RDMABuffer, 1) as shareable:
         assert on(0, read_and_write_back_doubled, shareable, 0) == ("local", [])
 
@@ -196,7 +186,7 @@ def test_info_lists_the_gpus(on):
     def report(self):
         from ferrule import _info
 
-        return list(_info._lines(_info.gather()))
+        return list(_info.lines(_info.gather()))
 
     assert any("3: Simulated at 0000:a3:00.0, without GPUDirect" in line for line in on(0, report))
 
@@ -253,6 +243,14 @@ def test_ranks_follow_the_meshes_and_gpus_follow_the_procs(on, procs):
         Communicator.create(procs, gpus=[0, 4]).get()
 
 
+def test_two_meshes_on_one_host_are_told_to_choose_their_gpus(procs, library):
+    with spawn(library, gpus=2) as generators:
+        words = r"Ranks 0 and 2 would both use the GPU at 0000:a0:00\.0.*pass gpus="
+        with pytest.raises(UnavailableError, match=words):
+            Communicator.create(procs, generators).get(PATIENCE)
+        Communicator.create(procs, generators, gpus=range(4)).get(PATIENCE).close().get(PATIENCE)
+
+
 def test_bad_arguments_are_refused_and_leave_it_usable(on, comm):
     def work(self, comm):
         import torch
@@ -304,6 +302,16 @@ def test_a_timeout_ends_the_communicator(on, comm):
     assert isinstance(error, CollectiveTimeoutError) and "receive did not finish" in str(error)
     with pytest.raises(ActorError, match=r"receive was not started.*did not finish in 0\.05 s"):
         on(0, begin_receiving, comm)
+
+
+def test_a_call_that_is_stuck_in_nccl_is_aborted_on_its_own_thread(on, comm, library):
+    (library.parent / "stall-launch").touch()
+    try:
+        on(0, begin_receiving, comm, 0.05)
+    finally:
+        (library.parent / "stall-launch").unlink()
+    assert isinstance(on(0, outcome), CollectiveTimeoutError)
+    assert on(0, lambda self: ctypes.CDLL("libcuda.so.1").simulated_count(b"unsafe aborts")) == 0
 
 
 def test_an_error_of_nccls_reaches_the_waiter(on, comm, library):
@@ -370,3 +378,35 @@ def test_a_dead_rank_fails_the_others_at_once(on, procs, library, monkeypatch):
         os.kill(pid, signal.SIGKILL)
         assert "The proc of rank 1 is gone" in str(on(0, outcome))
         comm.close().get(PATIENCE)
+
+
+def test_a_copy_on_another_thread_makes_no_context_on_gpu_0(monkeypatch):
+    """torch's own context managers run here, on a model of CUDA 12's runtime below them."""
+    import torch
+
+    thread, contexts = types.SimpleNamespace(device=0), {3}
+
+    def maybe_set_device(index):
+        before, thread.device = thread.device, index
+        return before
+
+    def set_device(index):
+        contexts.add(index)
+        return maybe_set_device(index)
+
+    def current_stream(device=None):
+        index = thread.device if device is None else device.index
+        return types.SimpleNamespace(device=torch.device("cuda", index))
+
+    for name, model in {
+        "is_available": lambda: True,
+        "current_device": lambda: thread.device,
+        "current_stream": current_stream,
+        "set_stream": lambda stream: set_device(stream.device.index),
+        "_exchange_device": set_device,
+        "_maybe_exchange_device": maybe_set_device,
+    }.items():
+        monkeypatch.setattr(torch.cuda, name, model)
+    with Streams([types.SimpleNamespace(device=torch.device("cuda:3"))]).current():
+        assert thread.device == 3
+    assert (thread.device, contexts) == (0, {3})

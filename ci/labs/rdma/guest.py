@@ -1,7 +1,7 @@
 """Guests that run this host's programs on their own kernel.
 
-Their only network is a cable between the two, which is a socket pair here. They are emulated, since
-few CI machines offer KVM.
+Their only network is two cables between them, each a socket pair here. They are emulated, since few
+CI machines offer KVM.
 """
 
 import itertools
@@ -21,13 +21,20 @@ from ci.labs.rdma.image import boot_files
 
 _BOOT_LIMIT = 600
 
-# Both ranges are reserved for documentation. rxe1 is on a link that leads nowhere. A large MTU
-# gives RoCE its 4096 bytes a packet, and emulation is paid by the packet.
+# The ranges are reserved for documentation. rxe1 is on a link that leads nowhere. A large MTU gives
+# RoCE its 4096 bytes a packet, and emulation is paid by the packet. Each port answers ARP only for
+# its own address, as on a cluster with several rails. A long plain queue makes the links lossless,
+# as RoCE's are.
 _SET_UP = """
 ip link set lo up
-ip link set eth0 mtu 9000 up
+echo pfifo_fast >/proc/sys/net/core/default_qdisc
+ip link set eth0 mtu 9000 txqueuelen 20000 up
 ip address add 192.0.2.{number}/24 dev eth0
 rdma link add rxe0 type rxe netdev eth0
+ip link set eth1 mtu 9000 txqueuelen 20000 up
+ip address add 203.0.113.{number}/24 dev eth1
+rdma link add second0 type rxe netdev eth1
+echo 1 >/proc/sys/net/ipv4/conf/all/arp_ignore
 ip link add nowhere mtu 9000 up type dummy
 ip address add 198.51.100.{number}/24 dev nowhere
 rdma link add rxe1 type rxe netdev nowhere
@@ -57,7 +64,7 @@ class Guest:
 
     SHARED = Path("/run/lab")
 
-    def __init__(self, number: int, folder: Path, cable: socket.socket) -> None:
+    def __init__(self, number: int, folder: Path, cables: Sequence[socket.socket]) -> None:
         self.number, self.folder, self.address = number, folder, f"192.0.2.{number}"
         self._console = folder / f"console-{number}.log"
         self._jobs = itertools.count()
@@ -71,9 +78,11 @@ class Guest:
             *(("-serial", f"file:{self._console}"), ("-serial", "stdio")),
             ("-virtfs", f"local,path=/,mount_tag=host,readonly=on,{shares}"),
             ("-virtfs", f"local,path={str(folder).replace(',', ',,')},mount_tag=lab,{shares}"),
-            ("-netdev", f"socket,id=cable,fd={cable.fileno()}"),
-            ("-device", f"virtio-net-pci,netdev=cable,romfile=,mac=52:54:00:00:00:{number:02x}"),
         ]
+        for index, cable in enumerate(cables):
+            mac = f"52:54:00:00:{index:02x}:{number:02x}"
+            options.append(("-netdev", f"socket,id=cable{index},fd={cable.fileno()}"))
+            options.append(("-device", f"virtio-net-pci,netdev=cable{index},romfile=,mac={mac}"))
         # QEMU must not outlive a test run that is killed.
         command = [require("setpriv", "util-linux"), "--pdeathsig=KILL"]
         command += [require("qemu-system-x86_64", "qemu-system-x86"), "-nodefaults", "-no-reboot"]
@@ -83,7 +92,7 @@ class Guest:
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             bufsize=0,
-            pass_fds=[cable.fileno()],
+            pass_fds=[cable.fileno() for cable in cables],
         )
 
     def start(self, command: Sequence[str | Path], env: Mapping[str, str] | None = None) -> Job:
@@ -124,15 +133,15 @@ class Guest:
 
 @contextmanager
 def cabled_guests(folder: Path) -> Iterator[Sequence[Guest]]:
-    """Two guests. Each has the device rxe0 on the cable between them, and rxe1 on no network."""
+    """Two guests. Each has rxe0 and second0 on the cables between them, and rxe1 on no network."""
     if platform.machine() != "x86_64":
         raise LabUnavailable("The RDMA lab runs this host's programs, so it needs x86_64.")
     require("rdma", "iproute2")
     with ExitStack() as stack:
-        ends = [stack.enter_context(end) for end in socket.socketpair()]
+        cables = [[stack.enter_context(end) for end in socket.socketpair()] for _ in range(2)]
         guests = [
-            stack.enter_context(closing(Guest(number, folder, end)))
-            for number, end in enumerate(ends, 1)
+            stack.enter_context(closing(Guest(number, folder, ends)))
+            for number, ends in enumerate(zip(*cables, strict=True), 1)
         ]
         try:
             jobs = []

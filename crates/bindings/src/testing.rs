@@ -45,15 +45,8 @@ fn nvidia_declarations() -> HashMap<&'static str, Declared> {
     ferrule_cuda_dl::declarations().map(convert).into()
 }
 
-/// The counters of this process's `rdma` backend.
-#[pyfunction]
-fn rdma_stats() -> HashMap<&'static str, u64> {
-    ferrule_rdma::stats::snapshot().into()
-}
-
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(nvidia_declarations, module)?)?;
     module.add_function(wrap_pyfunction!(provoke_cpp_exception, module)?)?;
-    module.add_function(wrap_pyfunction!(provoke_panic, module)?)?;
-    module.add_function(wrap_pyfunction!(rdma_stats, module)?)
+    module.add_function(wrap_pyfunction!(provoke_panic, module)?)
 }

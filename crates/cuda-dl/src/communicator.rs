@@ -5,7 +5,8 @@
 
 use std::ffi::{c_int, c_void};
 use std::mem::offset_of;
-use std::ptr::null_mut;
+use std::sync::atomic::AtomicPtr;
+use std::sync::atomic::Ordering::Relaxed;
 
 use crate::api::cuda::Bytes;
 use crate::api::nccl::*;
@@ -90,11 +91,16 @@ impl Call {
     }
 }
 
-/// Dropping it aborts whatever is outstanding, and frees it.
+/// Dropping it aborts whatever is outstanding, and frees it. Until it is `idle` again, only the
+/// thread that called `join` or `start` may drop it: up to 2.18, NCCL's abort stops only the work
+/// that the calling thread began.
 pub struct Communicator {
     nccl: &'static Nccl,
     pub gpu: &'static Gpu,
     handle: usize,
+    /// Where NCCL was told to put the handle. Releases 2.14 to 2.17 keep that address, and use it
+    /// from their own thread until the communicator is ready or aborted.
+    _slot: Box<AtomicPtr<c_void>>,
 }
 
 impl Communicator {
@@ -113,20 +119,20 @@ impl Communicator {
             version: CONFIG_VERSION,
             blocking: 0,
         };
-        let mut handle = null_mut();
-        // SAFETY: NCCL copies the configuration and sets the handle before it returns.
+        let slot = Box::<AtomicPtr<c_void>>::default();
+        // SAFETY: NCCL copies the configuration and sets the handle before it returns. The slot
+        // lasts as long as the communicator.
         let code = unsafe {
-            (nccl.api.ncclCommInitRankConfig)(
-                &raw mut handle,
-                size,
-                Bytes(id),
-                rank,
-                &raw mut config,
-            )
+            (nccl.api.ncclCommInitRankConfig)(slot.as_ptr(), size, Bytes(id), rank, &raw mut config)
         };
         // A call that fails may still give a communicator, which must then be aborted.
-        let handle = handle as usize;
-        let made = (handle != 0).then(|| Self { nccl, gpu, handle });
+        let handle = slot.load(Relaxed) as usize;
+        let made = (handle != 0).then(|| Self {
+            nccl,
+            gpu,
+            handle,
+            _slot: slot,
+        });
         nccl.check("ncclCommInitRankConfig", code)?;
         made.ok_or_else(|| Error::Failed("NCCL made no communicator.".into()))
     }

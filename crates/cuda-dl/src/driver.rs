@@ -29,9 +29,10 @@ macro_rules! call {
 }
 pub(crate) use call;
 
+static DRIVER: OnceLock<Driver> = OnceLock::new();
+
 /// The initialised driver. A failure is not remembered.
 pub fn driver() -> Result<&'static Driver> {
-    static DRIVER: OnceLock<Driver> = OnceLock::new();
     let driver = match DRIVER.get() {
         Some(driver) => driver,
         None => load().map(|driver| DRIVER.get_or_init(|| driver))?,
@@ -40,6 +41,19 @@ pub fn driver() -> Result<&'static Driver> {
         return Err(Error::Unavailable(format!("Since {FORKED}")));
     }
     Ok(driver)
+}
+
+/// The driver, if this process has started it, perhaps through torch. Starting it takes a while,
+/// and leaves later forks without CUDA.
+pub fn driver_in_use() -> Option<&'static Driver> {
+    if DRIVER.get().is_none() {
+        let (api, mut count) = (Api::bind(&Library::adopt(SONAME)?).ok()?, 0);
+        // SAFETY: the result has room. Before `cuInit` the call only fails.
+        if unsafe { (api.cuDeviceGetCount)(&raw mut count) } != CUDA_SUCCESS {
+            return None;
+        }
+    }
+    driver().ok()
 }
 
 fn load() -> Result<Driver> {
@@ -147,6 +161,19 @@ impl Driver {
     pub fn pci_address(&self, ordinal: u32) -> Result<String> {
         let address = self.ask("cuDeviceGetPCIBusId", self.api.cuDeviceGetPCIBusId, ordinal)?;
         Ok(address.to_lowercase())
+    }
+
+    /// Whether this process has the GPU's primary context, which costs hundreds of its megabytes.
+    pub fn has_context(&self, ordinal: u32) -> Result<bool> {
+        let (device, mut flags, mut active) = (self.device(ordinal)?, 0, 0);
+        // SAFETY: the results have room.
+        unsafe {
+            call!(
+                self,
+                cuDevicePrimaryCtxGetState(device, &raw mut flags, &raw mut active)
+            )
+        }?;
+        Ok(active != 0)
     }
 
     /// A GPU, through the primary context that torch uses too. The first call makes that context.

@@ -66,20 +66,25 @@ impl Gpu {
     /// `stream` must be 0 or a live stream of this GPU.
     pub unsafe fn record(&'static self, stream: usize) -> Result<Event> {
         let _entered = self.enter()?;
+        let event = self.new_event()?;
+        // SAFETY: the caller's promise.
+        unsafe { event.record(stream) }.map(|()| event)
+    }
+
+    /// The thread must have entered this GPU.
+    pub(crate) fn new_event(&'static self) -> Result<Event> {
         let mut handle = null_mut();
-        // SAFETY: the result has room, and the caller vouches for the stream.
+        // SAFETY: the result has room.
         unsafe {
             call!(
                 self.driver,
                 cuEventCreate(&raw mut handle, CU_EVENT_DISABLE_TIMING)
-            )?;
-            let event = Event {
-                gpu: self,
-                handle: handle as usize,
-            };
-            call!(self.driver, cuEventRecord(handle, stream as _))?;
-            Ok(event)
-        }
+            )
+        }?;
+        Ok(Event {
+            gpu: self,
+            handle: handle as usize,
+        })
     }
 }
 
@@ -89,6 +94,24 @@ pub struct Event {
 }
 
 impl Event {
+    /// # Safety
+    /// `stream` must be 0 or a live stream of its GPU, which the thread must have entered.
+    pub(crate) unsafe fn record(&self, stream: usize) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe {
+            call!(
+                self.gpu.driver,
+                cuEventRecord(self.handle as _, stream as _)
+            )
+        }
+    }
+
+    /// The thread must have entered its GPU.
+    pub(crate) fn wait(&self) -> Result<()> {
+        // SAFETY: the event is live.
+        unsafe { call!(self.gpu.driver, cuEventSynchronize(self.handle as _)) }
+    }
+
     /// Whether the stream has got past it.
     pub fn reached(&self) -> Result<bool> {
         let _entered = self.gpu.enter()?;

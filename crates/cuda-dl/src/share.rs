@@ -9,15 +9,9 @@ use crate::api::cuda::{
 };
 use crate::driver::{Driver, call};
 use crate::gpu::Gpu;
-use crate::{Error, Result};
+use crate::{Allocation, Error, Result};
 
-/// A handle names a whole allocation, and torch packs many tensors into one.
-pub struct Export {
-    pub handle: [u8; 64],
-    pub offset: usize,
-}
-
-/// Another process's allocation, mapped at `base`. Its owner must not free it meanwhile.
+/// Another process's allocation, mapped at `base`.
 pub struct Import {
     gpu: &'static Gpu,
     pub base: usize,
@@ -40,21 +34,18 @@ impl Driver {
 }
 
 impl Gpu {
-    pub fn export(&self, address: usize) -> Result<Export> {
+    /// A handle for a whole allocation. The driver has none for virtual memory, or a pool's.
+    pub fn export(&self, allocation: &Allocation) -> Result<[u8; 64]> {
         let _entered = self.enter()?;
-        let (mut base, mut size, mut handle) = (0, 0, Bytes([0; 64]));
-        // SAFETY: the driver only looks the address up, and the results have room.
+        let mut handle = Bytes([0; 64]);
+        // SAFETY: the driver only looks the address up, and the result has room.
         unsafe {
             call!(
                 self.driver,
-                cuMemGetAddressRange_v2(&raw mut base, &raw mut size, address as u64)
-            )?;
-            call!(self.driver, cuIpcGetMemHandle(&raw mut handle, base))?;
-        }
-        Ok(Export {
-            handle: handle.0,
-            offset: address - base as usize,
-        })
+                cuIpcGetMemHandle(&raw mut handle, allocation.base as u64)
+            )
+        }?;
+        Ok(handle.0)
     }
 
     /// The driver refuses a handle that this same process exported.
@@ -79,8 +70,8 @@ impl Gpu {
         let function = self.driver.api.cuMemGetHandleForAddressRange;
         let Some(get_handle) = function.filter(|_| supported) else {
             return Err(Error::Unavailable(format!(
-                "GPU {} has no dma-buf support, which GPUDirect needs. That takes a data-centre \
-                 GPU, NVIDIA's open kernel modules and Linux 5.12 or later.",
+                "GPU {} has no dma-buf support. GPUDirect needs a data-centre GPU, and either \
+                 NVIDIA's open kernel modules on Linux 5.12 or later, or `modprobe nvidia-peermem`.",
                 self.ordinal
             )));
         };

@@ -1,224 +1,181 @@
-//! The `local` backend for a buffer on a GPU: the reader maps the owner's allocation.
+//! The `local` backend for a buffer on a GPU: the reader maps the owner's allocation and copies.
 //!
-//! A mapping lasts for one transfer, under a lease: the owner's allocator may free the memory
-//! after a drop, which CUDA forbids while another process has it mapped.
+//! That takes a context on the owner's GPU or on a peer of it, which keeps hundreds of megabytes of
+//! that GPU. So none is made for the sake of host memory: the owner stages those bytes instead.
 
-use std::collections::HashMap;
-use std::collections::hash_map::Entry;
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 
-use ferrule_cuda_dl::{Gpu, Import, driver};
-use ferrule_transfer::local::{self, Lease};
-use ferrule_transfer::{
-    Context, Error, Item, Key, Kind, PerProcess, Region, Result, Service, Transport, control,
-    register_service,
-};
+use ferrule_cuda_dl::{Driver, Gpu, driver_in_use};
+use ferrule_transfer::tcp::{Tcp, default_streams};
+use ferrule_transfer::{Context, Item, Kind, Result, Transport, local, registry};
 
-use crate::convert;
+use crate::imports::{self, Buffer};
+use crate::{convert, refused};
 
-const SERVICE: &str = "cuda-ipc";
 /// The bytes moved between two looks at the deadline.
 const DEVICE_STEP: usize = 64 << 20;
 const HOST_STEP: usize = 4 << 20;
 
-/// Where a buffer is. For the owner's own process, `offset` is its address and there is no handle.
-#[derive(Debug, PartialEq)]
-struct Location {
-    offset: usize,
-    handle: [u8; 64],
-    pci_address: String,
+static STAGED_BY_OWNERS: AtomicU64 = AtomicU64::new(0);
+
+/// The bytes of this process's `local` transfers that took no CUDA IPC.
+pub fn bytes_staged_by_owners() -> u64 {
+    STAGED_BY_OWNERS.load(Relaxed)
 }
 
-impl Location {
-    fn encode(&self) -> Vec<u8> {
-        [
-            &self.offset.to_le_bytes()[..],
-            &self.handle,
-            self.pci_address.as_bytes(),
-        ]
-        .concat()
-    }
-
-    fn decode(bytes: &[u8]) -> Option<Self> {
-        let (offset, rest) = bytes.split_first_chunk()?;
-        let (handle, pci_address) = rest.split_first_chunk()?;
-        Some(Self {
-            offset: usize::from_le_bytes(*offset),
-            handle: *handle,
-            pci_address: String::from_utf8(pci_address.into()).ok()?,
-        })
-    }
+/// The GPU that is to copy an item, and the address of its buffer there.
+struct Place {
+    gpu: &'static Gpu,
+    address: usize,
+    _mapped: Option<Arc<Buffer>>,
 }
 
-/// Whatever goes wrong before a byte has moved, another backend may still work.
-fn refused(cause: impl std::fmt::Display) -> Error {
-    let message = format!(
-        "CUDA IPC is refused: {cause} It needs the owner's GPU or a peer of it to be visible, and \
-         memory that is not from torch's expandable_segments or cudaMallocAsync allocators"
-    );
-    Error::new(Kind::Refused, message)
+pub struct Ipc {
+    /// Whether a mapping outlasts its transfer.
+    pub keep_mappings: bool,
 }
 
-/// Unlike a refusal, which depends on one buffer's GPU and allocator, this holds for all.
-fn no_driver(cause: ferrule_cuda_dl::Error) -> Error {
-    Error::new(Kind::Unavailable, refused(cause).message)
-}
-
-struct Exporter;
-
-impl Service for Exporter {
-    fn call(&self, region: &Region, request: &[u8]) -> Result<Vec<u8>> {
-        let memory = region.memory();
-        let device = memory
-            .device()
-            .ok_or_else(|| refused("The buffer is not on a GPU."))?;
-        let (driver, ordinal) = (driver().map_err(refused)?, device.ordinal().cast_unsigned());
-        let pci_address = driver.pci_address(ordinal).map_err(refused)?;
-        let mut location = Location {
-            offset: memory.address(),
-            handle: [0; 64],
-            pci_address,
-        };
-        if request != [1] && !memory.is_empty() {
-            let export = driver
-                .gpu(ordinal)
-                .and_then(|gpu| gpu.export(memory.address()));
-            let export = export.map_err(refused)?;
-            (location.offset, location.handle) = (export.offset, export.handle);
-        }
-        Ok(location.encode())
-    }
-
-    /// The reader's lease is what a drop waits for.
-    fn revoke(&self, _: &Region) -> Result<bool> {
-        Ok(true)
-    }
-}
-
-/// Offers this process's GPU buffers to its host.
-pub fn serve() {
-    static SERVING: PerProcess<()> = PerProcess::new();
-    SERVING.get(|| register_service(SERVICE, Arc::new(Exporter)));
-}
-
-#[derive(Default)]
-struct Mappings {
-    /// First, so that they are closed before the leases end.
-    imports: HashMap<(u32, [u8; 64]), ferrule_cuda_dl::Result<Import>>,
-    leases: Vec<Lease>,
-    locations: HashMap<Key, Location>,
-}
-
-impl Mappings {
-    /// The GPU that is to copy `item`, and the address of its buffer there.
-    fn map(&mut self, item: &Item, context: &Context) -> Result<(&'static Gpu, usize)> {
-        let (remote, driver) = (item.remote(), driver().map_err(no_driver)?);
-        let own = remote.owner.is_this_process();
-        let location = match self.locations.entry(remote.key) {
-            Entry::Occupied(known) => known.into_mut(),
-            Entry::Vacant(entry) => {
-                self.leases.push(local::lease(remote)?);
-                let reply = control::call(remote, SERVICE, &[own.into()], context)?;
-                entry.insert(
-                    Location::decode(&reply).ok_or_else(|| refused("Its reply is malformed."))?,
-                )
-            }
-        };
-        // The caller's own GPU has a context already. Another would cost hundreds of megabytes.
-        let is_owners = |&gpu: &u32| {
-            driver
-                .pci_address(gpu)
-                .is_ok_and(|at| at == location.pci_address)
-        };
+impl Ipc {
+    /// `None` if the owner must stage the item.
+    fn place(
+        &self,
+        driver: &'static Driver,
+        item: &Item,
+        context: &Context,
+    ) -> Result<Option<Place>> {
+        let remote = item.remote();
+        let _lease = local::lease(remote)?;
         let callers = item
             .local()
             .device()
-            .into_iter()
             .map(|device| device.ordinal().cast_unsigned());
-        let mut why = refused(format!(
-            "This process does not see the GPU at {}.",
-            location.pci_address
-        ));
+        if remote.owner.is_this_process() {
+            let region = registry::lease(&remote.key)?;
+            let device = region
+                .memory()
+                .device()
+                .ok_or_else(|| refused("The buffer is not on a GPU."))?;
+            let gpu = driver
+                .gpu(callers.unwrap_or(device.ordinal().cast_unsigned()))
+                .map_err(refused)?;
+            return Ok(Some(Place {
+                gpu,
+                address: region.memory().address(),
+                _mapped: None,
+            }));
+        }
+        let buffer = match imports::find(remote, self.keep_mappings, context) {
+            // For host memory, no other backend would do better than the owner's staging.
+            Err(error) if error.kind == Kind::Refused && callers.is_none() => return Ok(None),
+            found => found?,
+        };
+        let is_owners = |gpu: &u32| {
+            driver
+                .pci_address(*gpu)
+                .is_ok_and(|at| at == buffer.location.pci_address)
+        };
+        let owners = (0..driver.count()).find(is_owners);
+        let usable =
+            owners.filter(|gpu| callers.is_some() || driver.has_context(*gpu).unwrap_or(false));
+        let mut refusal = None;
         // Only the owner's GPU and its peers can map the memory, but a copy works between any two.
-        for ordinal in callers.chain((0..driver.count()).filter(is_owners)) {
+        for ordinal in callers.into_iter().chain(usable) {
             let gpu = driver.gpu(ordinal).map_err(refused)?;
-            if own || remote.len == 0 {
-                return Ok((gpu, location.offset));
-            }
-            let import = self.imports.entry((ordinal, location.handle));
-            match import.or_insert_with(|| gpu.import(location.handle)) {
-                Ok(import) => return Ok((gpu, import.base + location.offset)),
-                Err(error) => why = refused(error),
+            let address = match remote.len {
+                0 => Ok(0),
+                _ => buffer.address_on(gpu, remote, context),
+            };
+            match address {
+                Ok(address) => {
+                    return Ok(Some(Place {
+                        gpu,
+                        address,
+                        _mapped: Some(buffer),
+                    }));
+                }
+                Err(error) if error.kind == Kind::Refused => refusal = Some(error),
+                Err(error) => return Err(error),
             }
         }
-        Err(why)
+        // Between two GPUs, rdma may do better.
+        refusal.filter(|_| callers.is_some()).map_or(Ok(None), Err)
+    }
+
+    /// A place for each item, unless the owner must stage one. A dropped buffer is found here,
+    /// before the others change anything.
+    fn places(&self, items: &[Item], context: &Context) -> Result<Option<Vec<Place>>> {
+        let Some(driver) = driver_in_use() else {
+            return Ok(None);
+        };
+        items
+            .iter()
+            .map(|item| self.place(driver, item, context))
+            .collect()
     }
 }
 
-pub struct Ipc;
-
 impl Transport for Ipc {
     fn run(&self, items: &[Item], context: &Context) -> Result<()> {
-        let mut mappings = Mappings::default();
-        // A dropped buffer must be found before the others change anything.
-        let places = items.iter().map(|item| mappings.map(item, context));
-        let places = places.collect::<Result<Vec<_>>>()?;
-        let mut packed = Vec::new();
-        for (item, (gpu, base)) in items.iter().zip(places) {
-            let on_device = item.local().device().is_some();
-            let step = if on_device { DEVICE_STEP } else { HOST_STEP };
-            for start in (0..item.len()).step_by(step) {
-                context.check()?;
-                let len = step.min(item.len() - start);
-                if on_device {
-                    let spans =
-                        item.spans(start, len)
-                            .map(|(here, offset, len)| match item.is_write() {
-                                true => (base + offset, here, len),
-                                false => (here, base + offset, len),
-                            });
-                    // SAFETY: `Item::new` checked the item against the local memory and the
-                    // handle, and `local::lease` the handle against the owner's entry.
-                    unsafe { gpu.copy(spans) }.map_err(convert)?;
-                    continue;
-                }
-                packed.resize(len, 0);
-                let runs = item
-                    .remote_layout()
-                    .runs(start, len)
-                    .map(|(offset, len)| (base + offset, len));
-                if item.is_write() {
-                    item.gather(start, &mut packed)?;
-                    // SAFETY: as above.
-                    unsafe { gpu.upload(runs, &packed) }.map_err(convert)?;
-                } else {
-                    // SAFETY: as above.
-                    unsafe { gpu.download(runs, &mut packed) }.map_err(convert)?;
-                    item.scatter(start, &packed)?;
-                }
+        let Some(places) = self.places(items, context)? else {
+            Tcp {
+                streams: default_streams(),
             }
+            .run(items, context)?;
+            STAGED_BY_OWNERS.fetch_add(items.iter().map(|item| item.len() as u64).sum(), Relaxed);
+            return Ok(());
+        };
+        let mut packed = Vec::new();
+        for (item, place) in items.iter().zip(&places) {
+            // One at a time: a process has only a few leases with each owner.
+            let _lease = local::lease(item.remote())?;
+            // SAFETY: `Item::new` checked the item against the local memory and the handle, and
+            // the lease has checked the handle against the owner's entry and keeps that alive.
+            unsafe { copy(item, place, &mut packed, context) }?;
         }
         // If the owner died meanwhile, what was copied cannot be trusted (invariant 2).
-        match items.first().map(|item| local::lease(item.remote())) {
-            Some(Err(error)) if error.kind == Kind::OwnerLost => Err(error),
+        match local::lease(items[0].remote()) {
+            Err(error) if error.kind == Kind::OwnerLost => Err(error),
             _ => Ok(()),
         }
     }
 }
 
-#[cfg(test)]
-mod tests {
-    use super::Location;
-
-    #[test]
-    fn a_location_survives_the_wire() {
-        let location = Location {
-            offset: 5 << 30,
-            handle: [7; 64],
-            pci_address: "0000:3b:00.0".into(),
-        };
-        let bytes = location.encode();
-        assert_eq!(Location::decode(&bytes[..71]), None);
-        assert_eq!(Location::decode(&bytes), Some(location));
+/// # Safety
+/// `item`'s remote block must lie within the live memory at `place`.
+unsafe fn copy(item: &Item, place: &Place, packed: &mut Vec<u8>, context: &Context) -> Result<()> {
+    let (gpu, base) = (place.gpu, place.address);
+    let on_device = item.local().device().is_some();
+    let step = if on_device { DEVICE_STEP } else { HOST_STEP };
+    for start in (0..item.len()).step_by(step) {
+        context.check()?;
+        let len = step.min(item.len() - start);
+        if on_device {
+            let spans = item
+                .spans(start, len)
+                .map(|(here, offset, len)| match item.is_write() {
+                    true => (base + offset, here, len),
+                    false => (here, base + offset, len),
+                });
+            // SAFETY: the caller's promise, and the item's own checks of the local side.
+            unsafe { gpu.copy(spans) }.map_err(convert)?;
+            continue;
+        }
+        packed.resize(len, 0);
+        let runs = item
+            .remote_layout()
+            .runs(start, len)
+            .map(|(offset, len)| (base + offset, len));
+        if item.is_write() {
+            item.gather(start, packed)?;
+            // SAFETY: the caller's promise.
+            unsafe { gpu.upload(runs, packed) }.map_err(convert)?;
+        } else {
+            // SAFETY: the caller's promise.
+            unsafe { gpu.download(runs, packed) }.map_err(convert)?;
+            item.scatter(start, packed)?;
+        }
     }
+    Ok(())
 }

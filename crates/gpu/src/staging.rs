@@ -1,9 +1,7 @@
 //! How the backends that move host memory reach a GPU's.
 
-use std::iter::once;
-
 use ferrule_cuda_dl::Gpu;
-use ferrule_transfer::{Device, Result};
+use ferrule_transfer::{Device, Result, Runs};
 
 use crate::convert;
 
@@ -14,13 +12,13 @@ impl Device for Staging {
         self.0.ordinal().cast_signed()
     }
 
-    unsafe fn read(&self, address: usize, into: &mut [u8]) -> Result<()> {
-        // SAFETY: the caller guarantees that the range is live memory of this GPU.
-        unsafe { self.0.download(once((address, into.len())), into) }.map_err(convert)
+    unsafe fn read(&self, runs: Runs<'_>, into: &mut [u8]) -> Result<()> {
+        // SAFETY: the caller guarantees that the runs are live memory of this GPU.
+        unsafe { self.0.download(runs, into) }.map_err(convert)
     }
 
-    unsafe fn write(&self, address: usize, from: &[u8]) -> Result<()> {
-        // SAFETY: the caller guarantees that the range is live, writable memory of this GPU.
-        unsafe { self.0.upload(once((address, from.len())), from) }.map_err(convert)
+    unsafe fn write(&self, runs: Runs<'_>, from: &[u8]) -> Result<()> {
+        // SAFETY: the caller guarantees that the runs are live, writable memory of this GPU.
+        unsafe { self.0.upload(runs, from) }.map_err(convert)
     }
 }

@@ -1,36 +1,29 @@
 //! The ports that this process uses.
 
-use std::sync::OnceLock;
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex, OnceLock};
 
-use ferrule_transfer::{Memory, PerProcess, Result};
-use ferrule_verbs_sys::numa_node;
+use ferrule_transfer::{Memory, PerProcess, Result, lock};
+use ferrule_verbs_sys::{memlock_limit, numa_node};
 
-use crate::choose::{Candidate, Place, nearest};
+use crate::choose::{Candidate, Place, Ranked, locate_gpu, rank};
 use crate::nic::Nic;
-use crate::survey::{Finding, survey, sysfs};
-use crate::unavailable;
+use crate::survey::{Finding, read, survey, sysfs};
+use crate::wire::Port;
+use crate::{GpuDirect, Options, unavailable};
 
-/// The user's overrides.
-#[derive(Default)]
-pub struct Options {
-    /// Devices, each with one port or all. Empty means every device.
-    pub devices: Vec<(String, Option<u8>)>,
-    pub gid_index: Option<u32>,
-    pub traffic_class: u8,
-    pub service_level: u8,
-}
-
-impl Options {
-    pub(crate) fn admits(&self, device: &str, port: Option<u8>) -> bool {
-        let matches = |(name, only): &(String, Option<u8>)| {
-            name == device && only.zip(port).is_none_or(|(only, port)| only == port)
-        };
-        self.devices.is_empty() || self.devices.iter().any(matches)
-    }
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+enum Location {
+    NumaNode(Option<u32>),
+    Gpu(u32),
 }
 
 pub struct Fabric {
     pub(crate) nics: Vec<Nic>,
+    pub(crate) options: Options,
+    /// How many bytes this process may register, unless there is no limit.
+    pub(crate) memlock: Option<u64>,
+    rankings: Mutex<HashMap<Location, Arc<[Ranked]>>>,
 }
 
 impl Fabric {
@@ -46,7 +39,12 @@ impl Fabric {
             return Err(unavailable(why));
         }
         let nics = findings.into_iter().flat_map(|found| found.nics).collect();
-        Ok(cell.get_or_init(|| Self { nics }))
+        Ok(cell.get_or_init(|| Self {
+            nics,
+            options: options.clone(),
+            memlock: memlock_limit().filter(|_| !may_lock_any_amount()),
+            rankings: Mutex::default(),
+        }))
     }
 
     /// Why there is no port to use, if there is none.
@@ -61,87 +59,69 @@ impl Fabric {
         none.then(|| format!("no RDMA device can be used. {}", reasons()))
     }
 
-    /// The other ports on the link layer of `tried`. Those whose address begins most like `gid`
-    /// come first, as the likeliest to be on its network.
-    pub(crate) fn alternatives(&self, tried: usize, gid: [u8; 16]) -> Vec<usize> {
-        let ethernet = self.nics[tried].port.ethernet;
-        let mut others: Vec<_> = (0..self.nics.len())
-            .filter(|&i| i != tried && self.nics[i].port.ethernet == ethernet)
-            .collect();
-        others.sort_by_key(|&i| {
-            u128::from_be_bytes(self.nics[i].gid.bytes) ^ u128::from_be_bytes(gid)
-        });
-        others
+    /// Every port, the best for `memory` first.
+    pub(crate) fn ranking(&self, memory: &Memory) -> Arc<[Ranked]> {
+        let location = match memory.device() {
+            Some(gpu) => Location::Gpu(gpu.ordinal().cast_unsigned()),
+            None if self.nics.len() == 1 => Location::NumaNode(None),
+            None => Location::NumaNode(numa_node(memory.address())),
+        };
+        let mut rankings = lock(&self.rankings);
+        Arc::clone(
+            rankings
+                .entry(location)
+                .or_insert_with(|| self.rank_for(location).into()),
+        )
     }
 
-    /// The index of the port nearest to `memory`, among those on the link layer asked for.
-    pub(crate) fn nearest(&self, memory: &Memory, ethernet: Option<bool>) -> Option<usize> {
-        let fits = |nic: &Nic| ethernet.is_none_or(|wanted| wanted == (nic.port.ethernet != 0));
-        let indices: Vec<_> = (0..self.nics.len())
-            .filter(|&i| fits(&self.nics[i]))
-            .collect();
-        if indices.len() < 2 {
-            return indices.first().copied();
-        }
-        let candidate = |nic: &'_ usize| Candidate {
-            place: &self.nics[*nic].place,
-            ethernet: self.nics[*nic].port.ethernet != 0,
-            gigabits: self.nics[*nic].gigabits,
-        };
-        let candidates: Vec<_> = indices.iter().map(candidate).collect();
-        let host;
-        let (place, turn) = match memory.device() {
-            Some(gpu) => (
-                place_of_gpu(gpu.ordinal().cast_unsigned()),
-                gpu.ordinal() as usize,
-            ),
-            None => {
-                host = Place {
-                    node: numa_node(memory.address()),
+    fn rank_for(&self, location: Location) -> Vec<Ranked> {
+        let (place, turn) = match location {
+            Location::NumaNode(node) => (
+                Place {
+                    node,
                     ..Place::default()
-                };
-                (&host, std::process::id() as usize)
-            }
+                },
+                std::process::id() as usize,
+            ),
+            Location::Gpu(ordinal) => ferrule_cuda_dl::driver()
+                .and_then(|driver| driver.pci_address(ordinal))
+                .map(|address| locate_gpu(&sysfs(), &address))
+                .unwrap_or_default(),
         };
-        nearest(&candidates, place, turn).map(|best| indices[best])
+        let candidates = self.nics.iter().map(|nic| Candidate {
+            place: &nic.place,
+            ethernet: nic.port.ethernet != 0,
+            gigabits: nic.gigabits,
+        });
+        rank(&candidates.collect::<Vec<_>>(), &place, turn)
+    }
+
+    pub(crate) fn describe(&self, ranked: &Ranked) -> Port {
+        let nic = &self.nics[ranked.port];
+        Port {
+            index: ranked.port,
+            tier: ranked.tier,
+            ethernet: nic.port.ethernet != 0,
+            gigabits: nic.gigabits,
+            gid: nic.gid.bytes,
+        }
+    }
+
+    /// Whether a port of `memory`'s ranking may move it with no copy through the host.
+    pub(crate) fn may_reach(&self, port: &Ranked, memory: &Memory) -> bool {
+        match self.options.gpu_direct {
+            _ if memory.device().is_none() => true,
+            GpuDirect::Never => false,
+            GpuDirect::WithinSwitch => port.within_switch,
+            GpuDirect::Always => true,
+        }
     }
 }
 
-fn place_of_gpu(ordinal: u32) -> &'static Place {
-    static PLACES: OnceLock<Vec<Place>> = OnceLock::new();
-    static UNKNOWN: OnceLock<Place> = OnceLock::new();
-    let places = PLACES.get_or_init(|| {
-        let Ok(driver) = ferrule_cuda_dl::driver() else {
-            return Vec::new();
-        };
-        let folder = |address| sysfs().join("bus/pci/devices").join(address);
-        let place = |gpu| {
-            driver
-                .pci_address(gpu)
-                .map(|at| Place::of_device(&folder(at)))
-        };
-        (0..driver.count())
-            .map(|gpu| place(gpu).unwrap_or_default())
-            .collect()
-    });
-    places
-        .get(ordinal as usize)
-        .unwrap_or_else(|| UNKNOWN.get_or_init(Place::default))
-}
-
-#[cfg(test)]
-mod tests {
-    use super::Options;
-
-    #[test]
-    fn an_override_names_devices_or_their_ports() {
-        let devices = vec![("a".into(), None), ("b".into(), Some(2))];
-        let options = Options {
-            devices,
-            ..Options::default()
-        };
-        assert!(options.admits("a", Some(1)) && options.admits("b", None));
-        assert!(options.admits("b", Some(2)) && !options.admits("b", Some(1)));
-        assert!(!options.admits("c", None) && Options::default().admits("c", None));
-    }
+/// Whether the process has CAP_IPC_LOCK, which containers are often given in place of a limit.
+fn may_lock_any_amount() -> bool {
+    let status = read("/proc/self/status".as_ref()).unwrap_or_default();
+    let mask = status.lines().find_map(|line| line.strip_prefix("CapEff:"));
+    mask.and_then(|mask| u64::from_str_radix(mask.trim(), 16).ok())
+        .is_some_and(|mask| mask >> 14 & 1 == 1)
 }

@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex};
 use ferrule_transfer::{Error, Result, random};
 use ferrule_verbs_sys::{Device, Gid, Limits, Path, Port, QueuePair, memlock_limit};
 
-use crate::choose::{Place, best_roce_gid};
+use crate::choose::{Place, best_pkey, best_roce_gid};
 use crate::memory::Staging;
 use crate::stats::{Counted, QUEUE_PAIRS};
 use crate::survey::{read, sysfs};
@@ -23,12 +23,12 @@ pub struct Nic {
     pub port: Port,
     pub gid: Gid,
     pub gigabits: u32,
+    pub pkey_index: u16,
     pub(crate) device: Arc<Device>,
     pub(crate) limits: Limits,
     pub(crate) place: Place,
     pub(crate) idle_staging: Mutex<Vec<Staging>>,
-    traffic_class: u8,
-    service_level: u8,
+    pub(crate) options: Options,
 }
 
 /// A queue pair, and how its peer reaches it.
@@ -49,8 +49,8 @@ pub(crate) fn open(name: &str, options: &Options) -> Vec<std::result::Result<Nic
         let port = device
             .port(number)
             .map_err(|error| format!("cannot be queried ({error})"))?;
-        if !options.admits(name, Some(number)) {
-            return Err("is not named in FERRULE_RDMA_DEVICES".into());
+        if !options.filter.admits(name, Some(number)) {
+            return Err(options.filter.why_not());
         }
         if port.active == 0 {
             return Err("is down; check its cable, and the subnet manager or `ip link`".into());
@@ -59,7 +59,8 @@ pub(crate) fn open(name: &str, options: &Options) -> Vec<std::result::Result<Nic
         Ok(Nic {
             name: name.into(),
             number,
-            gid: find_gid(&device, number, &port, options.gid_index)?,
+            gid: find_gid(&device, number, &port, options)?,
+            pkey_index: find_pkey(&device, number, &port, options.pkey_index)?,
             gigabits: rate
                 .split([' ', '.'])
                 .next()
@@ -70,8 +71,7 @@ pub(crate) fn open(name: &str, options: &Options) -> Vec<std::result::Result<Nic
             limits,
             place: Place::of_device(&folder.join("device")),
             idle_staging: Mutex::default(),
-            traffic_class: options.traffic_class,
-            service_level: options.service_level,
+            options: options.clone(),
         })
     };
     (1..=limits.ports.min(255) as u8)
@@ -83,8 +83,8 @@ fn open_device(
     name: &str,
     options: &Options,
 ) -> std::result::Result<(Arc<Device>, Limits), String> {
-    if !options.admits(name, None) {
-        return Err("it is not named in FERRULE_RDMA_DEVICES".into());
+    if !options.filter.admits(name, None) {
+        return Err(format!("it {}", options.filter.why_not()));
     }
     let device = Device::open(name).map_err(|error| {
         format!("it cannot be opened ({error}); check the permissions in /dev/infiniband")
@@ -113,18 +113,41 @@ fn find_gid(
     device: &Device,
     number: u8,
     port: &Port,
-    index: Option<u32>,
+    options: &Options,
 ) -> std::result::Result<Gid, String> {
-    match index {
-        Some(index) => device.gid(number, index).ok_or_else(|| {
-            format!("has no GID {index}; correct FERRULE_RDMA_GID_INDEX, or unset it")
-        }),
+    let own = options
+        .gid_index
+        .map(|index| (index, "FERRULE_RDMA_GID_INDEX"));
+    let nccls = options.roce_gid_index.filter(|_| port.ethernet != 0);
+    match own.or(nccls.map(|index| (index, "NCCL_IB_GID_INDEX"))) {
+        Some((index, source)) => device
+            .gid(number, index)
+            .ok_or_else(|| format!("has no GID {index}; correct {source}, or unset it")),
         None if port.ethernet == 0 => device.gid(number, 0).ok_or_else(|| "has no GID".into()),
         // An address handle has one byte for the index.
         None => {
             best_roce_gid((0..port.gids.min(256)).filter_map(|index| device.gid(number, index)))
                 .ok_or_else(|| "has no GID; give its network interface an IP address".into())
         }
+    }
+}
+
+/// Only InfiniBand has partitions.
+fn find_pkey(
+    device: &Device,
+    number: u8,
+    port: &Port,
+    index: Option<u16>,
+) -> std::result::Result<u16, String> {
+    match index {
+        _ if port.ethernet != 0 => Ok(0),
+        Some(index) if device.pkey(number, index) == 0 => Err(format!(
+            "has no partition key {index}; correct FERRULE_RDMA_PKEY_INDEX or NCCL_IB_PKEY"
+        )),
+        Some(index) => Ok(index),
+        None => Ok(best_pkey(
+            (0..port.pkeys as u16).map(|index| device.pkey(number, index)),
+        )),
     }
 }
 
@@ -160,6 +183,22 @@ impl Nic {
         Ipv6Addr::from(self.gid.bytes).to_canonical().to_string()
     }
 
+    /// The device and port, as `rdma_devices` names them.
+    pub fn label(&self) -> String {
+        format!("{}:{}", self.name, self.number)
+    }
+
+    /// The same for all the ports of a device, which share its registrations.
+    pub(crate) fn device_id(&self) -> usize {
+        Arc::as_ptr(&self.device) as usize
+    }
+
+    pub(crate) fn is_up(&self) -> bool {
+        self.device
+            .port(self.number)
+            .is_ok_and(|port| port.active != 0)
+    }
+
     pub(crate) fn refusal(&self, what: &str, error: &io::Error) -> Error {
         unavailable(format!(
             "{} refuses {what} ({})",
@@ -169,6 +208,12 @@ impl Nic {
     }
 
     pub(crate) fn new_queue(&self, depth: u32, sleeps: bool) -> Result<Queue> {
+        if !self.is_up() {
+            return Err(unavailable(format!(
+                "{} port {} is down",
+                self.name, self.number
+            )));
+        }
         let pair = QueuePair::new(&self.device, depth, sleeps)
             .map_err(|error| self.refusal("a queue pair", &error))?;
         let endpoint = Endpoint {
@@ -189,7 +234,8 @@ impl Nic {
         })
     }
 
-    pub(crate) fn connect(&self, queue: &mut Queue, peer: &Endpoint) -> Result<()> {
+    /// On RoCE the kernel looks the peer up, and times out after a second.
+    pub(crate) fn connect(&self, queue: &mut Queue, peer: &Endpoint) -> io::Result<()> {
         let own = &queue.endpoint;
         let other_subnet = own.gid[..8] != peer.gid[..8];
         let path = Path {
@@ -199,18 +245,17 @@ impl Nic {
             global: (own.needs_grh != 0 || peer.needs_grh != 0 || other_subnet).into(),
             lid: peer.lid,
             mtu: own.mtu.min(peer.mtu),
-            traffic_class: self.traffic_class.into(),
-            service_level: self.service_level.into(),
+            traffic_class: self.options.traffic_class.into(),
+            service_level: self.options.service_level.into(),
+            pkey_index: self.pkey_index.into(),
+            timeout: self.options.ack_timeout(),
             peer_number: peer.number,
             peer_sequence: peer.sequence,
             sequence: own.sequence,
             reads_issued: self.limits.reads_issued.min(peer.reads_served),
             reads_served: own.reads_served,
         };
-        queue
-            .pair
-            .connect(&path)
-            .map_err(|error| self.unreachable(peer, &error))
+        queue.pair.connect(&path)
     }
 
     pub(crate) fn unreachable(&self, peer: &Endpoint, error: &io::Error) -> Error {

@@ -1,35 +1,39 @@
 //! Keeping a connection's queue full for the length of one transfer.
 //!
-//! Local memory is registered only while it is in flight: nothing tells when the caller frees
-//! it, so a cached registration could point at pages that are no longer its own.
+//! Host memory is registered only while it is in flight, unless it is a buffer's: nothing tells
+//! when the caller frees it, so a cached registration could point at pages that are no longer its
+//! own. A GPU's allocations have ids, so `gpu_pins` can cache theirs.
 //!
-//! Dropping a pipeline deregisters all that its requests name, so after an error the NIC cannot
-//! touch the caller's memory (invariant 3).
+//! After an error, the caller destroys the queue pair before it reports anything, so that the NIC
+//! cannot touch the caller's memory (invariant 3).
 
 use std::collections::VecDeque;
 use std::io;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use ferrule_transfer::{Context, Error, Item};
 use ferrule_verbs_sys::{QueuePair, Request};
 
-use crate::memory::{Pinned, Staging};
+use crate::memory::{Pinned, Staging, gpu_of};
 use crate::nic::Nic;
 use crate::split::{End, cut, requests};
-use crate::stats;
 use crate::wire::Grant;
+use crate::{gpu_pins, registered, stats};
 
 /// Below this, copying costs less than the two system calls of a registration.
 const DIRECT_FROM: usize = 512 << 10;
 /// One window is registered while the one before it moves.
-const WINDOW: usize = 32 << 20;
-const MOST_PINNED: usize = 2 * WINDOW;
+pub const WINDOW: usize = 32 << 20;
+pub const MOST_PINNED: usize = 2 * WINDOW;
 /// Likewise one slice of the ring is copied while the others move.
 const SLICE: usize = Staging::RING / 4;
 /// A small request completes in microseconds, and sleeping costs more than that.
 const SPIN: Duration = Duration::from_micros(30);
 const SLEEP_MS: u16 = 5;
+/// How often a wait that sees no completion calls `on_stall`.
+const STALL: Duration = Duration::from_millis(500);
 
 pub enum Stop {
     /// The connection failed, or the owner's NIC refused a request.
@@ -49,13 +53,17 @@ impl From<Error> for Stop {
     }
 }
 
-type Result<T> = std::result::Result<T, Stop>;
+pub type Result<T> = std::result::Result<T, Stop>;
+
+/// Gets the time for which nothing has completed, and ends the wait by failing. The NIC itself
+/// gives a silent peer up only after `rdma_timeout`.
+pub type OnStall<'c> = &'c dyn Fn(Duration) -> Result<()>;
 
 /// Local memory that requests are using.
 enum Hold<'a> {
     Window {
         len: usize,
-        _pinned: Pinned,
+        _pinned: Arc<Pinned>,
     },
     /// `item`'s bytes from `start` on are at `position` in the ring.
     Slice {
@@ -76,6 +84,7 @@ pub struct Pipeline<'c, 'a> {
     pair: &'c mut QueuePair,
     limits: &'c Limits,
     context: &'c Context,
+    on_stall: OnStall<'c>,
     /// Requests are numbered in order, which is also how they complete.
     queued: u64,
     completed: u64,
@@ -83,7 +92,8 @@ pub struct Pipeline<'c, 'a> {
     /// Each with the count of completions at which it is free.
     holds: VecDeque<(u64, Hold<'a>)>,
     pinned_bytes: usize,
-    /// False once a registration is refused (memlock, a file mapping, a GPU without dma-buf).
+    /// False for a GPU that this NIC may not reach, and once a registration is refused (memlock, a
+    /// file mapping, a GPU without GPUDirect).
     may_pin: bool,
     staging: Staging,
     /// Positions in the ring only grow. Those from `tail` to `head` are in use.
@@ -97,6 +107,7 @@ impl<'c, 'a> Pipeline<'c, 'a> {
         pair: &'c mut QueuePair,
         limits: &'c Limits,
         context: &'c Context,
+        on_stall: OnStall<'c>,
     ) -> Result<Self> {
         Ok(Self {
             staging: Staging::take(nic)?,
@@ -104,6 +115,7 @@ impl<'c, 'a> Pipeline<'c, 'a> {
             pair,
             limits,
             context,
+            on_stall,
             queued: 0,
             completed: 0,
             unposted: Vec::new(),
@@ -113,6 +125,24 @@ impl<'c, 'a> Pipeline<'c, 'a> {
             head: 0,
             tail: 0,
         })
+    }
+
+    /// Makes all local memory pass through the ring.
+    pub fn stage_everything(&mut self) {
+        self.may_pin = false;
+    }
+
+    /// A position that [`Self::has_reached`] once all that has been added is complete.
+    pub fn mark(&self) -> u64 {
+        self.queued
+    }
+
+    pub fn has_reached(&self, mark: u64) -> bool {
+        self.completed >= mark
+    }
+
+    pub fn wait_for(&mut self, mark: u64) -> Result<()> {
+        self.advance_while(|this| !this.has_reached(mark))
     }
 
     /// An empty write, which the peer's NIC answers if it can be reached.
@@ -130,50 +160,64 @@ impl<'c, 'a> Pipeline<'c, 'a> {
         self.queue_runs(false, local, grant, [(offset, 1)].into_iter())
     }
 
-    pub fn add(&mut self, item: &'a Item, grant: &Grant) -> Result<()> {
-        for (start, len) in cut((0, item.len()), WINDOW) {
-            if !self.add_direct(item, grant, start, len)? {
-                for (start, len) in cut((start, len), SLICE) {
-                    self.add_staged(item, grant, start, len)?;
-                }
+    /// Moves `len` bytes of `item`, from position `start` on. `len` is at most a window.
+    pub fn add(
+        &mut self,
+        item: &'a Item,
+        grant: &Grant,
+        mut start: usize,
+        len: usize,
+    ) -> Result<()> {
+        let end = start + len;
+        if len >= DIRECT_FROM && item.local_layout().is_contiguous() {
+            while self.may_pin && start < end {
+                start += self.add_direct(item, grant, start, end - start)?;
             }
         }
-        Ok(())
+        cut((start, end - start), SLICE)
+            .try_for_each(|(start, len)| self.add_staged(item, grant, start, len))
     }
 
     /// Waits for all that has been added.
-    pub fn drain(&mut self) -> Result<()> {
-        self.advance_while(|this| this.completed < this.queued)
-    }
-
     pub fn finish(mut self) -> Result<()> {
-        self.drain()?;
+        self.wait_for(self.mark())?;
         self.staging.give_back(self.nic);
         Ok(())
     }
 
-    fn add_direct(&mut self, item: &Item, grant: &Grant, start: usize, len: usize) -> Result<bool> {
-        if !self.may_pin || len < DIRECT_FROM || !item.local_layout().is_contiguous() {
-            return Ok(false);
+    /// A registration that holds the first of `len` bytes at `offset` in `item`'s local memory.
+    fn pin(&self, item: &Item, offset: usize, len: usize) -> io::Result<Arc<Pinned>> {
+        let (memory, writable) = (item.local(), !item.is_write());
+        let address = memory.address() + offset;
+        if let Some(pinned) = registered::borrow(self.nic, address, len, writable) {
+            return Ok(pinned);
         }
+        // The GPU's window for the PCI bus may have no room for a whole allocation.
+        let cached = gpu_of(memory)?.and_then(|gpu| gpu_pins::get(self.nic, gpu, address).ok());
+        let for_now =
+            || Pinned::for_requests(self.nic, memory, (offset, len), writable).map(Arc::new);
+        cached.map_or_else(for_now, Ok)
+    }
+
+    /// Queues as many of the bytes as one registration holds, and gives their number.
+    fn add_direct(
+        &mut self,
+        item: &Item,
+        grant: &Grant,
+        start: usize,
+        len: usize,
+    ) -> Result<usize> {
         self.advance_while(|this| this.pinned_bytes + len > MOST_PINNED)?;
         self.post()?;
-        let range = (item.local_layout().offset() + start, len);
-        let Ok(pinned) = Pinned::for_requests(self.nic, item.local(), range, !item.is_write())
-        else {
+        let offset = item.local_layout().offset() + start;
+        let Ok(pinned) = self.pin(item, offset, len) else {
             self.may_pin = false;
-            return Ok(false);
+            return Ok(0);
         };
-        let local = End {
-            address: pinned.registration.base,
-            key: pinned.registration.lkey,
-        };
-        self.queue_runs(
-            item.is_write(),
-            local,
-            grant,
-            item.remote_layout().runs(start, len),
-        )?;
+        let address = item.local().address() + offset;
+        let len = len.min(pinned.address + pinned.len - address);
+        let runs = item.remote_layout().runs(start, len);
+        self.queue_runs(item.is_write(), pinned.end_at(address), grant, runs)?;
         self.holds.push_back((
             self.queued,
             Hold::Window {
@@ -183,7 +227,7 @@ impl<'c, 'a> Pipeline<'c, 'a> {
         ));
         self.pinned_bytes += len;
         stats::BYTES_DIRECT.fetch_add(len as u64, Relaxed);
-        Ok(true)
+        self.post().map(|()| len)
     }
 
     fn add_staged(
@@ -266,10 +310,23 @@ impl<'c, 'a> Pipeline<'c, 'a> {
     }
 
     fn advance_while(&mut self, blocked: impl Fn(&Self) -> bool) -> Result<()> {
+        // When nothing was first seen to complete, and when `on_stall` last returned.
+        let mut silence: Option<(Instant, Instant)> = None;
         while blocked(self) {
             self.context.check()?;
             self.post()?;
-            self.completed += self.completions()? as u64;
+            let count = self.completions()?;
+            if count == 0 {
+                let (since, checked) =
+                    silence.get_or_insert_with(|| (Instant::now(), Instant::now()));
+                if checked.elapsed() >= STALL {
+                    (self.on_stall)(since.elapsed())?;
+                    *checked = Instant::now();
+                }
+                continue;
+            }
+            silence = None;
+            self.completed += count as u64;
             let completed = self.completed;
             while let Some((_, hold)) = self.holds.pop_front_if(|(until, _)| *until <= completed) {
                 self.release(hold)?;

@@ -9,9 +9,12 @@ pub(crate) static LARGEST_REQUEST: AtomicU64 = AtomicU64::new(0);
 pub(crate) static MOST_IN_FLIGHT: AtomicU64 = AtomicU64::new(0);
 pub(crate) static BYTES_DIRECT: AtomicU64 = AtomicU64::new(0);
 pub(crate) static BYTES_STAGED: AtomicU64 = AtomicU64::new(0);
+/// Registrations ever made, where `REGISTRATIONS` are those that stand.
+pub(crate) static PINS: AtomicU64 = AtomicU64::new(0);
 
-pub fn snapshot() -> [(&'static str, u64); 7] {
+pub fn snapshot() -> [(&'static str, u64); 8] {
     [
+        ("pins", &PINS),
         ("registrations", &REGISTRATIONS),
         ("queue_pairs", &QUEUE_PAIRS),
         ("requests", &REQUESTS),

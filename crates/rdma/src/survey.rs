@@ -24,7 +24,7 @@ pub(crate) fn read(path: &Path) -> Option<String> {
     Some(fs::read_to_string(path).ok()?.trim().to_owned())
 }
 
-fn entries(folder: &Path) -> Vec<String> {
+pub(crate) fn entries(folder: &Path) -> Vec<String> {
     let found = fs::read_dir(folder).into_iter().flatten().flatten();
     let mut names: Vec<String> = found
         .map(|e| e.file_name().to_string_lossy().into())
@@ -40,6 +40,7 @@ pub fn survey(options: &Options) -> Vec<Finding> {
     if names.is_empty() {
         return Vec::new();
     }
+    ferrule_verbs_sys::raise_memlock_limit();
     let served = ferrule_verbs_sys::device_names();
     let examine = |name: String| {
         let link = fs::read_link(folder.join(&name).join("device/driver")).ok();
@@ -90,7 +91,8 @@ fn why_unserved(name: &str, driver: Option<&str>) -> String {
     }
     format!(
         "no linked provider serves it (its kernel driver is {}); it needs a build of Ferrule \
-         with an rdma-core newer than {}, or with the vendor's",
+         with an rdma-core newer than {}, or with the vendor's. Some providers also need Linux \
+         5.3, and a sandbox that allows netlink",
         driver.unwrap_or("unknown"),
         ferrule_verbs_sys::VERSION
     )

@@ -9,7 +9,7 @@
 //! [`Service`] and [`Device`]; `tests/layers.rs` checks this. [`control`] is the request channel
 //! to an owner, which every backend shares and `tcp/` carries.
 
-mod chunks;
+pub mod chunks;
 mod error;
 pub mod events;
 mod item;
@@ -19,7 +19,7 @@ pub mod local;
 mod memory;
 mod operation;
 mod process;
-mod reaper;
+pub mod reaper;
 pub mod registry;
 mod scheduler;
 pub mod tcp;
@@ -29,7 +29,7 @@ pub use error::{Error, Kind, Result};
 pub use ferrule_process::{PerProcess, lock};
 pub use item::{Direction, Item, Key, Owner, Remote};
 pub use layout::Layout;
-pub use memory::{Device, Memory, is_writable};
+pub use memory::{Device, Memory, Runs, is_writable};
 pub use operation::Operation;
 pub use process::{host_id, process_id, random};
 pub use registry::{Region, Service, register_service};

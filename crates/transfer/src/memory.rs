@@ -5,17 +5,21 @@ use std::sync::Arc;
 
 use crate::{Error, Layout, Result};
 
-/// Copies between a device's memory and the host's.
+/// The address and length of each piece of a block, in order.
+pub type Runs<'a> = &'a mut dyn Iterator<Item = (usize, usize)>;
+
+/// Copies between a device's memory and the host's. A call takes all the runs of a strided block,
+/// since each call waits for the device.
 pub trait Device: Send + Sync {
     fn ordinal(&self) -> i32;
 
     /// # Safety
-    /// `into.len()` bytes at `address` must be live memory of this device.
-    unsafe fn read(&self, address: usize, into: &mut [u8]) -> Result<()>;
+    /// The runs must be live memory of this device, and add up to the length of `into`.
+    unsafe fn read(&self, runs: Runs<'_>, into: &mut [u8]) -> Result<()>;
 
     /// # Safety
-    /// `from.len()` bytes at `address` must be live, writable memory of this device.
-    unsafe fn write(&self, address: usize, from: &[u8]) -> Result<()>;
+    /// The runs must be live, writable memory of this device, and add up to the length of `from`.
+    unsafe fn write(&self, runs: Runs<'_>, from: &[u8]) -> Result<()>;
 }
 
 /// A range of addresses, and what keeps it alive. Safe code can only narrow it.
@@ -86,15 +90,15 @@ impl Memory {
     /// Packs the bytes of `layout` from position `start` on.
     pub fn gather(&self, layout: &Layout, start: usize, into: &mut [u8]) -> Result<()> {
         layout.check_within(self.len)?;
+        let mut runs = self.addresses(layout, start, into.len());
+        if let Some(device) = &self.device {
+            // SAFETY: the layout lies within this memory, which is on that device.
+            return unsafe { device.read(&mut runs, into) };
+        }
         let mut done = 0;
-        for (offset, len) in layout.runs(start, into.len()) {
-            let (from, into) = (self.address + offset, &mut into[done..done + len]);
-            match &self.device {
-                // SAFETY: the layout lies within this memory, which is on that device.
-                Some(device) => unsafe { device.read(from, into) }?,
-                // SAFETY: the layout lies within this memory.
-                None => unsafe { copy(from as *const u8, into.as_mut_ptr(), len) },
-            }
+        for (from, len) in runs {
+            // SAFETY: the layout lies within this memory.
+            unsafe { copy(from as *const u8, into[done..done + len].as_mut_ptr(), len) };
             done += len;
         }
         Ok(())
@@ -106,18 +110,28 @@ impl Memory {
         if !self.writable && !from.is_empty() {
             return Err(Error::read_only());
         }
+        let mut runs = self.addresses(layout, start, from.len());
+        if let Some(device) = &self.device {
+            // SAFETY: the layout lies within this memory, which is writable and on that device.
+            return unsafe { device.write(&mut runs, from) };
+        }
         let mut done = 0;
-        for (offset, len) in layout.runs(start, from.len()) {
-            let (from, into) = (&from[done..done + len], self.address + offset);
-            match &self.device {
-                // SAFETY: the layout lies within this memory, which is writable and on that device.
-                Some(device) => unsafe { device.write(into, from) }?,
-                // SAFETY: the layout lies within this memory, which is writable.
-                None => unsafe { copy(from.as_ptr(), into as *mut u8, len) },
-            }
+        for (into, len) in runs {
+            // SAFETY: the layout lies within this memory, which is writable.
+            unsafe { copy(from[done..done + len].as_ptr(), into as *mut u8, len) };
             done += len;
         }
         Ok(())
+    }
+
+    fn addresses(
+        &self,
+        layout: &Layout,
+        start: usize,
+        len: usize,
+    ) -> impl Iterator<Item = (usize, usize)> {
+        let runs = layout.runs(start, len);
+        runs.map(|(offset, len)| (self.address + offset, len))
     }
 }
 

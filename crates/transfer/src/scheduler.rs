@@ -43,6 +43,18 @@ impl Context {
         self.started.elapsed()
     }
 
+    /// The time until the deadline, if there is one.
+    pub fn time_left(&self) -> Option<Duration> {
+        self.timeout
+            .map(|timeout| timeout.saturating_sub(self.elapsed()))
+    }
+
+    /// For a part of the job that is to time out after `limit`, or with the job if that is sooner.
+    pub fn within(&self, limit: Duration) -> Self {
+        let timeout = self.time_left().map_or(limit, |left| left.min(limit));
+        Self::new(self.lane, Some(timeout), self.on_timeout)
+    }
+
     fn check_deadline(&self, now: Instant) -> Result<()> {
         match self.timeout {
             Some(timeout) if now - self.started >= timeout => {

@@ -105,6 +105,12 @@ impl Device {
         Ok(port)
     }
 
+    /// The partition key at `index`, or 0 if there is none.
+    pub fn pkey(&self, port: u8, index: u16) -> u16 {
+        // SAFETY: the context is open.
+        unsafe { ffi::fv_pkey(self.context.0.raw(), port, index) }
+    }
+
     /// The entry at `index`, unless it is empty.
     pub fn gid(&self, port: u8, index: u32) -> Option<Gid> {
         let (mut bytes, mut roce_v2) = ([0; 16], 0);

@@ -28,6 +28,8 @@ pub struct Port {
     pub max_message: u32,
     /// The length of the GID table.
     pub gids: u32,
+    /// The length of the table of partition keys.
+    pub pkeys: u32,
 }
 
 /// The route from a queue pair to its peer. `gid` and `lid` are the peer's.
@@ -42,6 +44,9 @@ pub struct Path {
     pub mtu: u32,
     pub traffic_class: u32,
     pub service_level: u32,
+    pub pkey_index: u32,
+    /// A request is tried seven times, each for 4.096 µs times 2 to this power.
+    pub timeout: u32,
     pub peer_number: u32,
     pub peer_sequence: u32,
     pub sequence: u32,
@@ -77,6 +82,7 @@ unsafe extern "C" {
     pub fn fv_limits(context: Raw, out: *mut Limits) -> c_int;
     pub fn fv_port(context: Raw, number: u8, out: *mut Port) -> c_int;
     pub fn fv_gid(context: Raw, port: u32, index: u32, gid: *mut u8, roce_v2: *mut u32) -> c_int;
+    pub fn fv_pkey(context: Raw, port: u8, index: u16) -> u16;
     pub fn fv_register(
         pd: Raw,
         fd: c_int,
@@ -85,6 +91,7 @@ unsafe extern "C" {
         iova: u64,
         writable: c_int,
         remote: c_int,
+        relaxed: c_int,
         lkey: *mut u32,
         rkey: *mut u32,
     ) -> Raw;

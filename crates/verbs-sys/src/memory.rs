@@ -9,8 +9,12 @@ use crate::ffi::{self, Handle, check};
 
 #[derive(Clone, Copy)]
 pub enum Source<'a> {
-    Host { address: usize },
-    DmaBuf { fd: BorrowedFd<'a>, offset: usize },
+    /// The host's memory, or a GPU's that nvidia-peermem lends to the kernel.
+    Address(usize),
+    DmaBuf {
+        fd: BorrowedFd<'a>,
+        offset: usize,
+    },
 }
 
 #[derive(Clone, Copy)]
@@ -18,6 +22,9 @@ pub struct Access {
     pub writable: bool,
     /// Whether peers may use it too.
     pub remote: bool,
+    /// Whether the device's writes may reach memory in any order. A completion, and the answer to
+    /// a read, still follow all earlier writes.
+    pub relaxed: bool,
 }
 
 /// A memory region. The device can reach its pages until it is released or dropped.
@@ -44,7 +51,7 @@ impl Registration {
         access: Access,
     ) -> io::Result<Self> {
         let (fd, start) = match source {
-            Source::Host { address } => (-1, address),
+            Source::Address(address) => (-1, address),
             Source::DmaBuf { fd, offset } => (fd.as_raw_fd(), offset),
         };
         let (mut lkey, mut rkey) = (0, 0);
@@ -58,6 +65,7 @@ impl Registration {
                 base,
                 access.writable.into(),
                 access.remote.into(),
+                access.relaxed.into(),
                 &raw mut lkey,
                 &raw mut rkey,
             )
@@ -89,15 +97,27 @@ impl Drop for Registration {
     }
 }
 
-/// How many bytes this process may register, unless there is no limit.
-pub fn memlock_limit() -> Option<u64> {
-    let mut limit = libc::rlimit {
+fn memlock_limits() -> libc::rlimit {
+    let mut limits = libc::rlimit {
         rlim_cur: libc::RLIM_INFINITY,
         rlim_max: libc::RLIM_INFINITY,
     };
     // SAFETY: the result has room.
-    unsafe { libc::getrlimit(libc::RLIMIT_MEMLOCK, &raw mut limit) };
-    (limit.rlim_cur != libc::RLIM_INFINITY).then_some(limit.rlim_cur)
+    unsafe { libc::getrlimit(libc::RLIMIT_MEMLOCK, &raw mut limits) };
+    limits
+}
+
+/// How many bytes this process may register, unless there is no limit.
+pub fn memlock_limit() -> Option<u64> {
+    Some(memlock_limits().rlim_cur).filter(|limit| *limit != libc::RLIM_INFINITY)
+}
+
+/// Raises the soft limit to the hard one. srun gives a step the login node's soft limit.
+pub fn raise_memlock_limit() {
+    let mut limits = memlock_limits();
+    limits.rlim_cur = limits.rlim_max;
+    // SAFETY: it only reads the limits. If it fails, a refused registration names the limit.
+    unsafe { libc::setrlimit(libc::RLIMIT_MEMLOCK, &raw const limits) };
 }
 
 /// The NUMA node that holds the page at `address`, where the kernel will say.

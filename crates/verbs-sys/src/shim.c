@@ -5,6 +5,7 @@
 /* Without this the linker drops every provider, and no device is ever found. */
 #define RDMA_STATIC_PROVIDERS all
 
+#include <endian.h>
 #include <errno.h>
 #include <fcntl.h>
 #include <infiniband/verbs.h>
@@ -25,12 +26,12 @@ struct fv_limits {
 };
 
 struct fv_port {
-    uint32_t active, ethernet, needs_grh, lid, mtu, max_message, gids;
+    uint32_t active, ethernet, needs_grh, lid, mtu, max_message, gids, pkeys;
 };
 
 struct fv_path {
     uint8_t gid[16];
-    uint32_t port, gid_index, global, lid, mtu, traffic_class, service_level;
+    uint32_t port, gid_index, global, lid, mtu, traffic_class, service_level, pkey_index, timeout;
     uint32_t peer_number, peer_sequence, sequence, reads_issued, reads_served;
 };
 
@@ -81,6 +82,7 @@ int fv_port(struct ibv_context *context, uint8_t number, struct fv_port *out) {
         .mtu = attr.active_mtu,
         .max_message = attr.max_msg_sz,
         .gids = attr.gid_tbl_len,
+        .pkeys = attr.pkey_tbl_len,
     };
     return 0;
 }
@@ -95,11 +97,19 @@ int fv_gid(struct ibv_context *context, uint32_t port, uint32_t index, uint8_t *
     return 0;
 }
 
+/* The partition key at `index`, or 0, which is no valid key. */
+uint16_t fv_pkey(struct ibv_context *context, uint8_t port, uint16_t index) {
+    __be16 key;
+    return ibv_query_pkey(context, port, index, &key) ? 0 : be16toh(key);
+}
+
 /* With a dma-buf (fd >= 0), `start` is an offset into it. NULL sets errno. */
 struct ibv_mr *fv_register(struct ibv_pd *pd, int fd, uint64_t start, size_t len, uint64_t iova,
-                           int writable, int remote, uint32_t *lkey, uint32_t *rkey) {
+                           int writable, int remote, int relaxed, uint32_t *lkey, uint32_t *rkey) {
     int access = (writable ? IBV_ACCESS_LOCAL_WRITE : 0) | (remote ? IBV_ACCESS_REMOTE_READ : 0) |
                  (remote && writable ? IBV_ACCESS_REMOTE_WRITE : 0);
+    /* The flag is optional: a kernel or a device that lacks it ignores it. */
+    if (relaxed) access |= IBV_ACCESS_RELAXED_ORDERING;
     struct ibv_mr *mr = fd >= 0 ? ibv_reg_dmabuf_mr(pd, start, len, iova, fd, access)
                                 : ibv_reg_mr_iova2(pd, (void *)start, len, iova, access);
     if (mr) {
@@ -154,6 +164,7 @@ fail:;
 int fv_connect(struct fv_queue *queue, const struct fv_path *path) {
     struct ibv_qp_attr attr = {
         .qp_state = IBV_QPS_INIT,
+        .pkey_index = path->pkey_index,
         .port_num = path->port,
         .qp_access_flags = IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE,
     };
@@ -183,11 +194,11 @@ int fv_connect(struct fv_queue *queue, const struct fv_path *path) {
                               IBV_QP_RQ_PSN | IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER);
     if (error) return error;
 
-    /* A try lasts 4.096 us << timeout, 0.27 s, so a silent peer is given up after 2 s.
-     * Soft-RoCE takes a count of 7 to mean for ever. */
+    /* Each of seven tries lasts 4.096 us << timeout. Soft-RoCE takes a count of 7 retries to mean
+     * for ever. */
     attr = (struct ibv_qp_attr){
         .qp_state = IBV_QPS_RTS,
-        .timeout = 16,
+        .timeout = path->timeout,
         .retry_cnt = 6,
         .rnr_retry = 6,
         .sq_psn = path->sequence,

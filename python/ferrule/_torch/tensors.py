@@ -125,6 +125,10 @@ class Streams:
     def current(self) -> Iterator[None]:
         with ExitStack() as stack:
             for backend, stream in self._streams:
+                # Leaving a stream sets the thread's earlier device, by default GPU 0, and so makes
+                # a context there. Leaving a device does not.
+                if hasattr(backend, "device"):
+                    stack.enter_context(backend.device(stream.device))
                 stack.enter_context(backend.stream(stream))
             yield
 

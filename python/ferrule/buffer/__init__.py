@@ -13,6 +13,8 @@ This package uses no actor, so it works between any two processes.
 #   _start, _futures                   starting transfers, falling back, and waiting
 #   _adapters, _backend, _rdma, _gpu   the backends; the bytes move in crates/transfer
 #   _process                           state that a fork resets, and the callback thread
+#   _traffic                           the counters that `ferrule check` reads
+# Names imported as themselves are for `ferrule info` and `ferrule check`, and are not public.
 
 from ferrule._errors import UnavailableError
 from ferrule._public import publish
@@ -32,9 +34,13 @@ from ferrule.buffer._errors import (
     TransferTimeoutError,
 )
 from ferrule.buffer._handle import RDMABuffer, TCPBuffer
+from ferrule.buffer._memory import GpuMemory as GpuMemory
 from ferrule.buffer._memory import RawMemory
 from ferrule.buffer._owner import host_id, stats
-from ferrule.buffer._rdma_settings import rdma_overrides as rdma_overrides  # For `ferrule info`.
+from ferrule.buffer._rdma_settings import nccl_variables as nccl_variables
+from ferrule.buffer._rdma_settings import rdma_overrides as rdma_overrides
+from ferrule.buffer._traffic import Traffic as Traffic
+from ferrule.buffer._traffic import traffic_with as traffic_with
 
 __all__ = [
     "AbsentError",

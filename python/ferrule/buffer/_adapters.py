@@ -23,6 +23,8 @@ class Adapter:
     lazy = False
     #: Whether each buffer needs a ticket of its own in the handle.
     ticketed = False
+    #: Whether it is tried again some time after it was passed over, since links come back.
+    retried = False
 
     def serve(self) -> None:
         """In the owner, for each new buffer."""
@@ -58,14 +60,14 @@ class Local(Adapter):
 
     def transport(self, owner: transfer.Owner, on_device: bool) -> transfer.Transport:
         if on_device:
-            return devices.cuda_transport()
+            return devices.cuda_transport(_settings.CUDA_IPC_CACHE.get())
         return self._host_memory
 
 
 class Rdma(Adapter):
     name = "rdma"
     reason = "both processes have an RDMA device, and connected"
-    lazy = True
+    lazy = retried = True
 
     def serve(self) -> None:
         _rdma.serve()

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 from ferrule._errors import FerruleValueError
-from ferrule._native import tensor
+from ferrule._native import devices, tensor
 from ferrule._native.transfer import Block
 from ferrule.buffer import _gpu
 
@@ -51,6 +51,22 @@ class RawMemory:
             raise FerruleValueError(
                 "An address, a size and a shape cannot be negative, or need more than 64 bits."
             ) from None
+
+
+class GpuMemory(RawMemory):
+    """New memory on a GPU, with any contents. It lets `ferrule check` do without torch."""
+
+    __slots__ = ()
+
+    def __init__(self, gpu: int, nbytes: int) -> None:
+        self._block = devices.cuda_allocate(gpu, nbytes)
+        devices.cuda_serve()
+
+    def load(self) -> bytes:
+        return self._block.load()
+
+    def store(self, data: bytes) -> None:
+        self._block.store(data)
 
 
 def strided(

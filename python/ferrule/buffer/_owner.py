@@ -95,13 +95,14 @@ def _expose(
 def _listener() -> tuple[str, str | None]:
     """Buffers made under other settings keep the listener that they had."""
     process = _process.current
-    wanted = host, encrypt = _settings.ADDRESS.get(), _settings.ENCRYPT.get()
+    host, ports, encrypt = _settings.ADDRESS.get(), _settings.PORTS.get(), _settings.ENCRYPT.get()
+    wanted = host, ports, encrypt
     if wanted not in process.listeners:
         ip = _resolve(host)
         transfer.set_peer_timeout(_settings.PEER_TIMEOUT.get())
         with process.lock:
             if wanted not in process.listeners:
-                process.listeners[wanted] = transfer.listen(ip, encrypt)
+                process.listeners[wanted] = transfer.listen(ip, encrypt, ports or (0, 0))
         # The callback thread also frees the objects of buffers that a peer drops.
         process.start_callbacks()
     return process.listeners[wanted]

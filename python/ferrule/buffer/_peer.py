@@ -6,6 +6,7 @@ import os
 import warnings
 from collections import deque
 from collections.abc import Container
+from time import monotonic
 from typing import NamedTuple
 from weakref import WeakValueDictionary
 
@@ -18,6 +19,7 @@ from ferrule.buffer._errors import (
     FallbackWarning,
     UnavailableError,
 )
+from ferrule.buffer._rdma_settings import RETRY_AFTER
 
 
 class OwnerInfo(NamedTuple):
@@ -42,6 +44,7 @@ class Peer:
     __slots__ = (
         "__weakref__",
         "_connected",
+        "_retries",
         "_warned",
         "info",
         "is_own",
@@ -60,6 +63,8 @@ class Peer:
         #: Why each backend that was skipped cannot be used.
         self.passed_over: dict[str, str] = {}
         self._connected: set[Adapter] = {_adapters.TCP}
+        #: For a backend that is `retried`: when that is next due, and the wait that led to it.
+        self._retries: dict[str, tuple[float, float]] = {}
         self._warned: set[tuple[str, bool]] = set()
 
     def choose(
@@ -72,7 +77,7 @@ class Peer:
         for adapter in _adapters.automatic:
             name = adapter.name
             if (
-                name in self.passed_over
+                (name in self.passed_over and not self._readmit(name))
                 or name in refused
                 or (adapter.ticketed and name not in tickets)
             ):
@@ -85,6 +90,22 @@ class Peer:
                     continue
             return adapter
         raise AssertionError("tcp is never passed over")
+
+    def _readmit(self, name: str) -> bool:
+        """Gives a backend another try, if that is due."""
+        retry = self._retries.get(name)
+        if retry is None or monotonic() < retry[0]:
+            return False
+        self.passed_over.pop(name, None)
+        return True
+
+    def _plan_retry(self, name: str) -> None:
+        """The wait doubles while the failures follow each other."""
+        now, least = monotonic(), RETRY_AFTER.get()
+        was_due, waited = self._retries.get(name, (now, 0.0))
+        is_repeat = now - was_due < 32 * least
+        wait = min(max(2 * waited, least), 32 * least) if is_repeat else least
+        self._retries[name] = now + wait, wait
 
     def _use_forced(self, adapter: Adapter, tickets: Container[str]) -> Adapter:
         if adapter.ticketed and adapter.name not in tickets:
@@ -107,8 +128,10 @@ class Peer:
         """Warns once. The owner's other buffers keep `adapter` if it has refused only one."""
         why, only_one = str(error).rstrip("."), isinstance(error, BufferRefusedError)
         with _process.current.lock:
-            if not only_one:
-                self.passed_over.setdefault(adapter.name, why)
+            if not only_one and adapter.name not in self.passed_over:
+                if adapter.retried:
+                    self._plan_retry(adapter.name)
+                self.passed_over[adapter.name] = why
             if isinstance(error, AbsentError) or (adapter.name, only_one) in self._warned:
                 return
             self._warned.add((adapter.name, only_one))
@@ -122,10 +145,14 @@ class Peer:
 
 
 def refusal(adapter: Adapter, why: object) -> UnavailableError:
-    return UnavailableError(
-        f"The {adapter.name} backend was forced, but cannot be used: {str(why).rstrip('.')}. Leave "
-        "out backend= and FERRULE_BUFFER_BACKEND to use the fastest one that works."
+    """The error keeps the bare reason as `why`, for `ferrule check`."""
+    why = str(why).rstrip(".")
+    error = UnavailableError(
+        f"The {adapter.name} backend was forced, but cannot be used: {why}. Leave out backend= and "
+        "FERRULE_BUFFER_BACKEND to use the fastest one that works."
     )
+    vars(error)["why"] = why
+    return error
 
 
 class _Cache:

@@ -21,8 +21,8 @@ class Process:
     def __init__(self) -> None:
         self.pid = os.getpid()
         self.lock = Lock()
-        #: The address and public key of each listener, by `buffer_address` and `tcp_encrypt`.
-        self.listeners: dict[tuple[str, bool], tuple[str, str | None]] = {}
+        #: The address and public key of each listener, by the settings that it was made under.
+        self.listeners: dict[object, tuple[str, str | None]] = {}
         #: Whether it has had a handle, and so may have sockets that a forked child must close.
         self.has_peers = False
         #: The writes that are under way.

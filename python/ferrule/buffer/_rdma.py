@@ -3,19 +3,28 @@
 from __future__ import annotations
 
 import os
+from time import monotonic
+from typing import NamedTuple
 
 from ferrule._native import devices
 from ferrule._native.transfer import Transport
 from ferrule.buffer._errors import AbsentError, UnavailableError
 from ferrule.buffer._rdma_settings import rdma_overrides
 
-# What looking for ports gave, by the settings. Looking opens every device, so it is done once.
-_found: dict[object, Transport | str] = {}
+
+class _NoPort(NamedTuple):
+    why: str
+    #: When to look again, since a port may come up.
+    expires: float
+
+
+# What looking for ports gave, by the settings. Looking opens every device, so it is done seldom.
+_found: dict[object, Transport | _NoPort] = {}
 _reported: set[str] = set()
 
 
 def _after_fork() -> None:
-    if not all(isinstance(found, str) for found in _found.values()):
+    if not all(isinstance(found, _NoPort) for found in _found.values()):
         devices.rdma_forget_inherited()
     _found.clear()
 
@@ -26,14 +35,14 @@ os.register_at_fork(after_in_child=_after_fork)
 def transport() -> Transport:
     settings = rdma_overrides()
     found = _found.get(settings)
-    if found is None:
+    if found is None or (isinstance(found, _NoPort) and found.expires < monotonic()):
         try:
             found = devices.rdma_transport(settings)
         except UnavailableError as error:
-            found = str(error)
+            found = _NoPort(str(error), monotonic() + settings.retry_after)
         _found[settings] = found
-    if isinstance(found, str):
-        raise UnavailableError(found)
+    if isinstance(found, _NoPort):
+        raise UnavailableError(found.why)
     return found
 
 

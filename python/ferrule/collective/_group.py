@@ -15,7 +15,7 @@ from ferrule._errors import (
 )
 from ferrule._future import Future
 from ferrule.actor import ActorError, ProcMesh, SupervisionError
-from ferrule.collective._member import Member
+from ferrule.collective._member import Member, Prepared
 from ferrule.collective._rank import CollectiveError, CollectiveTimeoutError
 
 T = TypeVar("T")
@@ -46,15 +46,11 @@ def set_up(
         asked.append(member.prepare.call_one(gpu, on_host[host]))
         on_host[host] += 1
     try:
-        chosen, versions = zip(*_results(asked, timeout), strict=True)
-        if len(set(versions)) > 1:
-            raise UnavailableError(
-                f"Every rank needs the same NCCL, but in order they have {', '.join(versions)}. "
-                "Install one version on every host, or set FERRULE_NCCL_LIBRARY."
-            )
+        prepared = _results(asked, timeout)
+        _check_together(prepared)
         (at,) = _results([members[0].rendezvous.call_one()], timeout)
         joins = [
-            member.join.call_one(at, rank, len(members), chosen[rank], timeout)
+            member.join.call_one(at, rank, len(members), prepared[rank].gpu, timeout)
             for rank, member in enumerate(members)
         ]
         _await_all_or_a_failure(joins)
@@ -62,6 +58,25 @@ def set_up(
         for member in members:
             member.stop()
         raise
+
+
+def _check_together(ranks: Sequence[Prepared]) -> None:
+    """Refuses what NCCL would, with a reason that it would give only in its debug log."""
+    versions = [each.nccl_version for each in ranks]
+    if len(set(versions)) > 1:
+        raise UnavailableError(
+            f"Every rank needs the same NCCL, but in order they have {', '.join(versions)}. "
+            "Install one version on every host, or set FERRULE_NCCL_LIBRARY."
+        )
+    first_on: dict[tuple[str, str], int] = {}
+    for rank, each in enumerate(ranks):
+        first = first_on.setdefault((each.host, each.pci_address), rank)
+        if first != rank:
+            raise UnavailableError(
+                f"Ranks {first} and {rank} would both use the GPU at {each.pci_address}, which "
+                "NCCL refuses. Each mesh counts its GPUs from 0, so for meshes that share a host "
+                "pass gpus= with one GPU for each rank, or set CUDA_VISIBLE_DEVICES for each mesh."
+            )
 
 
 def abort_when_one_ends(procs: Sequence[ProcMesh], members: Sequence[Member]) -> None:

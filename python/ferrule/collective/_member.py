@@ -5,16 +5,28 @@ from __future__ import annotations
 import contextlib
 import contextvars
 import os
+from typing import NamedTuple
 
 from ferrule import _nvidia
 from ferrule._errors import FerruleError, UnavailableError
 from ferrule._native import devices
 from ferrule.actor import Actor, concurrent_endpoint, current_rank, endpoint, this_proc
+from ferrule.buffer import host_id
 from ferrule.collective._rank import Rank
 
 #: By the communicator's name and the proc's id, since one process can hold several procs.
 ranks: dict[tuple[str, str], Rank] = {}
 os.register_at_fork(after_in_child=ranks.clear)
+
+
+class Prepared(NamedTuple):
+    """What a rank will use."""
+
+    gpu: int
+    #: With the host, it names the GPU whatever each proc calls it.
+    pci_address: str
+    host: str
+    nccl_version: str
 
 
 class Member(Actor):
@@ -23,8 +35,8 @@ class Member(Actor):
         self._rank: Rank | None = None
 
     @endpoint
-    def prepare(self, gpu: int | None, place_on_host: int) -> tuple[int, str]:
-        """The GPU and NCCL's version. Whatever is missing shows here, before any rank waits."""
+    def prepare(self, gpu: int | None, place_on_host: int) -> Prepared:
+        """Whatever is missing shows here, before any rank waits."""
         count = devices.cuda_count()
         if gpu is None:
             # Outside any message, this is the proc's place in the mesh that it was spawned with.
@@ -35,7 +47,8 @@ class Member(Actor):
                 f"There is no GPU {gpu}: this proc sees {count}. Each rank needs a GPU of its own; "
                 "check CUDA_VISIBLE_DEVICES, or pass gpus=."
             )
-        return gpu, _nvidia.nccl().version()
+        pci_address = devices.cuda_report()["devices"][gpu]["pci_address"]
+        return Prepared(gpu, pci_address, host_id(), _nvidia.nccl().version())
 
     @endpoint
     def rendezvous(self) -> bytes:

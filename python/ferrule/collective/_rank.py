@@ -91,17 +91,26 @@ class Rank:
                 self._pending.append(operation)
                 self._changed.notify()
             try:
-                self._native.start(calls, stream)
-                while not self._native.idle():
-                    time.sleep(operation.poll_interval())
-                operation.event = self._native.record(stream)
+                self._queue(self._native, operation, calls, stream)
+                return operation.future
             except BaseException as error:
                 self.abort(error if isinstance(error, Exception) else f"{name} was interrupted.")
-                # Older NCCLs keep the call's state in this thread, until the abort.
-                self.ended.get()
+                # Up to NCCL 2.18, an abort stops only the work that its own thread began.
+                self._native.abort()
                 if not isinstance(error, Exception):
                     raise
+        self.ended.get()
         return operation.future
+
+    def _queue(
+        self, native: Communicator, operation: _Operation, calls: Sequence[Call], stream: int
+    ) -> None:
+        native.start(calls, stream)
+        while not native.idle():
+            if self._failure:
+                raise CollectiveError(str(self._failure))
+            time.sleep(operation.poll_interval())
+        operation.event = native.record(stream)
 
     def pending(self) -> list[Future[None]]:
         with self._changed:
@@ -126,7 +135,9 @@ class Rank:
         assert self._failure
         try:
             if self._native:
-                self._native.abort()
+                # A caller that is inside NCCL aborts for itself, and then lets go of the lock.
+                with self._calling:
+                    self._native.abort()
         finally:
             # Only now may the callers have their memory back.
             for operation in list(self._pending):

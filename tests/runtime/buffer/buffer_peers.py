@@ -20,7 +20,7 @@ from pathlib import Path
 
 import ferrule
 from ferrule import buffer
-from ferrule._native import _testing
+from ferrule._native import devices
 from ferrule.buffer import RawMemory, RDMAAction, RDMABuffer
 
 SMALL_SCALE = os.environ.get("FERRULE_TEST_SCALE") == "small"
@@ -92,7 +92,7 @@ def container(*flags):
 def resources():
     """Descriptors, resident bytes and what is registered here and with a NIC."""
     pages = int(Path("/proc/self/statm").read_text().split()[1])
-    registered = buffer.stats(), _testing.rdma_stats()["registrations"]
+    registered = buffer.stats(), devices.rdma_counters()["registrations"]
     return len(os.listdir("/proc/self/fd")), pages * os.sysconf("SC_PAGE_SIZE"), registered
 
 
@@ -135,6 +135,18 @@ class Agent:
     def use(self, variant):
         self.backend = use(variant) if variant else None
         return os.getpid()
+
+    def call(self, function, *args, **kwargs):
+        return function(self, *args, **kwargs)
+
+    def continue_in_child(self):
+        """A fork is a new process to Ferrule, and costs an emulator far less than a new Python."""
+        if child := os.fork():
+            os.waitpid(child, 0)
+
+    def return_to_parent(self):
+        """The parent's `continue_in_child` then returns, which answers this call."""
+        os._exit(0)
 
     def configure(self, **settings):
         ferrule.configure(**settings)

@@ -22,11 +22,12 @@ with open("/proc/self/maps") as maps:
 
 # CPython ends a daemon thread that wants the GIL back by unwinding through its native frames.
 EXITS = """
-import mmap, sys, threading
+import mmap, os, sys, threading
 from ferrule._native import devices
-from ferrule.buffer import TCPBuffer
+from ferrule.buffer import TCPBuffer, rdma_overrides
+os.environ["FERRULE_RDMA_DEVICES"] = "none"
 handle = TCPBuffer(bytearray(1 << 16))
-calls = [lambda: devices.rdma_survey(([("none", None)], None, 0, 0))] * 2
+calls = [lambda: devices.rdma_survey(rdma_overrides())] * 2
 calls += [lambda: handle.read_into(bytearray(1 << 16)).get()] * 2
 # Freeing an mmap releases the GIL from inside Python, here below a Rust destructor.
 calls += [lambda: handle.read_into(mmap.mmap(-1, 1 << 16)).get()]

@@ -3,10 +3,13 @@
 Functions travel to the procs by value, and get the actor as `self` to keep tensors on.
 """
 
+import ctypes
 import os
 import signal
 import subprocess
 import sys
+import threading
+import time
 import warnings
 from pathlib import Path
 
@@ -15,7 +18,7 @@ import pytest
 
 from ferrule._native import devices
 from ferrule.actor import Actor, endpoint, this_host
-from ferrule.buffer import RDMAAction, RDMABuffer, is_rdma_available
+from ferrule.buffer import GpuMemory, RDMAAction, RDMABuffer, UnavailableError
 from ferrule.collective import CollectiveError, CollectiveTimeoutError, Communicator
 
 pytestmark = [pytest.mark.gpu, pytest.mark.torch]
@@ -62,9 +65,12 @@ def owner(runners):
 
 @pytest.fixture(params=["local", "tcp", "rdma"])
 def backend(request, gpus):
-    direct = devices.cuda_report()["devices"][0]["dmabuf"]
-    if request.param == "rdma" and not (direct and is_rdma_available()):
-        pytest.skip("needs an RDMA device and GPUDirect")
+    if request.param == "rdma":
+        try:
+            with RDMABuffer(GpuMemory(0, 1), "rdma") as handle:
+                handle.read_into(bytearray(1)).get()
+        except UnavailableError as error:
+            pytest.skip(f"needs an RDMA device and GPUDirect: {error}")
     return request.param
 
 
@@ -145,21 +151,93 @@ def test_drop_frees_the_memory(torch, runners, backend):
     assert torch.cuda.memory_allocated(0) == before
 
 
-def test_expandable_segments_fall_back_from_ipc(torch, gpus):
-    if tuple(map(int, torch.__version__.split(".")[:2])) < (2, 1):
+def test_expandable_segments_are_shared_from_torch_2_5_on(torch, gpus):
+    release = tuple(map(int, torch.__version__.split(".")[:2]))
+    if release < (2, 1):
         pytest.skip("needs torch 2.1 for expandable segments")
 
     def expandable():
         os.environ["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
 
+    # torch maps 20 MiB at a time.
+    count = 5 * COUNT
     with this_host().spawn_procs(bootstrap=expandable) as proc:
-        handle = proc.spawn("owner", Runner).run.call_one(offer, None).get()
-        tensor = torch.zeros(COUNT, dtype=torch.int32, device="cuda:0")
+        run = proc.spawn("owner", Runner).run.call_one
+        handle = run(offer, None, "cuda:0", count).get()
+        tensor = torch.zeros(count, dtype=torch.int32, device="cuda:0")
         with warnings.catch_warnings(record=True) as warned:
             warnings.simplefilter("always")
             handle.read_into(tensor).get()
-    assert torch.equal(tensor.cpu(), torch.arange(COUNT, dtype=torch.int32))
-    assert any("CUDA IPC is refused" in str(warning.message) for warning in warned)
+            handle.write_from(-tensor).get()
+        assert torch.equal(-run(held).get(), torch.arange(count, dtype=torch.int32))
+    refusals = [str(each.message) for each in warned if "CUDA IPC is refused" in str(each.message)]
+    assert len(refusals) == (release < (2, 5)), refusals
+
+
+def contexts(self):
+    """The GPUs on which this process has a context, as the driver tells it."""
+    driver, flags, active = ctypes.CDLL("libcuda.so.1"), ctypes.c_uint(), ctypes.c_int()
+
+    def is_active(gpu):
+        assert not driver.cuDevicePrimaryCtxGetState(gpu, ctypes.byref(flags), ctypes.byref(active))
+        return active.value
+
+    return [gpu for gpu in range(devices.cuda_count()) if is_active(gpu)]
+
+
+def test_a_reader_into_host_memory_gains_no_context(gpus, owner):
+    def read(self, handle):
+        devices.cuda_count()
+        handle.read_into(memory := bytearray(8)).get()
+        return handle.backend, bytes(memory), contexts(self)
+
+    with owner(offer, None) as handle, this_host().spawn_procs() as proc:
+        found = proc.spawn("reader", Runner).run.call_one(read, handle).get()
+    assert found == ("local", b"\0\0\0\0\1\0\0\0", [])
+
+
+def test_a_rank_on_gpu_1_gains_no_context_on_gpu_0(gpus):
+    if gpus < 2:
+        pytest.skip("needs two GPUs")
+
+    def read_transposed(self, handle):
+        import torch
+
+        torch.cuda.set_device(1)
+        future = handle.read_into(torch.empty(8, 8, dtype=torch.uint8, device="cuda:1").t())
+        # The last copy is then made on a thread whose device is 0.
+        threading.Thread(target=future.get).start()
+        time.sleep(1)
+        future.get()
+        return contexts(self)
+
+    with RDMABuffer(bytes(64)) as handle, this_host().spawn_procs() as proc:
+        assert proc.spawn("reader", Runner).run.call_one(read_transposed, handle).get() == [1]
+
+
+def test_memory_that_is_freed_and_allocated_again_is_not_read_through_a_stale_cache(
+    torch, owner, backend
+):
+    def offer_anew(self, value):
+        import torch
+
+        self.tensor = None
+        torch.cuda.empty_cache()
+        self.tensor = torch.full((4 * COUNT,), value, device="cuda:0")
+        return RDMABuffer(self.tensor, backend)
+
+    for value in range(4):
+        torch.cuda.empty_cache()
+        with owner(offer_anew, value) as handle:
+            tensor = torch.full((4 * COUNT,), -1, device="cuda:0")
+            handle.read_into(tensor).get()
+            assert bool((tensor == value).all())
+            del tensor
+
+
+def test_two_ranks_on_one_gpu_are_refused_with_advice(procs):
+    with pytest.raises(UnavailableError, match=r"both use the GPU at.*gpus="):
+        Communicator.create(procs, gpus=[0, 0]).get()
 
 
 @pytest.fixture(params=[1, 2], ids=["one rank", "two ranks"])

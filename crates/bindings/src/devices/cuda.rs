@@ -3,10 +3,11 @@
 use std::sync::Arc;
 
 use ferrule_cuda_dl::{Result, driver};
+use ferrule_transfer::{Layout, Memory};
 use pyo3::prelude::*;
 
 use super::nvidia;
-use crate::transfer::{PyDevice, PyTransport};
+use crate::transfer::{Block, PyDevice, PyTransport};
 
 #[derive(IntoPyObject)]
 struct Device {
@@ -19,6 +20,7 @@ struct Device {
 struct Report {
     library: String,
     version: String,
+    peermem: bool,
     devices: Vec<Device>,
 }
 
@@ -36,6 +38,7 @@ fn cuda_report(py: Python<'_>) -> PyResult<Report> {
         Ok(Report {
             library: driver.path(),
             version: driver.version()?,
+            peermem: ferrule_rdma::has_peermem(),
             devices: (0..driver.count()).map(device).collect::<Result<_>>()?,
         })
     })
@@ -63,12 +66,37 @@ fn cuda_serve() {
 }
 
 #[pyfunction]
-fn cuda_transport() -> PyTransport {
-    PyTransport(Arc::new(ferrule_gpu::Ipc))
+fn cuda_transport(keep_mappings: bool) -> PyTransport {
+    PyTransport(Arc::new(ferrule_gpu::Ipc { keep_mappings }))
+}
+
+/// New memory on a GPU, which is freed with the last use of the block.
+#[pyfunction]
+fn cuda_allocate(py: Python<'_>, ordinal: u32, nbytes: usize) -> PyResult<Block> {
+    nvidia(py, || {
+        let gpu = driver()?.gpu(ordinal)?;
+        let allocated = gpu.allocate(nbytes)?;
+        let (address, device) = (allocated.address(), Arc::new(ferrule_gpu::Staging(gpu)));
+        // SAFETY: the memory lasts as long as `allocated`.
+        let memory =
+            unsafe { Memory::new(address, nbytes, true, Some(device), Arc::new(allocated)) };
+        Ok(Block {
+            memory,
+            layout: Layout::contiguous(0, nbytes),
+        })
+    })
+}
+
+/// The bytes that owners on this host have staged for this process, in place of CUDA IPC.
+#[pyfunction]
+fn cuda_bytes_staged_by_owners() -> u64 {
+    ferrule_gpu::bytes_staged_by_owners()
 }
 
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(cuda_after, module)?)?;
+    module.add_function(wrap_pyfunction!(cuda_allocate, module)?)?;
+    module.add_function(wrap_pyfunction!(cuda_bytes_staged_by_owners, module)?)?;
     module.add_function(wrap_pyfunction!(cuda_count, module)?)?;
     module.add_function(wrap_pyfunction!(cuda_report, module)?)?;
     module.add_function(wrap_pyfunction!(cuda_serve, module)?)?;

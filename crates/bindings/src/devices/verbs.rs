@@ -1,22 +1,70 @@
 //! RDMA devices, and the two ends of the `rdma` backend.
 
+use std::collections::HashMap;
 use std::sync::Arc;
+use std::time::Duration;
 
-use ferrule_rdma::{Fabric, Finding, Options, Reader};
+use ferrule_rdma::{Fabric, Filter, Finding, GpuDirect, Options, Reader};
 use ferrule_transfer::PerProcess;
 use pyo3::prelude::*;
 
-use crate::transfer::{PyTransport, to_python};
+use crate::transfer::{PyOwner, PyTransport, to_python};
 
-/// Devices, GID index, traffic class and service level.
-type Overrides = (Vec<(String, Option<u8>)>, Option<u32>, u8, u8);
+/// `PortFilter` of `ferrule.buffer._rdma_settings`.
+#[derive(FromPyObject)]
+struct PortFilter {
+    entries: Vec<(String, Option<u8>)>,
+    by_prefix: bool,
+    excludes: bool,
+    source: String,
+}
 
-fn options((devices, gid_index, traffic_class, service_level): Overrides) -> Options {
+/// `Overrides` of the same module.
+#[derive(FromPyObject)]
+struct Overrides {
+    ports: PortFilter,
+    gid_index: Option<u32>,
+    roce_gid_index: Option<u32>,
+    pkey_index: Option<u16>,
+    traffic_class: u8,
+    service_level: u8,
+    relaxed_ordering: bool,
+    gpudirect: String,
+    timeout: f64,
+    retry_after: f64,
+    max_ports: usize,
+}
+
+fn options(given: Overrides) -> Options {
+    // A year is as good as for ever, and can still be added to a time.
+    let duration = |seconds: f64| Duration::from_secs_f64(seconds.min(3e7));
+    let PortFilter {
+        entries,
+        by_prefix,
+        excludes,
+        source,
+    } = given.ports;
     Options {
-        devices,
-        gid_index,
-        traffic_class,
-        service_level,
+        filter: Filter {
+            entries,
+            by_prefix,
+            excludes,
+            source,
+        },
+        gid_index: given.gid_index,
+        roce_gid_index: given.roce_gid_index,
+        pkey_index: given.pkey_index,
+        traffic_class: given.traffic_class,
+        service_level: given.service_level,
+        relaxed_ordering: given.relaxed_ordering,
+        gpu_direct: match given.gpudirect.as_str() {
+            "never" => GpuDirect::Never,
+            "always" => GpuDirect::Always,
+            _ => GpuDirect::WithinSwitch,
+        },
+        timeout: duration(given.timeout),
+        retry_after: duration(given.retry_after),
+        max_ports: given.max_ports,
     }
 }
 
@@ -30,6 +78,7 @@ struct Port {
     port: u8,
     link_layer: &'static str,
     gid_index: u32,
+    pkey_index: u16,
     address: String,
     gigabits: u32,
     mtu: u32,
@@ -49,6 +98,7 @@ fn describe(found: Finding) -> Device {
         port: nic.number,
         link_layer: nic.link_layer(),
         gid_index: nic.gid.index,
+        pkey_index: nic.pkey_index,
         address: nic.address(),
         gigabits: nic.gigabits,
         mtu: 128 << nic.port.mtu.min(5),
@@ -82,13 +132,44 @@ fn rdma_serve(py: Python<'_>, overrides: Overrides) -> PyResult<()> {
     fabric(py, overrides).map(ferrule_rdma::serve)
 }
 
-#[pyfunction]
-fn rdma_transport(py: Python<'_>, overrides: Overrides) -> PyResult<PyTransport> {
+fn reader(py: Python<'_>, overrides: Overrides) -> PyResult<Arc<Reader>> {
     static READER: PerProcess<Arc<Reader>> = PerProcess::new();
     let fabric = fabric(py, overrides)?;
-    Ok(PyTransport(
-        READER.get(|| Arc::new(Reader::new(fabric))).clone(),
-    ))
+    Ok(READER.get(|| Arc::new(Reader::new(fabric))).clone())
+}
+
+#[pyfunction]
+fn rdma_transport(py: Python<'_>, overrides: Overrides) -> PyResult<PyTransport> {
+    Ok(PyTransport(reader(py, overrides)?))
+}
+
+#[derive(IntoPyObject)]
+struct Traffic {
+    port: String,
+    owner_address: String,
+    gigabits: u32,
+    bytes: u64,
+    problem: Option<String>,
+}
+
+/// What each pair of ports has carried between this process and `owner`.
+#[pyfunction]
+fn rdma_traffic(py: Python<'_>, overrides: Overrides, owner: &PyOwner) -> PyResult<Vec<Traffic>> {
+    let routes = reader(py, overrides)?.traffic(&owner.0).into_iter();
+    let convert = |route: ferrule_rdma::Traffic| Traffic {
+        port: route.port,
+        owner_address: route.owner_address,
+        gigabits: route.gigabits,
+        bytes: route.bytes,
+        problem: route.problem,
+    };
+    Ok(routes.map(convert).collect())
+}
+
+/// The counters of this process's `rdma` backend.
+#[pyfunction]
+fn rdma_counters() -> HashMap<&'static str, u64> {
+    ferrule_rdma::stats::snapshot().into()
 }
 
 #[pyfunction]
@@ -97,6 +178,8 @@ fn rdma_forget_inherited() {
 }
 
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    module.add_function(wrap_pyfunction!(rdma_counters, module)?)?;
+    module.add_function(wrap_pyfunction!(rdma_traffic, module)?)?;
     module.add_function(wrap_pyfunction!(rdma_forget_inherited, module)?)?;
     module.add_function(wrap_pyfunction!(rdma_providers, module)?)?;
     module.add_function(wrap_pyfunction!(rdma_serve, module)?)?;

@@ -95,6 +95,21 @@ impl Block {
     fn on_device(&self) -> bool {
         self.memory.device().is_some()
     }
+
+    /// A copy of its bytes, in order.
+    fn load<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyBytes>> {
+        PyBytes::new_with(py, self.layout.len(), |into| {
+            self.memory.gather(&self.layout, 0, into).or_raise(py)
+        })
+    }
+
+    /// Overwrites its first bytes.
+    fn store(&self, py: Python<'_>, bytes: &[u8]) -> PyResult<()> {
+        let within = Layout::contiguous(0, bytes.len()).check_within(self.layout.len());
+        within
+            .and_then(|()| self.memory.scatter(&self.layout, 0, bytes))
+            .or_raise(py)
+    }
 }
 
 /// Fails if `memory` is a tensor's, whose storage has since been resized.

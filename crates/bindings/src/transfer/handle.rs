@@ -12,7 +12,7 @@ use super::block::{Block, check_storage};
 use super::operation::{PyOperation, duration};
 
 #[pyclass(frozen, name = "Owner", module = "ferrule._native.transfer")]
-pub struct PyOwner(Arc<Owner>);
+pub struct PyOwner(pub Arc<Owner>);
 
 #[pymethods]
 impl PyOwner {

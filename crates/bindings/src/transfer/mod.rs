@@ -12,6 +12,8 @@ use ferrule_torch_bridge::errors::raise;
 use ferrule_transfer::{Device, Error, Kind, events, local, registry, tcp};
 use pyo3::prelude::*;
 
+pub use block::Block;
+pub use handle::PyOwner;
 pub use operation::PyTransport;
 
 /// Stages a device's memory through the host.
@@ -43,9 +45,15 @@ impl<T> OrRaise<T> for Result<T, Error> {
 }
 
 #[pyfunction]
-fn listen(py: Python<'_>, ip: &str, encrypt: bool) -> PyResult<(String, Option<String>)> {
+#[pyo3(signature = (ip, encrypt, ports=(0, 0)))]
+fn listen(
+    py: Python<'_>,
+    ip: &str,
+    encrypt: bool,
+    ports: (u16, u16),
+) -> PyResult<(String, Option<String>)> {
     let ip: IpAddr = ip.parse()?;
-    let (port, server_key) = tcp::listen(SocketAddr::new(ip, 0), encrypt).or_raise(py)?;
+    let (port, server_key) = tcp::listen(ip, ports.0..=ports.1, encrypt).or_raise(py)?;
     Ok((SocketAddr::new(ip, port).to_string(), server_key))
 }
 
@@ -63,6 +71,11 @@ fn close_inherited(parent: u32) {
 #[pyfunction]
 fn table_descriptor(py: Python<'_>) -> PyResult<i32> {
     local::table_descriptor().or_raise(py)
+}
+
+#[pyfunction]
+fn admit(pid: u32) -> PyResult<()> {
+    Ok(local::admit(pid)?)
 }
 
 #[pyfunction]
@@ -94,6 +107,7 @@ pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<handle::PyOwner>()?;
     module.add_class::<handle::PyRemote>()?;
     module.add_class::<operation::PyOperation>()?;
+    module.add_function(wrap_pyfunction!(admit, module)?)?;
     module.add_function(wrap_pyfunction!(close_inherited, module)?)?;
     module.add_function(wrap_pyfunction!(host_id, module)?)?;
     module.add_function(wrap_pyfunction!(listen, module)?)?;

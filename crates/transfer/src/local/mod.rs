@@ -7,7 +7,8 @@ use std::sync::{Arc, OnceLock};
 use crate::chunks::{Chunker, Piece, is_small};
 use crate::lease_table::{Grant, Table, own_table};
 use crate::{
-    Attempt, Context, Error, Item, Kind, Layout, Owner, Region, Remote, Result, Transport, registry,
+    Attempt, Context, Error, Item, Key, Kind, Layout, Owner, Region, Remote, Result, Transport,
+    registry,
 };
 use peer::Peer;
 
@@ -31,6 +32,24 @@ pub fn connect(owner: &Arc<Owner>) -> Result<()> {
         Peer::get(owner)?;
     }
     Ok(())
+}
+
+/// Under Yama's `ptrace_scope=1`, lets `pid` and its descendants copy this process's memory, in
+/// place of whichever process was named before.
+pub fn admit(pid: u32) -> std::io::Result<()> {
+    // SAFETY: it takes only numbers.
+    match unsafe {
+        libc::prctl(
+            libc::PR_SET_PTRACER,
+            libc::c_ulong::from(pid),
+            0usize,
+            0usize,
+            0usize,
+        )
+    } {
+        0 => Ok(()),
+        _ => Err(std::io::Error::last_os_error()),
+    }
 }
 
 enum Hold {
@@ -61,6 +80,28 @@ pub fn lease(remote: &Remote) -> Result<Lease> {
         .grant
         .admit(&Layout::contiguous(0, remote.len), remote.writable)?;
     Ok(lease)
+}
+
+/// Tells whether another process's buffer still exists. Unlike a lease, it delays no drop.
+pub struct Watch {
+    peer: Arc<Peer>,
+    slot: usize,
+    key: Key,
+}
+
+impl Watch {
+    pub fn new(remote: &Remote) -> Result<Self> {
+        Ok(Self {
+            peer: Peer::get(&remote.owner)?,
+            slot: remote.slot,
+            key: remote.key,
+        })
+    }
+
+    pub fn exists(&self) -> bool {
+        let table = &self.peer.table;
+        table.look_up(self.slot, &self.key).is_ok() && table.owner_is_alive()
+    }
 }
 
 /// Succeeds with an owner that has ended too, since its table stays as it was.

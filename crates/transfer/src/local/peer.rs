@@ -204,7 +204,8 @@ impl Peer {
             // of the user, which is just what the administrator has forbidden.
             Some(libc::EPERM | libc::EACCES) => unavailable(format!(
                 "the kernel refuses process_vm_readv or process_vm_writev ({error}), as it does \
-                 under kernel.yama.ptrace_scope=1 and some seccomp profiles"
+                 under some seccomp profiles, and under kernel.yama.ptrace_scope=1 unless both \
+                 processes are procs of one allocation"
             )),
             _ => Error::new(
                 Kind::Failed,

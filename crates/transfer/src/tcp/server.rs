@@ -2,7 +2,8 @@
 
 #![forbid(unsafe_code)]
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
+use std::ops::RangeInclusive;
 
 use ferrule_zmq_sys::{KeyPair, Kind as SocketKind, Message, Setting, Socket};
 
@@ -10,8 +11,14 @@ use super::handler::Handler;
 use super::{fork, new_socket, wire};
 use crate::{Error, Kind, Result};
 
-/// Starts to serve this process's buffers. Returns the port, and the public key if it encrypts.
-pub fn listen(address: SocketAddr, encrypt: bool) -> Result<(u16, Option<String>)> {
+/// Starts to serve this process's buffers on a free one of `ports`, where 0 is any port. Returns
+/// the port, and the public key if it encrypts.
+pub fn listen(
+    ip: IpAddr,
+    ports: RangeInclusive<u16>,
+    encrypt: bool,
+) -> Result<(u16, Option<String>)> {
+    let address = SocketAddr::new(ip, *ports.start());
     let socket = new_socket(SocketKind::Router, address)?;
     socket.set(Setting::Backlog, 4096)?;
     socket.set(Setting::ReceiveQueue, 16)?;
@@ -29,8 +36,14 @@ pub fn listen(address: SocketAddr, encrypt: bool) -> Result<(u16, Option<String>
         );
         Error::new(Kind::Unavailable, message)
     };
-    let bound = socket
-        .bind(&format!("tcp://{address}"))
+    // Procs that start together begin at different ports.
+    let (count, first) = (ports.len(), std::process::id() as usize);
+    let in_turn = ports.clone().cycle().skip(first % count.max(1)).take(count);
+    let mut binds =
+        in_turn.map(|port| socket.bind(&format!("tcp://{}", SocketAddr::new(ip, port))));
+    let bound = binds
+        .find(|bound| !matches!(bound, Err(error) if error.code == libc::EADDRINUSE))
+        .ok_or_else(|| all_taken(ip, &ports))?
         .map_err(|error| match error.code {
             libc::EMFILE => error.into(),
             _ => cannot(&error),
@@ -51,6 +64,16 @@ pub fn listen(address: SocketAddr, encrypt: bool) -> Result<(u16, Option<String>
     };
     thread.spawn(serve).map_err(|error| cannot(&error))?;
     Ok((port, keys.map(|keys| keys.public)))
+}
+
+fn all_taken(ip: IpAddr, ports: &RangeInclusive<u16>) -> Error {
+    let message = format!(
+        "Buffers cannot be served on {ip}: every port from {} to {} is in use. Each process that \
+         owns buffers takes one, so widen FERRULE_BUFFER_PORTS.",
+        ports.start(),
+        ports.end()
+    );
+    Error::new(Kind::Unavailable, message)
 }
 
 struct Server {
