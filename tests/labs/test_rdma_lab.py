@@ -1,6 +1,8 @@
 """The built wheel on real verbs. Two guests boot once, and each runs pytest for itself."""
 
 import compileall
+import functools
+import json
 import os
 import re
 import shutil
@@ -12,15 +14,17 @@ from xml.etree import ElementTree
 
 import pytest
 
-from ci.labs import LabUnavailable
+from ci.labs import LabUnavailable, require
 from ci.labs.rdma import Guest, cabled_guests
 from ci.manual import block
+from ci.nvidia import simulated_driver
 
 LIMIT = 1200
 pytestmark = [pytest.mark.lab, pytest.mark.timeout(2 * LIMIT)]
 
 ROOT = Path(__file__).parents[2]
-CHECKS = Path(__file__).with_name("rdma_checks.py")
+HERE = Path(__file__).parent
+CHECKS = ["rdma_checks.py", "rdma_port_checks.py"]
 SUITE = Path("tests/runtime/buffer")
 PORT = 7000
 PYTEST = [sys.executable, "-m", "pytest", "-p", "no:cacheprovider", "-p", "pytest_timeout"]
@@ -54,17 +58,23 @@ def folder(tmp_path_factory):
     shutil.copytree(ROOT / SUITE, folder / SUITE)
     for file in ("pyproject.toml", "tests/runtime/conftest.py"):
         shutil.copy(ROOT / file, folder / file)
-    shutil.copy(CHECKS, folder)
+    for file in (*CHECKS, "yama_program.py"):
+        shutil.copy(HERE / file, folder)
+    shutil.copy(HERE / "rdma_steps.py", folder / "site")
+    require("c++", "g++")
+    shutil.copy(simulated_driver(), folder)
     compileall.compile_dir(folder, quiet=1)
     # Collecting also leaves the bytecode of pytest and hypothesis, and the rewritten assertions.
     env = {**os.environ, **variables(folder), "PYTHONDONTWRITEBYTECODE": ""}
-    collect = [*PYTEST, "--collect-only", "-qq", CHECKS.name, *suite_files()]
+    collect = [*PYTEST, "--collect-only", "-qq", *CHECKS, *suite_files()]
     subprocess.run(collect, cwd=folder, env=env, check=True)
     return folder
 
 
 def start(guest, *command, **more):
     settings = {"FERRULE_RDMA_DEVICES": "rxe0", "FERRULE_BUFFER_ADDRESS": guest.address}
+    # Soft-RoCE drops packets under load, and each loss waits for a seventh of this.
+    settings["FERRULE_RDMA_TIMEOUT"] = "2"
     return guest.start(command, {**variables(Guest.SHARED), **settings, **more})
 
 
@@ -115,14 +125,45 @@ def packets_sent(guest, device):
 
 @pytest.fixture(scope="module")
 def checked(guests):
-    """These read the device's counters, so nothing else runs meanwhile."""
-    return Run(guests[0], "checks", [CHECKS.name], far=guests[1]).faults()
+    """Runs a file on first need. They read the devices' counters, so nothing runs meanwhile."""
+    return functools.cache(lambda file: Run(guests[0], file, [file], far=guests[1]).faults())
 
 
-@pytest.mark.parametrize("check", re.findall(r"^def test_(\w+)", CHECKS.read_text(), re.MULTILINE))
-def test_on_soft_roce(checked, check):
-    if fault := checked[f"test_{check}"]:
-        pytest.fail(fault, pytrace=False)
+@pytest.mark.parametrize(
+    ("file", "check"),
+    [
+        (file, check)
+        for file in CHECKS
+        for check in re.findall(r"^def (test_\w+)", (HERE / file).read_text(), re.MULTILINE)
+    ],
+)
+def test_on_soft_roce(checked, file, check):
+    cases = {name: fault for name, fault in checked(file).items() if name.split("[")[0] == check}
+    assert cases
+    if report := "".join(f"{name}\n{fault}" for name, fault in cases.items() if fault):
+        pytest.fail(report, pytrace=False)
+
+
+def test_under_yama_a_job_uses_the_local_backend_and_a_stranger_cannot_read_it(guests):
+    scope = "/proc/sys/kernel/yama/ptrace_scope"
+    script = f'echo 1 >{scope}; setpriv --bounding-set=-sys_ptrace "$@"; echo 0 >{scope}'
+    command = "sh", "-c", script, "sh", sys.executable, "yama_program.py"
+    job = start(guests[0], *command, FERRULE_HOST_TIMEOUT="600", FERRULE_STOP_TIMEOUT="600")
+    assert job.wait(LIMIT) == 0
+    assert job.output().startswith("{"), job.output()
+    assert json.loads(job.output()) == {
+        "proc reads proc": "local",
+        "proc reads client": "local",
+        "client reads proc": "local",
+        "stranger reads proc": "EPERM",
+        "stranger reads client": "EPERM",
+    }
+
+
+def test_check_prints_what_the_manual_shows(checked, folder):
+    checked("rdma_port_checks.py")
+    printed = (folder / "check.txt").read_text()
+    assert block("check.md", "reads and writes").shows(printed), printed
 
 
 def test_info_prints_what_the_manual_shows(guests):

@@ -11,6 +11,7 @@
 | `_agent`, `_record`, `_census` | the agent | what every agent does, keeps and reports |
 | `_process_agent`, `_thread_agent` | the agent | procs as processes, and as threads |
 | `_launch` | both | starting a child process |
+| `_ptracer` | the client, procs | admitting the allocation's procs under Yama |
 | `logs/` | the state actor | collecting output and exit statuses |
 | `main/` | new processes | their entry points |
 """
@@ -21,6 +22,7 @@ from ferrule._hosts._environment import ProcOverrides, checked_variables, child_
 from ferrule._hosts._keeper import spawn_places
 from ferrule._hosts._launch import AGENT_INBOX, CLIENT_INBOX, NETWORK_INBOX, module_command
 from ferrule._hosts._place import MeshPlan
+from ferrule._hosts._ptracer import admit_agent
 from ferrule._hosts._python import find_python
 from ferrule._hosts._requests import (
     Host,
@@ -48,6 +50,7 @@ __all__ = [
     "ProcSummary",
     "ThisHost",
     "ThreadHost",
+    "admit_agent",
     "ask_state",
     "by_agent",
     "check_spawned",

@@ -98,7 +98,8 @@ def describe_status(status: int) -> tuple[str, int | None, int | None]:
 def job_config(address: Address) -> dict[str, Any]:
     """What a new process at `address` needs to join this process's job."""
     here = job()
-    return {**here.invitation(address), "client": here.address.id, "advertised": advertised_ip()}
+    ours = {"client": here.address.id, "advertised": advertised_ip(), "parent": os.getpid()}
+    return {**here.invitation(address), **ours}
 
 
 def join_parent(config: dict[str, Any], point: Point | None = None) -> Job:

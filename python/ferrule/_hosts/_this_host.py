@@ -11,6 +11,7 @@ from ferrule._errors import AllocationError
 from ferrule._hosts._allocation import Placement
 from ferrule._hosts._environment import child_environ
 from ferrule._hosts._launch import AGENT_INBOX, command, describe_status, job_config, launch
+from ferrule._hosts._ptracer import admit_agent, forget_agent
 from ferrule._hosts._requests import Host
 from ferrule._messaging import Address, host_table, job, new_id
 from ferrule._shape import NO_DIMENSIONS
@@ -55,6 +56,7 @@ class _AgentProcess:
             raise AllocationError(f"Cannot start {python}: {error}.") from error
         finally:
             os.close(writer)
+        admit_agent(self._pid)
 
     def end(self) -> None:
         """Returns when the agent, and so all that it started, has gone."""
@@ -65,6 +67,7 @@ class _AgentProcess:
 
     def _reap(self) -> None:
         _cut_lifeline(self)
+        forget_agent(self._pid)
         try:
             # A suspended agent would never notice that its lifeline has closed.
             os.kill(self._pid, signal.SIGCONT)

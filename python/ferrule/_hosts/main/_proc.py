@@ -11,6 +11,7 @@ from importlib import import_module
 from types import ModuleType
 
 from ferrule._hosts._launch import BOOT_SCRIPT, LIFELINE, join_parent, read_config
+from ferrule._hosts._ptracer import admit_agent
 from ferrule._messaging import Address, control_of, parents_invitation
 from ferrule._runtime import main_proc, recorder, serve_breakpoints
 from ferrule._serialize import host_script_in, load_pickler
@@ -78,6 +79,7 @@ def run_proc(homes: list[str]) -> None:
     host_script_in(_ScriptModule("__main__"))
     joined = join_parent(config, Point(config["rank"], Extent(*config["shape"])))
     joined.node.die_with(LIFELINE)
+    admit_agent(config["parent"])
     _take_path(config["path"], config["prefixes"])
     try:
         os.chdir(config["cwd"])

@@ -22,6 +22,7 @@ from ferrule._errors import (
     SupervisionError,
 )
 from ferrule._future import Future, deadline_after, time_left
+from ferrule._hosts import admit_agent
 from ferrule._keys import VARIABLE, derive, load_key
 from ferrule._messaging import (
     SEEDS,
@@ -84,6 +85,16 @@ def _machine() -> str:
     with open("/proc/sys/kernel/random/boot_id") as file:
         network = os.stat("/proc/self/ns/net").st_ino
         return f"{file.read().strip()} {network} {os.environ.get('GROUP_RANK')}"
+
+
+def _admit_siblings() -> None:
+    """torchrun is to its ranks what an agent is to its procs. Any other parent, such as a shell,
+    has children that are no part of the job."""
+    parent = os.getppid()
+    with suppress(OSError), open(f"/proc/{parent}/cmdline", "rb") as file:
+        words = {os.path.basename(word) for word in file.read().split(b"\0")[:4]}
+        if words & {b"torchrun", b"torch.distributed.run", b"torch.distributed.launch"}:
+            admit_agent(parent)
 
 
 def _torch_store(timeout: float) -> Any:
@@ -218,6 +229,7 @@ class _Joining:
         )
 
     def run(self) -> ProcMesh:
+        _admit_siblings()
         here = self.follow() if self.rank else self.lead()
         info = _RankInfo(here.address.id, _machine(), self.route, advertised_ip(), self.root_ip)
         try:
