@@ -16,13 +16,16 @@ from benchmarks import chart
 from benchmarks.harness import Row
 
 PAGE = Path(__file__).parent.parent / "docs" / "performance.md"
+HEAD = """\
+| Case | Ferrule | Beside it (Ferrule's figure over that one) | Goal | |
+|---|---|---|---|---|"""
 
 
 def _number(value: float) -> str:
     return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
 
 
-def _line(row: Row) -> str:
+def line(row: Row) -> str:
     others = "; ".join(
         f"{name} {_number(value)}" + (f" ({_number(row.ferrule / value)}x)" if value else "")
         for name, value in row.others.items()
@@ -43,12 +46,11 @@ def _measure(subject: str) -> str:
     lines = [
         f"## {title.rstrip('.')}\n\n{method.strip()}\n",
         f"`ci/nox -s bench -- {subject}`, on {_hardware()}.\n",
-        "| Case | Ferrule | Beside it (Ferrule's figure over that one) | Goal | |",
-        "|---|---|---|---|---|",
+        HEAD,
     ]
     print(*lines, sep="\n", flush=True)
     for row in module.run():
-        lines.append(_line(row))
+        lines.append(line(row))
         print(lines[-1], flush=True)
     return "\n".join(lines)
 

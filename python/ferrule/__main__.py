@@ -11,6 +11,7 @@ from ferrule import FerruleError, __version__
 
 # Each module has `add_arguments(parser)` and `run(args) -> int`, and is imported only if chosen.
 COMMANDS = {
+    "check": ("ferrule._check", "move verified bytes over each backend, and report the paths"),
     "info": ("ferrule._info", "report what is linked in, and what this machine offers"),
     "ps": ("ferrule._commands.ps", "list your jobs on this host"),
     "status": ("ferrule._commands.status", "show what every proc and actor of a job is doing"),

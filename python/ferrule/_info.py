@@ -24,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     report = gather()
-    print(json.dumps(report, indent=2) if args.json else "\n".join(_lines(report)))
+    print(json.dumps(report, indent=2) if args.json else "\n".join(lines(report)))
     return 0
 
 
@@ -76,7 +76,7 @@ def _torch() -> Section:
         ) from error
 
 
-def _lines(report: Section) -> Iterator[str]:
+def lines(report: Section) -> Iterator[str]:
     rdma = report["rdma"]
     rows = {
         "ferrule": [f"{report['version']}, Python {report['python']}"],
@@ -86,12 +86,12 @@ def _lines(report: Section) -> Iterator[str]:
     for name, describe in _DESCRIBERS.items():
         section = report[name]
         rows[name] = [*describe(section)] if section["available"] else [f"no: {section['reason']}"]
-    for label, lines in rows.items():
-        for index, line in enumerate(lines):
-            yield f"{'' if index else label:<10} {_printable(line)}"
+    for label, texts in rows.items():
+        for index, line in enumerate(texts):
+            yield f"{'' if index else label:<10} {printable(line)}"
 
 
-def _printable(text: str) -> str:
+def printable(text: str) -> str:
     """Device names, paths and other programs' errors must not drive the terminal."""
     text = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
     encoding = sys.stdout.encoding or "ascii"
@@ -112,7 +112,7 @@ def _describe_rdma(section: Section) -> Iterator[str]:
 def _describe_cuda(section: Section) -> Iterator[str]:
     yield f"driver for {section['version']}, {section['library']}"
     for ordinal, gpu in enumerate(section["devices"]):
-        direct = "with" if gpu["dmabuf"] else "without"
+        direct = "with" if gpu["dmabuf"] or section["peermem"] else "without"
         yield f"{ordinal}: {gpu['name']} at {gpu['pci_address']}, {direct} GPUDirect"
 
 

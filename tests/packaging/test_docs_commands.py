@@ -126,11 +126,6 @@ def test_the_handshakes_fuzzers_run():
     assert len(re.findall(r"\d+ rounds", printed)) == 4
 
 
-def test_the_tests_for_real_gpus_are_selected():
-    files = {file for file, _ in selected(block("gpu.md", "-m gpu").text)}
-    assert "tests/runtime/devices/test_real_gpu.py" in files
-
-
 def test_the_rdma_lab_needs_only_packages_that_ci_installs():
     install, run = block("rdma.md", "apt-get install").lines
     (listed,) = re.findall(

@@ -18,7 +18,7 @@ LAYERS = [
 # These use less than their place allows: a buffer works between any two processes, with no job.
 ONLY = {"buffer": {"_native", "_torch"}}
 # The command line and the alias `ferrule.rdma` stand on top of all the layers.
-ON_TOP = {"__main__", "_info", "rdma"}
+ON_TOP = {"__main__", "_check", "_info", "rdma"}
 # `ferrule.actor.attach_to_workers` is an alias, which only type checkers import this way.
 ALIAS = ("ferrule.actor", "ferrule.alloc")
 FUTURE_FIELDS = {"_done", "_error", "_value", "_wait", "_watch", "_run_callbacks"}
@@ -111,7 +111,7 @@ def test_no_package_imports_a_private_module_of_another(trees):
 
 def test_a_package_imports_only_those_below_it(trees, checkout):
     folders = {path.parent.name for path in checkout.glob("python/ferrule/*/__init__.py")}
-    assert folders <= set(LAYERS), "give the new package its place in LAYERS"
+    assert folders <= {*LAYERS, *ON_TOP}, "give the new package its place in LAYERS"
     assert list(upward_imports(graph_of(trees))) == []
 
 

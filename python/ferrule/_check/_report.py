@@ -1,0 +1,94 @@
+"""What `ferrule check` found. The fields are the keys of its JSON."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from ferrule import _info
+
+
+@dataclass
+class Host:
+    name: str
+    kernel: str
+    #: Bytes, or `None` for no limit.
+    memlock: int | None
+    #: Yama's, or `None` without Yama.
+    ptrace_scope: int | None
+    #: Ferrule's and NCCL's that are set.
+    variables: dict[str, str]
+    #: What `ferrule info --json` prints there.
+    info: dict[str, Any]
+
+    @property
+    def gpus(self) -> int:
+        return len(self.info["cuda"].get("devices", ()))
+
+
+@dataclass
+class Trial:
+    """One backend between two procs."""
+
+    backend: str
+    #: "unavailable" is no fault: the reason says what the backend lacks.
+    status: Literal["ok", "unavailable", "failed"]
+    reason: str = ""
+    path: str = ""
+    #: Gigabytes a second.
+    read: float | None = None
+    write: float | None = None
+    link: float | None = None
+    #: Such as a port that carried nothing, and why.
+    notes: list[str] = field(default_factory=list)
+
+
+@dataclass
+class Pair:
+    """A reader's memory and an owner's: each "host", or "gpu N"."""
+
+    reader: str
+    reader_memory: str
+    owner: str
+    owner_memory: str
+    #: The backend that a buffer takes when none is named, or `None` if none works.
+    chosen: str | None = None
+    #: What `explain()` says of that choice.
+    explanation: str = ""
+    trials: list[Trial] = field(default_factory=list)
+
+    @property
+    def ok(self) -> bool:
+        return self.chosen is not None and all(trial.status != "failed" for trial in self.trials)
+
+
+def host_lines(host: Host) -> Iterator[str]:
+    memlock = "unlimited" if host.memlock is None else f"{host.memlock >> 10} KiB"
+    scope = "none" if host.ptrace_scope is None else host.ptrace_scope
+    yield f"host {host.name}"
+    yield f"  {'linux':<10} {host.kernel}, memlock {memlock}, ptrace_scope {scope}"
+    yield from (f"  {line}" for line in _info.lines(host.info))
+    for index, (name, value) in enumerate(sorted(host.variables.items())):
+        yield f"  {'' if index else 'variables':<10} {name}={value}"
+
+
+def _rate(value: float | None) -> str:
+    return f"{'-' if value is None else f'{value:.3f}' if value < 1 else f'{value:.1f}':>7}"
+
+
+def pair_lines(pair: Pair) -> Iterator[str]:
+    verdict = f"uses {pair.chosen}" if pair.chosen else "FAILED: no backend works"
+    ends = f"{pair.reader} ({pair.reader_memory}) reads and writes {pair.owner}"
+    yield f"{ends} ({pair.owner_memory}): {verdict}"
+    yield f"  {'GB/s':<6}{'read':>7}{'write':>7}{'link':>7}  path"
+    for trial in pair.trials:
+        rates = "".join(map(_rate, (trial.read, trial.write, trial.link)))
+        words = {"ok": trial.path, "unavailable": "not used: ", "failed": "FAILED: "}[trial.status]
+        first, *others = (words + trial.reason).splitlines()
+        yield f"  {trial.backend:<6}{rates}  {first}"
+        yield from (f"{'':31}{line}" for line in (*others, *trial.notes))
+    # The rows explain the choice, unless a faster backend than the chosen one works.
+    fastest = next((trial.backend for trial in pair.trials if trial.status == "ok"), None)
+    if fastest != pair.chosen:
+        yield from (f"  {line}" for line in pair.explanation.splitlines())
