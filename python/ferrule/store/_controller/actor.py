@@ -19,6 +19,7 @@ from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
 
 from ferrule._future import Future
 from ferrule._messaging import job
+from ferrule._runtime import status_sections
 from ferrule._threads import start_thread
 from ferrule.actor import Actor, Port, context, endpoint
 from ferrule.store import _protocol as protocol
@@ -97,6 +98,8 @@ class Controller(Actor):
         self._journal = Journal(journal)
         with self._lock:
             self._recover()
+        self._store_name = context().actor_instance.name.removesuffix("-controller")
+        status_sections.get()["store"] = self._status
         start_thread("store-timer", self._run_timer_or_exit)
 
     def _recover(self) -> None:
@@ -190,12 +193,17 @@ class Controller(Actor):
         for resume in self._waitlist.take_all(session.id):
             resume()
 
-    def _stats(self, session: Session) -> dict[str, Any]:
+    def _stats(self, session: Session | None) -> dict[str, Any]:
         stats = self._directory.stats() | self._saving.stats()
         for row, volume in zip(stats["volumes"], self._volumes.infos, strict=True):
             row.update(host=volume.hostname, pid=volume.pid)
         stats["controller"] = {"pid": os.getpid(), "restarts": self._restarts}
         return stats
+
+    def _status(self) -> dict[str, Any]:
+        """For `ferrule status`, on the control thread."""
+        with self._lock:
+            return {"name": self._store_name, **self._stats(None)}
 
     @endpoint
     def release(self, message: bytes) -> None:
