@@ -8,7 +8,6 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from enum import IntEnum
 from typing import Any, TypeVar
 
-from ferrule._messaging import label
 from ferrule._text import rank_ranges
 
 T = TypeVar("T")
@@ -61,6 +60,10 @@ def _spread(values: Iterable[Any], show: Callable[[Any], str]) -> str:
 def _ranks(ranks: Iterable[int | None]) -> str:
     ranges = rank_ranges({rank for rank in ranks if rank is not None and rank >= 0})
     return ",".join(ranges[:_MAX_RANGES]) + ",..." * (len(ranges) > _MAX_RANGES)
+
+
+def _name(procs: Sequence[Json]) -> str:
+    return f"{procs[0]['mesh']} {_ranks(proc['rank'] for proc in procs)}".rstrip()
 
 
 def _group(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
@@ -121,8 +124,9 @@ def _group_lines(procs: Sequence[Json], detail: Detail) -> list[str]:
     facts = [where * bool(first["pid"]), _spread((proc["memory"] for proc in procs), size)]
     if restarts := sum(proc["restarts"] for proc in procs):
         facts.append(_count(restarts, "restart"))
-    who = f"{first['mesh']} {_ranks(proc['rank'] for proc in procs)}".rstrip()
-    line = f"{who} ({', '.join(filter(None, facts)) or 'on another host'}): {first['state']}"
+    line = (
+        f"{_name(procs)} ({', '.join(filter(None, facts)) or 'on another host'}): {first['state']}"
+    )
     if first["reason"]:
         whose = f"rank {first['rank']}: " if len(procs) > 1 else ""
         line += f": {whose}{first['reason'].splitlines()[0]}"
@@ -138,10 +142,10 @@ def _group_lines(procs: Sequence[Json], detail: Detail) -> list[str]:
 
 
 def _cycle_line(cycle: Sequence[Json]) -> str:
-    steps = [f"{label(each['name'], each['rank'])} in {each['endpoint']}" for each in cycle]
+    steps = [f"{each['name']}.{each['endpoint']} on {_name([each['proc']])}" for each in cycle]
     if len(steps) > _MAX_LISTED:
         steps[_MAX_LISTED - 1 :] = [f"{len(steps) - _MAX_LISTED + 1} more"]
-    return "DEADLOCK: " + " -> ".join([*steps, label(cycle[0]["name"], cycle[0]["rank"])])
+    return "DEADLOCK: " + " -> ".join([*steps, cycle[0]["name"]])
 
 
 def _store_lines(store: Json) -> list[str]:

@@ -43,7 +43,7 @@ class Report:
             "stores": _stores(self._sections.values()),
         }
         self._waits = {
-            actor["id"]: actor
+            actor["id"]: {**actor, "proc": {"mesh": proc["mesh"], "rank": proc["rank"]}}
             for proc in procs
             for actor in proc["actors"]
             if actor["blocked"] and actor["waits_for"]
@@ -98,7 +98,7 @@ class Report:
     def compare(self, earlier: Report) -> None:
         self.document["cycles"] = [
             [
-                {key: self._waits[id][key] for key in ("id", "name", "rank", "endpoint")}
+                {key: self._waits[id][key] for key in ("id", "name", "rank", "endpoint", "proc")}
                 for id in ids
             ]
             for ids in find_cycles(self._graph(earlier))

@@ -14,10 +14,14 @@ from ferrule._commands._survey import Survey
 from ferrule._errors import FerruleValueError
 from ferrule._future import succeeded
 from ferrule._hosts import ProcSummary
-from ferrule._messaging import control_of, job, label
+from ferrule._messaging import control_of, job
 from ferrule._text import plain
 
-_ENDINGS = {"resumed": "has resumed.", "taken": "has been taken over by another terminal."}
+_ENDINGS = {
+    "quit": "has failed that call with BdbQuit.",
+    "resumed": "has resumed.",
+    "taken": "has been taken over by another terminal.",
+}
 
 
 class _Paused(NamedTuple):
@@ -28,7 +32,7 @@ class _Paused(NamedTuple):
     where: str
 
     def __str__(self) -> str:
-        return label(self.name, self.proc.rank)
+        return f"{self.name} on {self.proc.mesh} {self.proc.rank}"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -7,7 +7,7 @@ import sys
 from time import monotonic, sleep
 
 from ferrule._commands._jobs import add_job_argument, find_job, join, show
-from ferrule._commands._survey import Survey
+from ferrule._commands._survey import Answers, Survey
 from ferrule._future import succeeded, wait_all
 from ferrule._hosts import LogQuery
 from ferrule._messaging import HOST_TIMEOUT, Address, link_to
@@ -44,12 +44,8 @@ def run(args: argparse.Namespace) -> int:
             for _, census in answers.censuses():
                 if census.state_actor is not None:
                     states.setdefault(census.state_actor[1], (census.state_actor[0], None))
-            meshes = {proc.mesh for proc, _ in answers.procs.values()}
-            if is_first and args.mesh is not None and args.mesh not in meshes:
-                known = ", ".join(map(repr, sorted(meshes))) or "none"
-                print(
-                    f"ferrule: no mesh is named {args.mesh!r}; there are {known}.", file=sys.stderr
-                )
+            if is_first and (problem := _why_nothing_matches(answers, query)):
+                print(f"ferrule: {problem}", file=sys.stderr)
                 if not args.follow:
                     return 1
         is_whole = _read(states, query, args.follow)
@@ -61,6 +57,17 @@ def run(args: argparse.Namespace) -> int:
         is_first = False
         sleep(_POLL)
     return 0
+
+
+def _why_nothing_matches(answers: Answers, query: LogQuery) -> str:
+    procs = [proc for proc, _ in answers.procs.values()]
+    ranks = {proc.rank for proc in procs if query.mesh in (None, proc.mesh)}
+    if query.mesh is not None and not ranks:
+        known = ", ".join(sorted({repr(proc.mesh) for proc in procs})) or "none"
+        return f"no mesh is named {query.mesh!r}; there are {known}."
+    if query.rank is not None and query.rank not in ranks:
+        return f"no proc has the rank {query.rank}."
+    return ""
 
 
 def _read(states: dict[str, tuple[Address, int | None]], query: LogQuery, follow: bool) -> bool:

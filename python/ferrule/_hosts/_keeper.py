@@ -19,7 +19,16 @@ from ferrule._hosts._place import (
 )
 from ferrule._hosts._requests import Host, start_procs
 from ferrule._hosts.logs import AT_LEAST
-from ferrule._messaging import KEEPER_INBOX, Address, Job, JobLocal, control_of, job, kept_places
+from ferrule._messaging import (
+    KEEPER_INBOX,
+    Address,
+    Job,
+    JobLocal,
+    control_of,
+    job,
+    kept_places,
+    place_id_of,
+)
 from ferrule._runtime import Actor, Port, endpoint, is_tracing, main_proc, supervise_proc
 from ferrule._serialize import UserValue
 from ferrule._shape import Extent, Point
@@ -100,7 +109,9 @@ class _Keeper(Actor):
         if missing := [name for id, name in names.items() if id not in self.places]:
             port.send(not_restartable(missing[0]))
             return
-        started = [place.restart(host, failed) for place in self._among(list(names))]
+        culprit = self.places.get(place_id_of(failed or ""))
+        is_done = culprit is not None and culprit.process.id != failed
+        started = [place.restart(host, is_done) for place in self._among(list(names))]
         when_all(started).add_done_callback(
             lambda _: port.send(UserValue(next(filter(None, map(error_of, started)), None)))
         )

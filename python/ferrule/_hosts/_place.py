@@ -15,7 +15,6 @@ from ferrule._errors import AllocationError, FerruleValueError, SupervisionError
 from ferrule._future import (
     Future,
     copy_outcome,
-    error_of,
     is_settled,
     resolved,
     set_exception,
@@ -37,7 +36,6 @@ from ferrule._messaging import (
     current_proc,
     is_remote,
     label,
-    link_to,
 )
 from ferrule._runtime import MeshFailure, Supervisor, inbox_of, supervise_proc, tell_owner
 from ferrule._serialize import Packed
@@ -196,10 +194,10 @@ class Place:
         due = self._latest_restart = self._restart = Future()
         call_later(delay, lambda: self._begin(due, None, automatic=True))
 
-    def restart(self, host: Host | None, failed: str | None) -> Future[None]:
+    def restart(self, host: Host | None, is_done: bool) -> Future[None]:
         """Joins a restart that is under way, and hastens one that is due.
 
-        If the process `failed` has been replaced already, it joins the latest restart.
+        With `is_done` it only joins the latest restart, unless the proc is down.
         """
         outcome: Future[None] = Future()
 
@@ -208,7 +206,7 @@ class Place:
                 if is_settled(self.retired):
                     set_exception(outcome, not_restartable(str(self)))
                     return
-                if failed in (None, self.process.id) or self._restart or self.is_down:
+                if not is_done or self._restart or self.is_down:
                     self._latest_restart = self._restart = self._restart or Future()
                 due = self._latest_restart
             due.add_done_callback(lambda _: copy_outcome(due, outcome))
@@ -246,17 +244,12 @@ class Place:
             control.tell("close_inboxes", self._stopped.decode().split())
             if self.logging is not None:
                 control.tell("set_log_level", self.logging.level)
-            respawned = {inbox: self._respawn(inbox) for inbox in self._actors}
+            respawned = [self._respawn(inbox) for inbox in list(self._actors)]
         self._announce(process)
         control.ask("ready").get()
-        pings = [
-            link_to(process, inbox, name, rank).ask(PING)
-            for inbox, (reply, rank) in respawned.items()
-            if reply.exception() is None and (name := reply.get())
-        ]
-        wait_all(pings)
-        for failure in filter(None, map(error_of, pings)):
-            if not (isinstance(failure, SupervisionError) and failure.stopped):
+        wait_all(respawned)
+        for reply in filter(succeeded, respawned):
+            if isinstance(failure := reply.get(), BaseException):
                 raise failure
 
     def _give_up(self, error: Exception, automatic: bool) -> None:
@@ -320,8 +313,8 @@ class Place:
         remote = [host for host in self._plan.pool if is_remote(host.address.host_id)]
         wait_all([host.link().ask("note_restart", process) for host in remote], _ANNOUNCE_TIMEOUT)
 
-    def _respawn(self, inbox: str) -> tuple[Future[Any], int]:
-        """Gives a future of the actor's name, or of nothing if it is not to come back."""
+    def _respawn(self, inbox: str) -> Future[bool | BaseException]:
+        """Gives whether the actor is back, or why its start failed."""
         actor, process = self._actors[inbox], self.process
         spawner = control_of(actor.spawner, "The spawner")
         reply = spawner.ask("respawn", actor.mesh_id, actor.rank, process)
@@ -332,7 +325,7 @@ class Place:
                 control_of(process, self._plan.name).tell("close_inboxes", [inbox])
 
         reply.add_done_callback(answered)
-        return reply, actor.rank
+        return reply
 
     def add_actor(self, actor: SpawnedActor, restarts: int) -> None:
         """`restarts` says which of the place's processes the actor was spawned in."""

@@ -322,7 +322,7 @@ def control_of(proc: Address, name: str, rank: int = -1) -> Link:
 def keeper_of(place: Address) -> Link:
     """The link to the service that restarts a proc."""
     assert place.keeper is not None
-    return link_to(place.keeper, KEEPER_INBOX, "The process that spawned the procs")
+    return link_to(place.keeper, KEEPER_INBOX, "The procs' spawner")
 
 
 def latest_process(proc: Address) -> Future[Address]:

@@ -71,7 +71,7 @@ def ask_keeper(places: Sequence[Address], wait: bool, connect: Connect) -> Futur
         agent = connect(Address.of_process(node, here.host_id), inbox, "The agent")
         agent.ask_watched("restarted", ids).add_done_callback(take)
 
-    link = connect(keeper, KEEPER_INBOX, "The process that spawned the procs")
+    link = connect(keeper, KEEPER_INBOX, "The procs' spawner")
     link.ask_watched("locate", ids, wait).add_done_callback(answered)
     return found
 

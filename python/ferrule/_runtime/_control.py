@@ -44,7 +44,7 @@ from ferrule._runtime._runner import ActorRunner, Creator, current_runner
 from ferrule._runtime._status import actor_report, describe_proc
 from ferrule._runtime._supervision import Fault, supervise_actor
 from ferrule._runtime._trace import Batch, recorder
-from ferrule._serialize import Packed, UserValue, capture, pack, pack_internal
+from ferrule._serialize import Packed, RaisedException, UserValue, capture, pack, pack_internal
 from ferrule._shape import NO_DIMENSIONS, Extent, Point
 
 if TYPE_CHECKING:
@@ -206,11 +206,25 @@ class _Control(Actor):
         mesh = spawned_meshes()[mesh_id]
         return mesh.extent, mesh.procs
 
-    @endpoint
-    def respawn(self, mesh_id: str, rank: int, process: Address) -> str | None:
-        """Constructs an actor that this process spawned again. Returns its name if it does."""
+    @endpoint(explicit_response_port=True)
+    def respawn(self, port: Port[Any], mesh_id: str, rank: int, process: Address) -> None:
+        """Constructs an actor that this process spawned again.
+
+        Answers with whether it is back, or with the error that its start ended in.
+        """
         mesh = spawned_meshes().get(mesh_id)
-        return mesh.name if mesh is not None and mesh.respawn(rank, process) else None
+        if mesh is None:
+            port.send(False)
+        else:
+            mesh.respawn(rank, process, port.send)
+
+    @endpoint(explicit_response_port=True)
+    def constructed(self, port: Port[RaisedException | None], inbox: str) -> None:
+        """Answers with what an actor's `__init__` raised. Unlike a ping, it waits for no call."""
+        if (runner := self.proc.runners.get(inbox)) is None:
+            port.send(None)
+        else:
+            runner.constructed.add_done_callback(lambda _: port.send(runner.start_failure))
 
     @endpoint
     def drop_actor(self, mesh_id: str, rank: int) -> None:

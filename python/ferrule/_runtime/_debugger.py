@@ -23,7 +23,7 @@ _MAX_OUTPUT = 1 << 20
 
 class Answer(NamedTuple):
     output: str
-    #: "paused" at a prompt, "resumed", or "taken" by another terminal.
+    #: "paused" at a prompt, "resumed", "quit", or "taken" by another terminal.
     state: str
 
 
@@ -48,6 +48,7 @@ class Session:
     def stopped_at(self, frame: FrameType, banner: str) -> None:
         self.where = f"{frame.f_code.co_filename}:{frame.f_lineno} in {frame.f_code.co_name}"
         self.frame, self._banner = frame, banner
+        sessions[self.thread] = self
         if self._port is None:
             here = job()
             complain(
@@ -70,11 +71,11 @@ class Session:
             self._answer("paused")
         return f"{self._lines.get()}\n"
 
-    def end(self) -> None:
+    def end(self, state: str) -> None:
         sessions.pop(self.thread, None)
-        self.frame = self.debugger = None
+        self.frame = None
         with self._lock:
-            self._answer("resumed")
+            self._answer(state)
 
     def _answer(self, state: str) -> None:
         if self._port is not None:
@@ -102,12 +103,13 @@ sessions: dict[int, Session] = {}
 
 
 def _on_breakpoint(*, header: str | None = None) -> None:
+    # If this thread is being stepped, pdb must not stop inside itself.
+    sys.settrace(None)
     from ferrule._runtime._pdb import Debugger
 
     if (session := sessions.get(get_ident())) is None:
         session = Session()
         session.debugger = Debugger(session)
-        sessions[session.thread] = session
     if header is not None:
         complain(header)
     session.debugger.set_trace(sys._getframe(1))

@@ -7,6 +7,11 @@ from types import FrameType
 from typing import Any
 
 _PLUMBING = ("ferrule", "asyncio", "threading", "selectors", "contextlib")
+_OWN = ["ferrule._runtime._debugger"]
+
+
+def _is_plumbing(frame: FrameType) -> bool:
+    return str(frame.f_globals.get("__name__")).partition(".")[0] in _PLUMBING
 
 
 def _is_in_users_code(frame: FrameType | None) -> bool:
@@ -26,10 +31,13 @@ def _is_in_users_code(frame: FrameType | None) -> bool:
 
 class Debugger(pdb.Pdb):
     def __init__(self, session: Any) -> None:
-        super().__init__(stdin=session, stdout=session, nosigint=True, readrc=False)
-        self._session, self._has_left = session, False
+        super().__init__(stdin=session, stdout=session, nosigint=True, readrc=False, skip=_OWN)
+        self._session = session
+        #: How the user has left the debugger, once they have.
+        self._left_as = ""
 
     def interaction(self, frame: FrameType | None, traceback: Any) -> None:
+        self._left_as = ""
         if frame is not None and not _is_in_users_code(frame):
             # A step has led out of the endpoint, and there is nothing more to see.
             self.set_continue()
@@ -41,17 +49,23 @@ class Debugger(pdb.Pdb):
                 super().interaction(frame, traceback)
             finally:
                 self._session.where = ""
-        if self._has_left:
-            self._session.end()
+        if self._left_as:
+            self._session.end(self._left_as)
+
+    def get_stack(self, frame: FrameType | None, traceback: Any) -> tuple[list[Any], int]:
+        """Without the frames that lead from the thread's start to the user's code."""
+        stack, at = super().get_stack(frame, traceback)
+        first = next((n for n, (each, _) in enumerate(stack[:at]) if not _is_plumbing(each)), at)
+        return stack[first:], at - first
 
     def set_continue(self) -> None:
         super().set_continue()
         # With breakpoints of its own, pdb goes on tracing, and the terminal waits for the next.
-        self._has_left = not self.breaks
+        self._left_as = "" if self.breaks else "resumed"
 
     def set_quit(self) -> None:
         super().set_quit()
-        self._has_left = True
+        self._left_as = "quit"
 
     def do_quit(self, arg: str) -> bool:
         """q(uit): Fails the running call with BdbQuit. The actor lives on."""

@@ -6,11 +6,11 @@ asks that process to `respawn` one, and tells it to `drop` one that can no longe
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from threading import Lock
 from typing import Any
 
-from ferrule._future import Future, set_result, when_all
+from ferrule._future import Future, error_of, set_result, when_all
 from ferrule._messaging import (
     UNLIMITED,
     Address,
@@ -24,7 +24,7 @@ from ferrule._messaging import (
 from ferrule._runtime._actor_mesh import inbox_of
 from ferrule._runtime._proc import SpawnRequest
 from ferrule._runtime._supervision import Supervisor, supervise_actor
-from ferrule._serialize import pack_internal
+from ferrule._serialize import RaisedException, UserValue, pack_internal, to_error
 from ferrule._shape import Extent
 
 
@@ -74,10 +74,10 @@ class SpawnedMesh:
 
         supervise_actor(self._owner, control, inbox, self.name, rank).add_done_callback(ended)
 
-    def respawn(self, rank: int, process: Address) -> bool:
-        """Constructs the actor in its place's new process. Returns false if it was stopped."""
+    def respawn(self, rank: int, process: Address, answer: Callable[[object], None]) -> None:
+        """Constructs the actor in its place's new process, unless it was stopped."""
         if rank not in self._ranks:
-            return False
+            return answer(False)
         payload, buffers = pack_internal(((self._request,), {}), "an actor")
         # The link to the place is the one on which the keeper looks for supervised actors.
         usual = control_of(self.procs[rank], *self._proc_names[rank])
@@ -87,9 +87,16 @@ class SpawnedMesh:
             control = usual if is_right else control_of(process, *self._proc_names[rank])
             control.conn.post(make_head("spawn", self.extent), rank, payload, buffers, UNLIMITED)
             self._supervise(rank, control)
+            control.ask("constructed", inbox_of(self._id, rank)).add_done_callback(constructed)
+
+        def constructed(reply: Future[RaisedException | None]) -> None:
+            error = error_of(reply)
+            if error is None and (raised := reply.get()) is not None:
+                error = failure = to_error(raised, self.name, rank, "__init__")
+                failure.proc_id = process.id
+            answer(True if error is None else UserValue(error))
 
         usual.located.add_done_callback(send)
-        return True
 
     def drop(self, rank: int) -> None:
         with self._lock:

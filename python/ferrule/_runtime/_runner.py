@@ -138,6 +138,8 @@ class ActorRunner:
         self.is_awaited = False
         #: Gives what stopping it lost, each as the rest of a sentence that begins with its name.
         self.finished: Future[list[str]] = Future()
+        #: Done when `__init__` has returned or raised, or the actor has ended without that.
+        self.constructed: Future[None] = Future()
         self.creator: Creator | None = None
         self.keeper: Address | None = None
 
@@ -163,11 +165,13 @@ class ActorRunner:
             self.endpoints = endpoints_of(type(self.instance))
         except BaseException as error:
             self.fail_to_start(error)
+        set_result(self.constructed, None)
 
     def fail_to_start(self, error: BaseException) -> None:
         """The inbox stays open, and answers every call with this error."""
         self.start_failure = capture(error, self.proc.last_output())
         self.faults.add(EndpointFault("__init__", self.start_failure))
+        set_result(self.constructed, None)
 
     def serve(self) -> None:
         """The life of an actor with no `async def`, once it is constructed."""

@@ -149,6 +149,7 @@ class ProcMesh(Mesh):
         self,
         rank: int | MeshFailure | ActorError | SupervisionError | None = None,
         *,
+        all_ranks: bool = False,
         host: HostMesh | None = None,
     ) -> Future[None]:
         """Puts a new process in a proc's place. One that still runs is killed at once.
@@ -161,6 +162,7 @@ class ProcMesh(Mesh):
             rank: The proc's rank in this mesh. Or an actor's failure or error, which stands for the
                 process that it happened in, and restarts nothing if that has been replaced. By
                 default every proc is restarted.
+            all_ranks: With a failure: restarts every proc of this mesh, as a process group needs.
             host: A mesh of one host to restart it on. By default it stays on its own host, and if
                 that is lost moves to a host of the allocation that has no procs.
 
@@ -182,6 +184,9 @@ class ProcMesh(Mesh):
             members = [each for each in self._members if each[0].place_id == place_id_of(failed)]
             if not members:
                 raise FerruleValueError(f"This did not happen in a proc of {self!r}: {error}")
+            members = [*self._members] if all_ranks else members
+        elif all_ranks and rank is not None:
+            raise FerruleValueError("all_ranks goes with a failure, and not with a rank.")
         else:
             members = [*self._members] if rank is None else [self._members[self._checked(rank)]]
         first = members[0][0]

@@ -40,6 +40,12 @@ class Patient(Actor):
     async def never(self):
         await asyncio.sleep(999)
 
+    @concurrent_endpoint
+    async def twice(self, number):
+        breakpoint()
+        await asyncio.sleep(0.5)
+        return number
+
 def buggy():
     secret = 41
     breakpoint()
@@ -139,6 +145,7 @@ def test_a_stuck_job_is_found_and_explained(stuck):
     assert logs == ["[trainers 1] hello 1 a\\x1b]0;title\\x07", "[trainers 1] b\\u202e"]
     os.kill(procs[2]["pid"], signal.SIGKILL)
     assert "failed: its proc" in ferrule("status", stuck.pid)
+    assert "no proc has the rank 9" in ferrule("logs", stuck.pid, "--rank", 9, status=1)
     assert "You have no job 'nonesuch'" in ferrule("status", "nonesuch", status=1)
 
 
@@ -158,18 +165,21 @@ def test_a_breakpoint_waits_for_a_terminal_and_holds_up_nobody_else(stuck):
     assert paused["state"] == "paused" and paused["stack"][0].endswith("in buggy")
 
     left = ferrule("debug", stuck.pid, typed="1\np secret\nsecret = 99\nprint('\\33[2J')\n")
-    assert "workers (rank 2)" in left and "(Pdb) 41" in left and "Detached" in left
+    assert "workers on trainers 2" in left and "(Pdb) 41" in left and "Detached" in left
     stepped = ferrule("debug", stuck.pid, "--rank", 0, typed="n\n" * 9)
     assert "-> secret += 1" in stepped and "-> return secret" in stepped and "resumed" in stepped
-    assert "resumed" in ferrule("debug", stuck.pid, typed="q\n")
+    assert "BdbQuit" in ferrule("debug", stuck.pid, typed="q\n")
     stuck.send("calls[0].get(), type(calls[1].exception().exception).__name__")
     assert stuck.result() == "(100, 'BdbQuit')"
-    stuck.send("len(calls := [workers.slice(gpus=2).run.call_one(buggy)])")
+    # The second call reaches its breakpoint while the first is being stepped over its `await`.
+    stuck.send("len(calls := [patient.twice.call_one(number) for number in (1, 2)])")
     stuck.result()
     read_until(follower.stdout, "is paused at")
-    assert "resumed" in ferrule("debug", stuck.pid, typed="c\n")
-    stuck.send("calls[0].get()")
-    assert stuck.result() == "42"
+    steps = "n\n" * (1 + (sys.version_info >= (3, 13)))
+    stepped = ferrule("debug", stuck.pid, typed=f"{steps}p number\nw\nc\n")
+    assert "(Pdb) 2" in stepped and "resumed" in stepped and "threading" not in stepped
+    stuck.send("[call.get() for call in calls]")
+    assert stuck.result() == "[1, 2]"
     stuck.client.stdin.close()
     stuck.client.stdin = None
     follower.communicate(timeout=LONG)

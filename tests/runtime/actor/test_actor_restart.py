@@ -251,8 +251,24 @@ def test_a_failure_names_its_own_process_and_restarts_it_once(host, procs, fault
         assert [proc.restarts for proc in pair.status().get(LONG)] == [0, 1]
         pair.restart(first.fail.call_one("no").exception(LONG)).get(LONG)
         assert first.run.call_one(restarts).get(LONG) == 2
+        raised = first.fail.call_one("no").exception(LONG)
+        for _ in range(2):
+            pair.restart(raised, all_ranks=True).get(LONG)
+        assert [proc.restarts for proc in pair.status().get(LONG)] == [1, 3]
         with pytest.raises(ValueError, match="did not happen in a proc of"):
             procs.restart(raised)
+
+
+def test_a_restart_waits_for_constructors_and_not_for_calls(host, latch):
+    class CallsItself(Worker):
+        def __init__(self):
+            if restarts():
+                context().actor_instance.mesh.hold.call_one(latch)
+
+    with host.spawn_procs() as procs:
+        procs.spawn("worker", CallsItself).initialized.get(LONG)
+        procs.restart().get(LONG)
+        latch.touch()
 
 
 def test_a_new_process_has_its_ranks_settings(host):

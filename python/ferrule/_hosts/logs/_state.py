@@ -10,14 +10,16 @@ from __future__ import annotations
 from collections import deque
 from itertools import islice
 from time import monotonic
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from ferrule._hosts.logs._events import LogEvent, LogOptions, ProcOutput, ProcStarted
 from ferrule._hosts.logs._lines import Lines
 from ferrule._hosts.logs._retention import Retention
 from ferrule._hosts.logs._screen import Screen, prefix
-from ferrule._messaging import ExitInfo
+from ferrule._messaging import ExitInfo, place_id_of
 from ferrule._runtime import Actor, Port, endpoint
+
+T = TypeVar("T")
 
 #: An unfinished line is shown after this long. Most are finished by the very next write.
 _PARTIAL_DELAY = 0.1
@@ -54,7 +56,7 @@ class _Log:
         return last(lines, count)
 
 
-def last(lines: list[str], count: int | None) -> list[str]:
+def last(lines: list[T], count: int | None) -> list[T]:
     return lines if count is None else lines[max(0, len(lines) - count) :]
 
 
@@ -180,14 +182,15 @@ class StateActor(Actor):
         """The lines since `cursor`, or without one all that are kept; and the next cursor."""
         notes = []
         if cursor is None:
-            logs = sorted(
-                filter(query.matches, self._logs.values()), key=lambda g: (g.name, g.rank)
-            )
-            # A follower gets an unfinished line once it is finished.
-            kept = (
-                (g, last([*g.tail], query.tail) if follow else g.lines(query.tail)) for g in logs
-            )
-            found = [(log, line) for log, lines in kept for line in lines]
+            places: dict[str, list[tuple[_Log, str]]] = {}
+            for id, log in sorted(
+                self._logs.items(), key=lambda each: (each[1].name, each[1].rank)
+            ):
+                if query.matches(log):
+                    # A follower gets an unfinished line once it is finished.
+                    lines = log.tail if follow else log.lines(None)
+                    places.setdefault(place_id_of(id), []).extend((log, line) for line in lines)
+            found = [pair for pairs in places.values() for pair in last(pairs, query.tail)]
         else:
             new = self._line_count - cursor
             found = [pair for pair in islice(reversed(self._recent), new) if query.matches(pair[0])]
