@@ -98,6 +98,19 @@ def labs(session: nox.Session) -> None:
 
 
 @nox.session
+def frameworks(session: nox.Session) -> None:
+    """Test the plug-ins on real vLLM and verl. `-- NAME` picks one, and the rest goes to pytest."""
+    built = build(session)
+    names = tool(session, "ci.frameworks", capture=True).split()
+    chosen = [name for name in names if name in session.posargs]
+    options = [argument for argument in session.posargs if argument not in names]
+    for name in chosen or names:
+        python = tool(session, "ci.frameworks", name, built, capture=True)
+        tests = f"tests/frameworks/test_{name.partition('-')[0]}.py"
+        session.run(python, "-m", "pytest", tests, *options)
+
+
+@nox.session
 def bench(session: nox.Session) -> None:
     """Measure speed and memory beside the peers. `-- --write` updates docs/performance.md."""
     built = build(session)
