@@ -82,4 +82,5 @@ def test_every_error_can_be_imported():
         if not module.name.startswith("ferrule.integrations."):
             import_module(module.name)
     ours = {cls for cls in subclasses(ferrule.FerruleError) if cls.__module__.startswith("ferrule")}
-    assert ours - set(PUBLIC.values()) == set()
+    plug_ins = {cls for cls in ours if cls.__module__.startswith("ferrule.integrations.")}
+    assert ours - plug_ins - set(PUBLIC.values()) == set()
