@@ -41,12 +41,16 @@ def __getattr__(name: str) -> type:
 def replace_kernels() -> None:
     import torch
 
-    ops = import_module("vllm._cpu_ops" if find_spec("vllm._cpu_ops") else "vllm._custom_ops")
+    if find_spec("vllm._cpu_ops"):
+        ops = import_module("vllm._cpu_ops")
+    else:  # vLLM 0.32
+        ops = import_module("vllm._custom_ops")
+        tables = import_module("vllm.v1.worker.block_table")
+        tables.BlockTable.compute_slot_mapping = _slots_in_batch_order
     for name, member in vars(_Kernels).items():
         if isinstance(member, staticmethod):
             setattr(ops, name, member.__func__)
     torch.ops._C.init_cpu_memory_env = lambda nodes: None
-    torch.ops._C.compute_slot_mapping_kernel_impl = _slots_in_batch_order
     layers: Any = import_module("vllm.model_executor.layers.utils")
     layers.check_cpu_sgl_kernel = lambda *sizes: False
 
@@ -57,10 +61,9 @@ def _requests(states: Any, starts: Any) -> Iterator[tuple[int, int, int]]:
         yield state, *span
 
 
-def _slots_in_batch_order(starts: Any, positions: Any, table: Any, slots: Any, size: int) -> None:
-    import torch
-
-    rows = torch.arange(len(starts) - 1)
+def _slots_in_batch_order(self: Any, count: int, starts: Any, positions: Any) -> None:
+    rows, table, slots = starts.new_tensor(range(count)), self.block_table.gpu, self.slot_mapping.gpu
+    size = self.block_size
     _Kernels.compute_slot_mapping_cpu(table, slots, rows, starts, positions, size, True, -1)
 
 

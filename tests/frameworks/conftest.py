@@ -2,10 +2,14 @@
 
 import os
 import secrets
+import sys
 
 import pytest
 
+from ci.bootstrap import ROOT
 from ci.labs.network import Network
+
+sys.path.append(str(ROOT / "examples"))
 
 
 @pytest.fixture(scope="module")

@@ -18,11 +18,14 @@ from __future__ import annotations
 
 from typing import Any
 
+from ferrule._public import publish
 from ferrule.integrations.vllm._plugin import register
 from ferrule.integrations.vllm._servers import UpdateError, update_servers
 from ferrule.integrations.vllm._versions import check_vllm
 
 __all__ = ["UpdateError", "register", "update_servers"]
+
+publish(globals())
 
 
 def __getattr__(name: str) -> Any:
