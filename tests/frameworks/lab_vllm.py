@@ -171,12 +171,16 @@ def run_offline(model, code, options):
     def state():
         return llm.apply_model(lambda m: {n: p.clone() for n, p in m.named_parameters()})[0]
 
+    def move(model):
+        model.model.norm.weight.data = model.model.norm.weight.data.clone()
+
     store.initialize().get()
     original, states = load_file(f"{model}/model.safetensors"), [state()]
     for weights in {name: value + 1 for name, value in original.items()}, original:
         store.put_state_dict(weights, "policy").get()
         exec(code, {"llm": llm, "store": store})
         states.append(state())
+        llm.apply_model(move)
     first, shifted, last = states
     return [
         [name for name in first if not torch.equal(first[name] + 1, shifted[name])],

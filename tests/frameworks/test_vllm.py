@@ -163,6 +163,7 @@ class TestQwen3AtSize2:
         job.call(lab.put_altered, "wrong", **fault)
         reason = job.call(lab.failed_update, job.url, "wrong")[job.url]
         assert named in reason and "paused until an update succeeds" in reason
+        assert "must not generate" in job.call(lab.ask, job.url, "resume", any=1)[1]
         assert job.is_paused()
         job.sync(1e-2)
         assert not job.is_paused()

@@ -1,6 +1,6 @@
 """The part of an update that runs in vLLM's engine core, which owns the scheduler and the caches.
 
-vLLM gives a backend no hook there, so this wraps the method that carries calls to the workers.
+vLLM gives a backend no hook there, so this wraps the methods that call the workers and that resume.
 The core runs no step during a call. An update is one call, so no request sees half of it.
 """
 
@@ -27,7 +27,7 @@ _METHODS = (
 
 def coordinate_updates(core_class: Any) -> None:
     """Sends weight updates through a `_Coordinator`, in the engines that use this backend."""
-    original = core_class.collective_rpc
+    original, resume = core_class.collective_rpc, core_class.resume_scheduler
 
     @functools.wraps(original)
     def collective_rpc(core: Any, method: Any, *rest: Any, **named: Any) -> Any:
@@ -39,7 +39,16 @@ def coordinate_updates(core_class: Any) -> None:
                 return core._ferrule.call(method, *rest, **named)
         return original(core, method, *rest, **named)
 
-    core_class.collective_rpc = collective_rpc
+    @functools.wraps(resume)
+    def resume_scheduler(core: Any, *rest: Any, **named: Any) -> Any:
+        if hasattr(core, "_ferrule") and core._ferrule.failed:
+            raise FerruleError(
+                "The last weight update failed part of the way, so this server must not generate. "
+                "Run an update that succeeds, or restart it."
+            )
+        return resume(core, *rest, **named)
+
+    core_class.collective_rpc, core_class.resume_scheduler = collective_rpc, resume_scheduler
 
 
 class _Outcome(NamedTuple):
@@ -64,7 +73,9 @@ def _find_version(worker: Any, update_info: Any) -> _Outcome:
 class _Coordinator:
     def __init__(self, core: Any, run_on_workers: Callable[..., list[_Outcome]]) -> None:
         self._core, self._run_on_workers = core, run_on_workers
-        #: Whether the scheduler is paused because an update failed, and not by the user.
+        #: Whether the last update that began to write has failed.
+        self.failed = False
+        #: Whether the scheduler is paused for that reason, and not by the user.
         self._holding = False
 
     def call(
@@ -85,9 +96,9 @@ class _Coordinator:
         found = self._run_on_workers(_find_version, timeout, (update_info,))
         # If the newest version was asked for, ranks may have seen different ones.
         agreed = {"version": max(_values(found, " The weights were not changed."))}
-        outcomes = self._run_on_workers(_attempt, timeout, ("update_weights", (agreed,), {}))
-        core = self._core
+        core, self.failed = self._core, True
         try:
+            outcomes = self._run_on_workers(_attempt, timeout, ("update_weights", (agreed,), {}))
             values = _values(
                 outcomes,
                 " The weights may be partly written, so the server is paused until an update "
@@ -105,6 +116,7 @@ class _Coordinator:
                 self._holding = True
                 core.pause_scheduler(mode="keep", clear_cache=False)
             raise
+        self.failed = False
         if self._holding:
             core.resume_scheduler()
             self._holding = False

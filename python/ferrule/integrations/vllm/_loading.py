@@ -30,7 +30,7 @@ class _Routes:
 
     def __init__(self, model: Any, wholes: list[Piece], store_name: str) -> None:
         """Call it during a reload, when the parameters are in the checkpoint's layout."""
-        self.wholes = wholes
+        self._wholes = wholes
         #: The parameters that the load plan's writes fill.
         self.planned_parameters: set[str] = set()
         # Slices that the store writes into the live parameters.
@@ -40,6 +40,7 @@ class _Routes:
         # Whole entries, for the model's `load_weights`.
         unplanned = []
         plan = _plan(model, wholes)
+        self._addresses = None if plan is None else _addresses(model)
         for whole in wholes:
             destinations = None if plan is None else plan.get_dest(whole.name)
             if destinations is None:
@@ -60,10 +61,19 @@ class _Routes:
         self.planned_bytes = sum(piece.nbytes for piece in [*dict(direct), *staged])
         self.unplanned_bytes = sum(piece.nbytes for piece in unplanned)
 
+    def fit(self, model: Any, wholes: list[Piece]) -> bool:
+        """A plan points into the parameters' memory, so it is void once one has moved."""
+        moved = self._addresses is not None and self._addresses != _addresses(model)
+        return wholes == self._wholes and not moved
+
     def close(self) -> None:
         for each in self.direct, *self.staged_batches, *self.unplanned_batches:
             if each is not None:
                 each.close()
+
+
+def _addresses(model: Any) -> list[int]:
+    return [parameter.data_ptr() for parameter in model.parameters()]
 
 
 def _plan(model: Any, wholes: list[Piece]) -> Any:
@@ -112,7 +122,7 @@ class Loader:
         else:
             reload.initialize_layerwise_reload(model)
         try:
-            if self._routes is None or self._routes.wholes != self._wholes:
+            if self._routes is None or not self._routes.fit(model, self._wholes):
                 replaced, self._routes = (
                     self._routes,
                     _Routes(model, self._wholes, self._store_name),

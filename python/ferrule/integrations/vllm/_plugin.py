@@ -8,6 +8,7 @@ from ferrule.integrations.vllm._core import coordinate_updates
 from ferrule.integrations.vllm._versions import BACKEND, has
 
 _PACKAGE = "ferrule.integrations.vllm"
+_CORE = "vllm.v1.engine.core:EngineCore"
 _FACTORIES = "vllm.distributed.weight_transfer.factory"
 
 
@@ -26,7 +27,7 @@ def register() -> None:
         from vllm.distributed.weight_transfer.factory import WeightTransferTrainerFactory
 
         WeightTransferTrainerFactory.register_engine(BACKEND, _PACKAGE, "FerruleTrainerEngine")
-    if has("vllm.v1.engine.core:EngineCore.collective_rpc"):
+    if has(f"{_CORE}.collective_rpc") and has(f"{_CORE}.resume_scheduler"):
         from vllm.v1.engine.core import EngineCore
 
         coordinate_updates(EngineCore)
