@@ -41,6 +41,8 @@ _TORCH_2_14 = ("python=3.13", "pytorch ==2.14.1 cpu_mkl*")
 class Framework:
     requirement: str
     conda: tuple[str, ...]
+    #: What it imports without declaring.
+    extras: tuple[str, ...] = ()
 
 
 FRAMEWORKS = {
@@ -48,7 +50,7 @@ FRAMEWORKS = {
     "vllm-0.35": Framework("vllm==0.35.0", _TORCH_2_14),
     # It has no load plan, so the plug-in falls back to load_weights.
     "vllm-0.32": Framework("vllm==0.32.0", TORCH),
-    "verl": Framework("verl==0.9.1", TORCH),
+    "verl": Framework("verl==0.9.1", TORCH, ("cachetools", "fastapi", "pillow", "uvicorn")),
 }
 
 
@@ -57,7 +59,7 @@ def make_environment(name: str, wheel: Path | None) -> Path:
     base = conda_environment("torch", framework.conda)
     folder = ROOT / ".nox" / name
     python = folder / "bin/python"
-    wanted = [framework.requirement, *requirements("frameworks")]
+    wanted = [framework.requirement, *framework.extras, *requirements("frameworks")]
     stamp = folder / digest(folder, base, wanted, LEFT_OUT)
     with step(f"prepare the {name} environment") as current:
         install = ["pip", "install", f"--python={python}"]

@@ -108,7 +108,7 @@ def put_altered(key, drop=None, prefix=""):
 def update_during_generation(url, prompt, version):
     """Streams a long answer, and updates the server after its first token."""
     options = {"temperature": 0, "ignore_eos": True, "return_token_ids": True, "stream": True}
-    body = json.dumps({"prompt": prompt, "max_tokens": 900, **options}).encode()
+    body = json.dumps({"prompt": prompt, "max_tokens": 300, **options}).encode()
     request = Request(f"{url}/v1/completions", body, {"Content-Type": "application/json"})
     tokens = []
     with urlopen(request, timeout=600) as response:

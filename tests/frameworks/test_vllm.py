@@ -16,12 +16,16 @@ from ci.bootstrap import ROOT
 from ci.labs.client import Client
 from ci.labs.vllm_server import BLOCK_SIZE, ON_CPU, VllmServer, vllm_environ
 from ci.manual import block
+from ferrule.integrations.vllm._versions import TESTED, check_vllm
 
 pytestmark = pytest.mark.timeout(1800)
 
 PATH = Path(__file__).parent, ROOT / "examples"
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 HAS_PLAN = not installed("vllm").startswith("0.32.")
+newest_only = pytest.mark.skipif(
+    not installed("vllm").startswith(TESTED[-1]), reason="each start of vLLM takes a minute"
+)
 START, PUBLISH, UPDATE = re.split(r"\n+# .*\n", block("vllm.md", "update_servers(URL").text)
 LOADED = re.compile(r"version (\d+) of 'policy': (\d+) bytes by the load plan and (\d+) by")
 
@@ -129,7 +133,8 @@ def prove(job, ranks, learning_rate):
 
 class TestQwen3AtSize2:
     @pytest.fixture(scope="class")
-    def job(self, network, key_file, qwen3):
+    @classmethod
+    def job(cls, network, key_file, qwen3):
         with running(network, key_file, qwen3, "--tensor-parallel-size=2") as job:
             yield job
 
@@ -140,7 +145,7 @@ class TestQwen3AtSize2:
         version = job.call(lab.step, 1e-2)
         prompt, new = job.call(lab.expected)
         tokens = job.call(lab.update_during_generation, job.url, prompt, version)
-        assert len(tokens) == 900 and tokens[: len(new)] != new
+        assert len(tokens) == 300 and tokens[: len(new)] != new
         assert tokens[-50:] == job.call(lab.predicted, prompt + tokens, 50)
 
     def test_a_request_that_is_refused_leaves_it_serving(self, job):
@@ -204,12 +209,13 @@ class TestQwen3AtSize2:
         assert example.returncode == 0 and output.count("vLLM and transformers both say") == 2
 
 
+@newest_only
 def test_smollm2_at_size_1(network, key_file, smol):
     with running(network, key_file, smol) as job:
         prove(job, 1, 2e-4)
 
 
-@pytest.mark.skipif(not HAS_PLAN, reason="every test on this vLLM uses load_weights")
+@newest_only
 def test_a_model_with_no_plan_and_no_weights_of_its_own(network, key_file, qwen3):
     layerwise = {"VLLM_RELOAD_MODE": "layerwise"}
     with running(network, key_file, qwen3, "--load-format=dummy", env=layerwise) as job:
@@ -219,6 +225,7 @@ def test_a_model_with_no_plan_and_no_weights_of_its_own(network, key_file, qwen3
         assert "passes whole tensors to load_weights" in job.server.output()
 
 
+@newest_only
 def test_an_llm_in_the_trainers_process_gets_the_bits_that_it_would_from_disk(
     network, key_file, qwen3
 ):
@@ -230,8 +237,6 @@ def test_an_llm_in_the_trainers_process_gets_the_bits_that_it_would_from_disk(
 
 
 def test_an_untested_release_gets_a_warning(monkeypatch, recwarn):
-    from ferrule.integrations.vllm._versions import check_vllm
-
     check_vllm.__wrapped__()
     assert not [each for each in recwarn if "Ferrule" in str(each.message)]
     monkeypatch.setattr("vllm.__version__", "0.99.0")

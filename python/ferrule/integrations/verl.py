@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 
 import torch
 from verl.checkpoint_engine.base import CheckpointEngine, CheckpointEngineRegistry
-from verl.utils.device import get_device_name
+from verl.utils.device import get_device_name, get_torch_device
 from verl.workers.rollout.utils import ensure_async_iterator
 
 from ferrule import store
@@ -187,7 +187,9 @@ class FerruleCheckpointEngine(CheckpointEngine):  # type: ignore[misc]
             pieces += [Piece.whole(key, *pair) for pair in entries.items()]
         if pieces != self._pieces:
             self._replace_batches(pieces, batches(pieces, name))
-        device, self.bytes_moved = torch.device(get_device_name()), 0
+        # verl names "cuda" even where there is none.
+        device = torch.device(get_device_name() if get_torch_device().is_available() else "cpu")
+        self.bytes_moved = 0
         for batch in self._batches:
             self.bytes_moved += (await batch.pull(version)).bytes_moved
             for piece, tensor in batch.tensors(device):
