@@ -70,7 +70,7 @@ def project(tmp_path):
 
 
 def delivered(folder):
-    return sorted(re.sub(r"\.manylinux2014\w+", "", path.name) for path in folder.glob("dist/*"))
+    return sorted(re.sub(r"manylinux2014\w+\.", "", path.name) for path in folder.glob("dist/*"))
 
 
 def test_the_manuals_commands_and_grid(project, tools):

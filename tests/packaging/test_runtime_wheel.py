@@ -1,6 +1,7 @@
 """The finished runtime wheel, and every way of asking for it."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -29,7 +30,7 @@ def run(*command, **options):
 
 def test_it_is_small_and_abi3audit_is_content(runtime_wheel):
     assert runtime_wheel.stat().st_size < 5_000_000
-    assert "-cp310-abi3-manylinux_2_17_" in runtime_wheel.name
+    assert re.search(r"-cp310-abi3-manylinux2014_(\w+)\.manylinux_2_17_\1.whl", runtime_wheel.name)
     run(sys.executable, "-m", "abi3audit", "--strict", runtime_wheel)
 
 

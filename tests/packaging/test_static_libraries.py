@@ -88,7 +88,7 @@ def test_libzmq_has_close_on_exec_keepalive_and_libsodium(shell, tmp_path):
 def test_each_is_a_wheel_of_its_own(tools, checkout, tmp_path, project, members):
     wheel = Path(tools("wheel", checkout / "build" / project, "-o", tmp_path).stdout.strip())
     assert (
-        f"-{pins.source(project).version}-py3-none-manylinux_2_17_{platform.machine()}"
+        f"-{pins.source(project).version}-py3-none-manylinux2014_{platform.machine()}"
         in wheel.name
     )
     names = zipfile.ZipFile(wheel).namelist()

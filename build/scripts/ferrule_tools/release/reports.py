@@ -111,5 +111,5 @@ def _row(outcome: Outcome) -> tuple[str, ...]:
         result = "ok"
     # The name and version are the sdist's, and the first platform tag implies the others.
     tags = built.wheel.stem.split("-")[-3:] if built else []
-    wheel = "-".join(tag.partition(".")[0] for tag in tags) + " (same)" * outcome.reused
+    wheel = "-".join(tag.rpartition(".")[2] for tag in tags) + " (same)" * outcome.reused
     return cell.python, cell.arch, wheel, outcome.tests, f"{outcome.seconds:.0f} s", result

@@ -51,6 +51,6 @@ class Target:
 
     @property
     def platform_tags(self) -> list[str]:
-        """pip before 20.3 knows only the older name."""
+        """Sorted, as PEP 425 asks. pip before 20.3 knows only the older name."""
         older = [f"manylinux2014_{self.arch}"] if self.glibc == OLDEST_GLIBC else []
-        return [self.policy, *older]
+        return sorted([self.policy, *older])
