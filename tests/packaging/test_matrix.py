@@ -301,6 +301,16 @@ def test_a_cell_fails_as_a_whole(source, arguments, said, matrix):
 
 
 @pytest.mark.slow
+def test_a_suite_that_runs_in_parallel_is_judged_alike(matrix):
+    parallel = "--with=pytest-xdist", "--pytest-args=-n 2"
+    result = matrix(f"{PASSES}@pytest.mark.slow\ndef test_slow(): 1/0", *parallel)
+    assert "1 passed, 0 failed, 0 skipped; left out: 1 slow" in result["said"]
+    (matrix.project / "tests/source.py").write_text("VERSION = '1.0'")
+    stray = f"import sys; sys.modules['demo'] = __import__('source')\n{PASSES}"
+    assert "not the wheel" in matrix(stray, *parallel, status=1)["cells"][0]["problem"]
+
+
+@pytest.mark.slow
 def test_a_suite_with_several_conftests_and_its_sources_on_the_path(matrix):
     (matrix.project / "pytest.ini").write_text("[pytest]\npythonpath = src\n")
     for name, text in {

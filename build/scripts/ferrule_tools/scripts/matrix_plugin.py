@@ -13,6 +13,7 @@ _ORDERS = json.loads(os.environ["FERRULE_MATRIX_ORDERS"])
 _left_out: Counter[str] = Counter()
 _outcomes: dict[str, str] = {}
 _skips: Counter[str] = Counter()
+_strays: list[str] = []
 _PREFIX = Path(sys.prefix).resolve()
 _PACKAGES = {module.partition(".")[0] for module in _ORDERS["modules"]}
 
@@ -84,8 +85,21 @@ def _record(report: Any) -> None:
         _skips["" if reason == "unconditional skip" else reason] += 1
 
 
-def pytest_sessionfinish() -> None:
+@pytest.hookimpl(optionalhook=True)
+def pytest_testnodedown(node: Any) -> None:
+    """Under pytest-xdist only the workers collect and import, and each collects the same."""
+    if seen := getattr(node, "workeroutput", {}).get(__name__):
+        _left_out.clear()
+        _left_out.update(seen["left_out"])
+        _strays.extend(seen["strays"])
+
+
+def pytest_sessionfinish(session: pytest.Session) -> None:
     files = (getattr(sys.modules.get(name), "__file__", None) for name in _ORDERS["modules"])
-    strays = [file for file in files if file and _PREFIX not in Path(file).resolve().parents]
-    summary = {"outcomes": _outcomes, "skips": _skips, "left_out": _left_out, "strays": strays}
-    Path(_ORDERS["summary"]).write_text(json.dumps(summary))
+    _strays.extend(file for file in files if file and _PREFIX not in Path(file).resolve().parents)
+    seen = {"left_out": dict(_left_out), "strays": _strays}
+    if hasattr(session.config, "workeroutput"):
+        session.config.workeroutput[__name__] = seen
+    else:
+        summary = {"outcomes": _outcomes, "skips": _skips, **seen}
+        Path(_ORDERS["summary"]).write_text(json.dumps(summary))
