@@ -62,7 +62,11 @@ def _requests(states: Any, starts: Any) -> Iterator[tuple[int, int, int]]:
 
 
 def _slots_in_batch_order(self: Any, count: int, starts: Any, positions: Any) -> None:
-    rows, table, slots = starts.new_tensor(range(count)), self.block_table.gpu, self.slot_mapping.gpu
+    rows, table, slots = (
+        starts.new_tensor(range(count)),
+        self.block_table.gpu,
+        self.slot_mapping.gpu,
+    )
     size = self.block_size
     _Kernels.compute_slot_mapping_cpu(table, slots, rows, starts, positions, size, True, -1)
 

@@ -88,8 +88,7 @@ def test_libzmq_has_close_on_exec_keepalive_and_libsodium(shell, tmp_path):
 def test_each_is_a_wheel_of_its_own(tools, checkout, tmp_path, project, members):
     wheel = Path(tools("wheel", checkout / "build" / project, "-o", tmp_path).stdout.strip())
     assert (
-        f"-{pins.source(project).version}-py3-none-manylinux2014_{platform.machine()}"
-        in wheel.name
+        f"-{pins.source(project).version}-py3-none-manylinux2014_{platform.machine()}" in wheel.name
     )
     names = zipfile.ZipFile(wheel).namelist()
     assert [m for m in members if not any(name.endswith(f"/{m}") for name in names)] == []
