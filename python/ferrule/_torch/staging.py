@@ -11,14 +11,16 @@ import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from ferrule._torch import is_rocm
+
 #: The bytes in each page-locked slot, and in the scratch memory on each GPU.
 PIECE = 16 << 20
 _SLOTS = 3
 
 
 def crosses(destination: Any, source: Any) -> bool:
-    """Whether one is on a GPU and the other on the host."""
-    return {destination.device.type, source.device.type} == {"cuda", "cpu"}
+    """Whether one is on an NVIDIA GPU and the other on the host."""
+    return {destination.device.type, source.device.type} == {"cuda", "cpu"} and not is_rocm()
 
 
 def _pieces(gpu: Any, host: Any) -> Iterator[tuple[Any, Any]]:

@@ -130,7 +130,7 @@ def test_the_end_of_a_procs_thread_reaches_its_callers_and_its_owner(programs, t
     out, err = programs.run(f"""{SABOTAGE}
     procs = this_host().spawn_procs()
     worker = procs.spawn("worker", Worker)
-    worker.run.call_one(sabotage, {thread!r}).get()
+    worker.run.call_one(sabotage, {thread!r}).exception(LONG)  # a message may be on its way
     procs.status().get()
     print(type(until(lambda: worker.add.call_one().exception(LONG))).__name__)
     time.sleep(0.5)
@@ -213,7 +213,7 @@ def test_a_blocked_event_loop_is_busy_and_counts_what_waits(host, tmp_path):
     with host.spawn_procs() as proc:
         generator = proc.spawn("generator", Generator)
         generator.start.call_one().get(LONG)
-        until(lambda: proc.status().get(LONG)[0].actors[0].state == "busy")
+        until(lambda: proc.status().get(LONG)[0].actors[0].endpoint == "engine_loop")
         calls = [generator.generate.call_one() for _ in range(3)]
         time.sleep(0.1)
         [status] = proc.status().get(LONG)[0].actors
