@@ -18,6 +18,11 @@ os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 os.environ.setdefault("FERRULE_CACHE_LIMIT", "60G")
 
 DIST = ROOT / "dist"
+SUITES = ("tests/runtime", "tests/packaging")
+# Tests spend part of their time waiting, so there is one worker more than there are cores.
+WORKERS = min(len(os.sched_getaffinity(0)) + 1, 8)
+# The tests of one file share fixtures that take long to make.
+IN_PARALLEL = (f"--numprocesses={WORKERS}", "--dist=loadfile")
 
 
 def tool(session: nox.Session, module: str, *args: str | Path, capture: bool = False) -> str:
@@ -66,9 +71,15 @@ def native(session: nox.Session) -> None:
 @nox.session
 def tests(session: nox.Session) -> None:
     """Test the installed wheel, the toolchain and the crates. Arguments go to pytest."""
-    pytest(session, *(session.posargs or ["tests/runtime", "tests/packaging"]))
+    pytest(session, *(session.posargs or [*SUITES, *IN_PARALLEL, "-m", "not slow"]))
     if not session.posargs:
         cargo(session, "test", "--locked", "--workspace")
+
+
+@nox.session
+def slow(session: nox.Session) -> None:
+    """Run the tests that `tests` leaves out for their time. Arguments go to pytest."""
+    pytest(session, "-m", "slow", *(session.posargs or [*SUITES, *IN_PARALLEL]))
 
 
 @nox.session

@@ -96,7 +96,7 @@ def run(large: int = LARGE) -> Iterator[Row]:
             for backend in ("local", "tcp")
             for is_on_gpu in (True, False)
         )
-        within_gpu = {"cuMemcpy": driver.copy(gpu, other, large)}
+        within_gpu = {"cuMemcpy": driver.copy(other, gpu, large)}
         yield _row(f"local, {size} from GPU to GPU", "ms", _read(on_gpu, mine), within_gpu)
         assert mine.load() == b"\1" * large
         uncached = _without_cache(_read(offer(True, 4 << 20, "local").get(), small))

@@ -136,7 +136,7 @@ def test_the_rdma_lab_needs_only_packages_that_ci_installs():
 
 
 def test_choosing_rdma_ports(tmp_path):
-    program = "from ferrule.buffer import rdma_overrides; print(rdma_overrides()[:2])"
+    program = "import ferrule.buffer as b; o = b.rdma_overrides(); print((o.ports[0], o.gid_index))"
     (tmp_path / "train.py").write_text(program)
     printed = shell(block("rdma.md", "python train.py").text, tmp_path)
     assert printed == "((('mlx5_0', None), ('mlx5_1', 2)), 3)\n"

@@ -12,6 +12,7 @@ import pytest
 from fixture_targets import CLEAN, Venv, names, pure_wheel, run_inject, tree
 from fixture_wheels import CPU, published_wheel
 from old_glibc import old_python
+from system_packages import need
 from test_audit_rules import OTHER_CPU
 
 from ci.manual import block
@@ -84,12 +85,6 @@ def private_copy(prefix, folder):
 
 def conda_python(version):
     return conda_environment(f"python-{version}", [f"python={version}"])
-
-
-def need(present, package):
-    """CI installs these packages, so there a missing one must not pass for a skip."""
-    if not present:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs Debian's {package}")
 
 
 def test_a_venv_without_pip(inject, capsys, tmp_path):

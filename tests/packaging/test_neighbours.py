@@ -4,8 +4,10 @@ import os
 import re
 import subprocess
 import sys
+from ctypes.util import find_library
 
 import pytest
+from system_packages import need
 
 pytestmark = pytest.mark.slow
 
@@ -69,6 +71,7 @@ def test_torch_works_in_either_order(order):
 
 @pytest.mark.parametrize("order", [("others", "ferrule"), ("ferrule", "others")], ids="-".join)
 def test_neither_binds_to_the_others_zmq_verbs_or_cpp_library(order, tmp_path):
+    need(find_library("ibverbs"), "libibverbs1")
     tracing = {"LD_DEBUG": "bindings", "LD_DEBUG_OUTPUT": str(tmp_path / "trace")}
     run(*order, "use others", LD_BIND_NOW="1", **tracing)
     trace = "".join(file.read_text() for file in tmp_path.iterdir())

@@ -14,6 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ferrule_tools import pins
+from ferrule_tools.cache import USERS
 from ferrule_tools.errors import ToolError
 from ferrule_tools.sources import routes
 from ferrule_tools.sources.archive import BadArchiveError, contents_hash, unpack
@@ -197,4 +198,5 @@ def test_nothing_is_installed_or_compiled_before_the_sources_verify(tools, check
     )
     assert done.stderr.count("error:") == 1
     assert pins.source("rdma-core").contents in done.stderr
-    assert [path.name for path in (cache / "ferrule").iterdir()] == ["sources"]
+    kinds = {path.name for path in (cache / "ferrule").iterdir() if path.is_dir()}
+    assert kinds - {USERS} == {"sources"}

@@ -2,6 +2,7 @@
 
 import shlex
 import shutil
+from xml.etree import ElementTree
 
 import pytest
 from torch_kit import admitted, builds_of
@@ -68,6 +69,6 @@ def test_it_holds_the_kernels_with_a_hidden_static_runtime_and_its_licence(wheel
 def test_its_tests_pass_beside_cpu_only_builds_of_torch(tools, folder, wheel):
     words = shlex.split(block("torch-tutorial.md", "ferrule-tools matrix").text)
     tools(*(wheel if word.endswith(".whl") else word for word in words[1:]), cwd=folder)
-    reports = [path.read_text() for path in folder.glob("reports/matrix/**/*.xml")]
-    assert len(reports) >= 2
-    assert all("test_bad_input_raises" in report for report in reports)
+    suites = ElementTree.parse(folder / "reports/matrix/junit.xml").getroot()
+    assert [suite.get("name") for suite in suites] == ["2.10/3.12", "2.13/3.12"]
+    assert len(suites.findall("*/*[@name='test_bad_input_raises']")) == 2

@@ -204,6 +204,10 @@ def encode(kind, rank, id, parts):
     return struct.pack("<BIQI", kind, rank, id, len(parts)) + sized
 
 
+#: Those that may be on the wire.
+KINDS = (1, 2, 3, 4, 5, 8)
+
+
 def decode(data):
     """What the format says: every whole frame, up to the first that is corrupt."""
     frames = []
@@ -213,7 +217,7 @@ def decode(data):
         while len(parts) < count and len(data) >= 8 + (size := int.from_bytes(data[:8], "little")):
             parts.append(data[8 : 8 + size])
             data = data[8 + size :]
-        if len(parts) < count or not 1 <= kind <= 5:
+        if len(parts) < count or kind not in KINDS:
             break
         head, payload = [*parts, b"", b""][:2]
         frames.append((id, rank, head, payload, parts[2:], kind))
@@ -228,7 +232,7 @@ def test_frames_are_decoded_as_the_format_says(bench):
     def one_round(generator):
         def frame():
             sizes = generator.choices([0, 1, 9, 200], k=generator.randrange(5))
-            numbers = generator.randint(1, 5), generator.getrandbits(32), generator.getrandbits(64)
+            numbers = generator.choice(KINDS), generator.getrandbits(32), generator.getrandbits(64)
             return encode(*numbers, [generator.randbytes(size) for size in sizes])
 
         data = b"".join(frame() for _ in range(generator.randint(1, 4)))
