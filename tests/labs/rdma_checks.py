@@ -205,7 +205,8 @@ def test_a_device_that_refuses_a_queue_pair_is_passed_over_unless_forced(near, f
 def test_a_port_on_another_network_is_explained(near, far):
     with far.offer(1000) as handle:
         message = falls_back_once(near("env", "FERRULE_RDMA_DEVICES=rxe1"), handle, 1000)
-    assert "rxe1 port 1 (GID 1, 198.51.100.1) cannot reach 192.0.2.2" in message
+    assert "rxe0 port 1 (GID 1, 192.0.2.2) cannot reach 198.51.100.1" in message
+    assert "choose ports on one network" in message
 
 
 def test_the_gid_can_be_chosen():

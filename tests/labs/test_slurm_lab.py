@@ -92,8 +92,9 @@ def test_each_host_sees_the_gpus_that_the_job_has_there(client, python, options,
     assert gpus_seen(client) == seen
 
 
-def test_nodes_of_an_allocation_may_have_different_numbers_of_gpus(network, python):
-    with lab.client_of(network, launcher=["salloc", "--quiet", "--nodes=2", "--gpus=7"]) as client:
+@pytest.mark.parametrize("options", [["--gpus=7"], ["--ntasks=7", "--gpus-per-task=1"]])
+def test_nodes_of_an_allocation_may_have_different_numbers_of_gpus(network, python, options):
+    with lab.client_of(network, launcher=["salloc", "--quiet", "--nodes=2", *options]) as client:
         client.call(lab.start, "Slurm", python=python)
         assert sorted(gpus_seen(client)) == [3, 4]
     wait_until_empty(network)

@@ -88,8 +88,8 @@ class Slurm(Launcher):
         return _SlurmJob(self)
 
 
-def _as_request(allocated: str) -> str:
-    """Turns "gpu:a100:2(IDX:0,3),nic(CNT:1)" into "gpu:2,nic:1", and anything without GPUs into "".
+def _count_gres(allocated: str) -> Counter[str]:
+    """Turns "gpu:a100:2(IDX:0,3),nic(CNT:1)" into {"gpu": 2, "nic": 1}.
 
     Types are left out, since a step may name only those that the job asked for by name.
     """
@@ -98,7 +98,17 @@ def _as_request(allocated: str) -> str:
     for entry in re.sub(r"\([^)]*\)", "", counted).split(","):
         if found := re.fullmatch(r"([^:]+):(?:.*:)?(\d+)([KMGTP]?)", entry):
             totals[found[1]] += int(found[2]) << 10 * " KMGTP".index(found[3] or " ")
-    return ",".join(f"{name}:{n}" for name, n in totals.items() if n) if totals["gpu"] else ""
+    return +totals
+
+
+def _gres_options(held: Counter[str], uneven: bool) -> tuple[str, ...]:
+    """Options of srun that ask for all that one node holds.
+
+    Slurm refuses a `--gres` above the job's fewest GPUs on any node, so uneven jobs need `--gpus`.
+    Others keep `--gres`, which alone works without the cons_tres plugin.
+    """
+    listed = ",".join(f"{name}:{n}" for name, n in held.items() if not (uneven and name == "gpu"))
+    return (f"--gpus={held['gpu']}",) * uneven + (f"--gres={listed}",) * bool(listed)
 
 
 class _SlurmJob(Reservation):
@@ -106,8 +116,8 @@ class _SlurmJob(Reservation):
         super().__init__()
         self._slurm, self._id = slurm, slurm.job
         self._nodes: list[str] = []
-        #: What the job has on each node, such as "gpu:8".
-        self._gres: dict[str, str] = {}
+        #: By node, the options that ask for what the job has there.
+        self._gres: dict[str, tuple[str, ...]] = {}
         self.environ = {
             name: value
             for name, value in self.environ.items()
@@ -216,19 +226,20 @@ class _SlurmJob(Reservation):
         # A job array's own number stands for all of its jobs.
         records = [f"JobId={record}" for record in f"\n{details}".split("\nJobId=")]
         own = [record for record in records if record.startswith(f"JobId={self._id} ")]
-        alike: dict[str, list[str]] = {}
-        for nodes, allocated in _NODE_DETAILS.findall("".join(own)):
-            if request := _as_request(allocated):
-                alike.setdefault(request, []).append(nodes)
-        for request, lists in alike.items():
-            self._gres.update(dict.fromkeys(self._hostnames(",".join(lists)), request))
+        held = {nodes: _count_gres(gres) for nodes, gres in _NODE_DETAILS.findall("".join(own))}
+        uneven = len({counts["gpu"] for counts in held.values()}) > 1
+        alike: dict[tuple[str, ...], list[str]] = {}
+        for nodes, counts in held.items():
+            if counts["gpu"]:
+                alike.setdefault(_gres_options(counts, uneven), []).append(nodes)
+        for options, lists in alike.items():
+            self._gres.update(dict.fromkeys(self._hostnames(",".join(lists)), options))
 
     def command(self, index: int, python_args: Sequence[str]) -> Sequence[str]:
         # A step for each node, since Slurm ends a whole step when one of its nodes fails. It gets
         # all that the job has there, and shares that with the step that the client may be in.
         argv = ["srun", f"--jobid={self._id}", "--job-name=ferrule", "--overlap", "--whole"]
-        if gres := self._gres.get(self._nodes[index]):
-            argv.append(f"--gres={gres}")
+        argv += self._gres.get(self._nodes[index], ())
         argv += ["--cpu-bind=none", "--mpi=none", *self._slurm.srun_args]
         argv += ["--nodes=1", "--ntasks=1", f"--nodelist={self._nodes[index]}"]
         return [*argv, self._slurm.python, *python_args]
