@@ -32,7 +32,7 @@ from ferrule._messaging._context import (
     current_sender,
     handling,
 )
-from ferrule._messaging._exits import STOPPED, ExitInfo, label
+from ferrule._messaging._exits import STOPPED, ExitInfo, label, why_no_path
 from ferrule._messaging._job import (
     Job,
     JobLocal,
@@ -176,6 +176,7 @@ __all__ = [
     "short_job_id",
     "start_job",
     "too_large",
+    "why_no_path",
     "withdraw_invitation",
     "working_addresses",
 ]

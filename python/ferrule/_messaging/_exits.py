@@ -10,6 +10,7 @@ from ferrule._text import plain, with_output
 
 #: One of these may begin the payload of a BYE frame, before the reason.
 _STOPPED_FLAG, _NO_RESOURCES_FLAG = "\x01", "\x02"
+_NO_PATH = "_no_path"
 
 
 class ExitInfo(NamedTuple):
@@ -27,6 +28,8 @@ class ExitInfo(NamedTuple):
     no_resources: bool = False
     #: Whether `restart()` killed the proc, which its owner need not be told.
     replaced: bool = False
+    #: Whether its host never answered this process, so that nothing is known of the receiver.
+    no_path: bool = False
 
     def to_goodbye(self) -> str:
         """What `Node.close_inbox` tells the inbox's callers."""
@@ -46,6 +49,12 @@ class ExitInfo(NamedTuple):
             error = ActorStartError(ResourceLimitError(reason), f"{who} failed to start: {reason}")
         elif self.unreachable:
             error = UnreachableError(f"{who} cannot be reached: {reason}")
+        elif self.no_path:
+            error = SupervisionError(
+                f"{who} did not answer: {reason} Either that host is down, or a firewall blocks "
+                "that port. `ferrule check` tries every path that a job needs."
+            )
+            vars(error)[_NO_PATH] = reason
         else:
             output = () if self.stopped else self.output
             error = SupervisionError(with_output(f"{who} is gone: {reason}", output))
@@ -57,6 +66,11 @@ class ExitInfo(NamedTuple):
 
 STOPPED = ExitInfo("it was stopped", stopped=True)
 SHUT_DOWN = ExitInfo("its hosts were shut down", stopped=True)
+
+
+def why_no_path(error: BaseException) -> str:
+    """If a call failed because the callee's host never answered the caller: what was tried."""
+    return str(vars(error).get(_NO_PATH, ""))
 
 
 def label(name: str, rank: int) -> str:

@@ -233,7 +233,7 @@ class Link:
         if hosts.was_shut_down(address):
             return resolved(SHUT_DOWN)
         if lost := hosts.why_lost(address.host_id):
-            return resolved(ExitInfo(lost))
+            return resolved(ExitInfo(lost, no_path=hosts.never_answered(address.host_id)))
         if address.agent is not None:
             return _FromAgent(agent_of(address).ask_watched("exit_info", address.id, seen.reason))
         return resolved(ExitInfo(hosts.exit_reason(address.node) or seen.reason))

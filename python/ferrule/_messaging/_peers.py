@@ -169,6 +169,10 @@ class HostTable:
         peer = self._peers.get(host_id)
         return peer.lost if peer else ""
 
+    def never_answered(self, host_id: str) -> bool:
+        peer = self._peers.get(host_id)
+        return peer is not None and not succeeded(peer.reached)
+
     def add_child(self, node: str, exit_reason: Callable[[], str]) -> None:
         """For an agent that this process started, and so can wait for."""
         self._exit_reasons[node] = exit_reason

@@ -29,7 +29,7 @@ from ferrule._future import (
     succeeded,
     time_left,
 )
-from ferrule._messaging import job
+from ferrule._messaging import job, why_no_path
 from ferrule._native.segment import set_copy_threads
 from ferrule._native.tensor import describe
 from ferrule._threads import in_thread
@@ -209,6 +209,8 @@ class Client:
                 f"The store {self.name!r}, which is another job's, has ended or cannot be reached. "
                 f"The next call connects again. {cause}"
             )
+        if why_no_path(cause):
+            return NoStoreError(f"This process cannot reach the store {self.name!r}. {cause}")
         if isinstance(cause, UnreachableError):
             return NoStoreError(
                 f"The connection to the store {self.name!r} failed, though the store may still "
