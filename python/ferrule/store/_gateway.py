@@ -27,7 +27,7 @@ from ferrule._messaging import (
 from ferrule._messaging import listen as listen_on
 from ferrule._native import channel
 from ferrule._threads import start_thread
-from ferrule.store._checks import DEFAULT_NAME, check_name
+from ferrule.store._checks import DEFAULT_NAME, check_name, checked_wait
 from ferrule.store._client.guest import GATEWAY_INBOX, visit, welcome_to
 from ferrule.store._errors import StoreError
 from ferrule.store._lifecycle import _result, in_turn
@@ -127,6 +127,7 @@ def connect(
     address: str,
     key: str | bytes | os.PathLike[str] | None = None,
     *,
+    wait: float | None = None,
     store_name: str = DEFAULT_NAME,
 ) -> Future[None]:
     """Joins another job's store. Every proc of this job can then use it, under `store_name`.
@@ -137,6 +138,7 @@ def connect(
     Args:
         address: What `store.address()` gave in that job.
         key: The path or the text of the same key file, by default `FERRULE_KEY_FILE`.
+        wait: Seconds to keep trying if nothing answers there yet. A wrong key fails at once.
         store_name: What this job calls the store.
 
     Returns:
@@ -157,10 +159,11 @@ def connect(
         raise FerruleTypeError(f"address is HOST:PORT, not a {type(address).__name__}.{hint}")
     if not all(all(parse_address(each)) for each in address.split(",")):
         raise FerruleValueError(f"A store's address has a host and a port: {address!r}.")
+    seconds = checked_wait(wait) or 0.0
     remote = RemoteStore(address, _secret("store.connect()", key))
 
     def join() -> None:
-        is_own = visit(remote).secret == job().secret
+        is_own = visit(remote, seconds).secret == job().secret
         stores = _result(registry())
         if not _result(stores.add.call_one(store_name, remote)):
             found = _result(stores.find.call_one(store_name))

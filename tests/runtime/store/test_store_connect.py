@@ -2,6 +2,7 @@
 
 import os
 import signal
+import socket
 import subprocess
 import sys
 
@@ -92,6 +93,29 @@ def test_no_key_a_wrong_key_and_a_wrong_name_are_refused(store, new_store, monke
     own.shutdown()
     with pytest.raises(NoStoreError, match="has no store"):
         guest.connect(address, KEY)
+
+
+def test_connect_waits_for_a_job_that_does_not_listen_yet(store, monkeypatch):
+    guest = Store("early")
+    with socket.socket() as taken:
+        # Bound and not listening, it refuses connections and keeps the port from other tests.
+        taken.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        taken.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{taken.getsockname()[1]}"
+        for wait in None, 0.1:
+            with pytest.raises(NoStoreError, match="Is that job running"):
+                guest.connect(address, KEY, wait=wait)
+        with pytest.raises(ValueError, match="wait is seconds"):
+            guest.connect(address, KEY, wait=-1)
+        monkeypatch.setattr(
+            "ferrule.store._client.guest.sleep", lambda _: store.address(address, KEY)
+        )
+        guest.connect(address, KEY, wait=LONG)
+    store.put("late", 7)
+    assert guest.get("late") == 7
+    guest.shutdown()
+    with pytest.raises(NoStoreError, match="same key file"):
+        guest.connect(address, new_key(), wait=float("inf"))
 
 
 @pytest.mark.slow

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from pickle import loads
+from time import sleep
 
 from ferrule._errors import AllocationError, SerializationError, SupervisionError
-from ferrule._future import succeeded, wait_for
+from ferrule._future import deadline_after, succeeded, time_left, wait_for
 from ferrule._messaging import (
     HOST_TIMEOUT,
     Address,
@@ -38,20 +39,36 @@ def welcome_to(store: StoreInfo, secret: bytes) -> Welcome:
     return Welcome(secret, job().address.host_id, routes_to(*hosts), pickled)
 
 
-def visit(remote: RemoteStore) -> Welcome:
+def _reach(remote: RemoteStore, wait: float) -> PeerHost:
+    """Tries again for `wait` seconds while nothing answers. A pod's name, too, appears late."""
+    deadline, pause = deadline_after(wait), 0.05
+    while True:
+        try:
+            addresses = map(parse_address, remote.address.split(","))
+            route = tuple((ip, port) for host, port in addresses for ip in resolve(host))
+        except AllocationError as error:
+            failure = f"Cannot connect to the store at {remote.address}. {error}"
+        else:
+            gateway = PeerHost("", route, remote.secret)
+            if gateway.wait():
+                return gateway
+            failure = f"Cannot connect to the store: {gateway.lost}. "
+            if gateway.refused:
+                raise NoStoreError(
+                    f"{failure}Both jobs need the same key file, and the same version of Ferrule."
+                )
+            failure += "Is that job running, and is this what its store.address() gave?"
+        left = time_left(deadline)
+        if left == 0:
+            raise NoStoreError(failure)
+        sleep(pause if left is None else min(pause, left))
+        pause = min(pause * 1.5, 1.0)
+
+
+def visit(remote: RemoteStore, wait: float = 0.0) -> Welcome:
     """Asks a store's gateway. It blocks."""
+    gateway = _reach(remote, wait)
     try:
-        addresses = map(parse_address, remote.address.split(","))
-        route = tuple((ip, port) for host, port in addresses for ip in resolve(host))
-    except AllocationError as error:
-        raise NoStoreError(f"Cannot connect to the store at {remote.address}. {error}") from None
-    gateway = PeerHost("", route, remote.secret)
-    try:
-        if not gateway.wait():
-            advice = "Both jobs need the same key file, and the same version of Ferrule."
-            if not gateway.refused:
-                advice = "Is that job running, and is this what its store.address() gave?"
-            raise NoStoreError(f"Cannot connect to the store: {gateway.lost}. {advice}")
         # With no name, the connection is for whichever node listens on the port.
         link = Link(Address.of_process(""), GATEWAY_INBOX, "The store's gateway")
         link.dial_through(gateway)
