@@ -181,7 +181,8 @@ def test_check_runs_on_the_nodes_of_the_allocation_that_it_is_in(network, python
     printed = network.client.run("salloc", "--quiet", "--nodes=2", *check, env=client_environ())
     pairs = json.loads(printed)["pairs"]
     chosen = [(pair["reader"], pair["owner"], pair["chosen"]) for pair in pairs]
-    assert chosen == [("a", "a", "local"), ("b", "b", "local"), ("a", "b", "tcp")]
+    assert chosen[:2] == [("a", "a", "local"), ("b", "b", "local")]
+    assert chosen[2:] == [("a", "b", "tcp"), ("b", "a", "tcp")]
     wait_until_empty(network)
 
 

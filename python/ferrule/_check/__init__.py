@@ -3,7 +3,9 @@
 | Module | Runs in | Holds |
 |---|---|---|
 | `_command` | the client | the options, the hosts, and the order of the checks |
-| `_probe` | two procs of each host | the two ends of a transfer, and what its counters show |
+| `_paths` | the client | who must reach whom, and the trial of a store |
+| `_probe` | two procs of each host, and the client | the two ends of each check |
+| `_host` | the same | a host's limits and settings |
 | `_report` | the client | the results, and their text |
 """
 

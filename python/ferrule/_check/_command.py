@@ -5,25 +5,30 @@ from __future__ import annotations
 import argparse
 import json
 import os
+import sys
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack
 from dataclasses import asdict
-from itertools import combinations, count
+from itertools import count, permutations
 from typing import NamedTuple, TypeVar
 
 import ferrule.actor
 from ferrule import FerruleError, FerruleValueError, Future, _info, _settings, alloc
-from ferrule._check._probe import Probe
-from ferrule._check._report import Host, Pair, Trial, host_lines, pair_lines
-from ferrule.actor import ActorError, HostMesh
+from ferrule._check._host import describe_host
+from ferrule._check._paths import PATIENCE, Party, client_party, try_paths, try_store
+from ferrule._check._probe import Probe, cause
+from ferrule._check._report import Host, Pair, Report, Trial, blocked_line, host_lines, pair_lines
+from ferrule.actor import HostMesh
 from ferrule.buffer import RDMABuffer
 
 T = TypeVar("T")
 
 _BACKENDS = ("local", "rdma", "tcp")
-#: With more hosts than this, each is checked only with the next.
+_FORCED = "FERRULE_BUFFER_BACKEND"
+#: With more hosts than this, each is checked only with its two neighbours.
 _ALL_PAIRS_UP_TO = 8
-#: Seconds that a proc may take to start, to import torch or to fill its memory.
-_PATIENCE = 300.0
+#: After a failed start, this many hosts are started again at a time, each by itself.
+_STARTS = 64
 
 
 def _option(parse: Callable[[str], T]) -> Callable[[str], T]:
@@ -69,6 +74,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--json", action="store_true", help="print JSON")
 
 
+def _each_alone(args: argparse.Namespace) -> list[alloc.Launcher]:
+    """A launcher for each host, if there are several and the user named them."""
+    launchers = [
+        _launcher(argparse.Namespace(**vars(args) | {option: [name]}))
+        for option in ("ssh", "workers")
+        for name in getattr(args, option) or ()
+    ]
+    return list(filter(None, launchers)) if len(launchers) > 1 else []
+
+
 def _launcher(args: argparse.Namespace) -> alloc.Launcher | None:
     """`None` stands for this host alone."""
     python = {"python": args.python} if args.python else {}
@@ -103,9 +118,9 @@ class _End(NamedTuple):
 def _host_pairs(hosts: int, every: bool) -> Iterator[tuple[int, int]]:
     yield from ((host, host) for host in range(hosts))
     if every or hosts <= _ALL_PAIRS_UP_TO:
-        yield from combinations(range(hosts), 2)
+        yield from permutations(range(hosts), 2)
     else:
-        yield from ((host, (host + 1) % hosts) for host in range(hosts))
+        yield from ((host, (host + step) % hosts) for host in range(hosts) for step in (1, -1))
 
 
 def _memories(reader: Host, owner: Host, every: bool) -> Iterator[tuple[int | None, int | None]]:
@@ -114,11 +129,6 @@ def _memories(reader: Host, owner: Host, every: bool) -> Iterator[tuple[int | No
     gpus = min(reader.gpus, owner.gpus)
     for gpu in range(gpus if every else min(gpus, 1)):
         yield gpu, (gpu + 1) % gpus if reader is owner else gpu
-
-
-def _cause(error: FerruleError) -> str:
-    cause = error.exception if isinstance(error, ActorError) else error
-    return str(cause) or type(cause).__name__
 
 
 class _Checks:
@@ -130,7 +140,7 @@ class _Checks:
         self._seeds = count(1, 3)
 
     def _wait(self, call: Future[T]) -> T:
-        return call.get(_PATIENCE + 4 * self._timeout)
+        return call.get(PATIENCE + 4 * self._timeout)
 
     def _offer(self, owner: _End, seed: int, backend: str | None) -> RDMABuffer | str:
         return self._wait(owner.probe.offer.call_one(owner.gpu, self._size, seed, backend))
@@ -146,7 +156,7 @@ class _Checks:
                 self._wait(owner.probe.verify_written.call_one(seed))
             return trial
         except FerruleError as error:
-            return Trial(backend, "failed", _cause(error))
+            return Trial(backend, "failed", cause(error))
 
     def pair(self, reader: _End, owner: _End) -> Pair:
         pair = Pair(reader.host.name, reader.memory, owner.host.name, owner.memory)
@@ -154,52 +164,135 @@ class _Checks:
         seed = next(self._seeds)
         try:
             if isinstance(handle := self._offer(owner, seed, None), str):
-                pair.trials.append(Trial("auto", "failed", handle))
+                reason = handle
             else:
                 choice = reader.probe.choose.call_one(handle, reader.gpu, seed, self._timeout)
                 pair.chosen, pair.explanation = self._wait(choice)
+                return pair
         except FerruleError as error:
-            pair.trials.append(Trial("auto", "failed", _cause(error)))
+            reason = cause(error)
+        if forced := owner.host.variables.get(_FORCED) or reader.host.variables.get(_FORCED):
+            reason = f"with {_FORCED}={forced}: {reason}"
+        pair.trials.append(Trial("auto", "failed", reason))
         return pair
 
 
-def _check(mesh: HostMesh, args: argparse.Namespace) -> bool:
-    def show(lines: Iterable[str]) -> None:
-        if not args.json:
-            print(*map(_info.printable, lines), "", sep="\n", flush=True)
+class _Run:
+    """Fills a report, and prints each part as it is found."""
 
-    mesh.initialized.get()
-    procs = mesh.spawn_procs({"ends": 2}, name="check")
-    spawned = procs.spawn("probes", Probe).flatten("rank")
-    probes = [spawned.slice(rank=rank) for rank in range(len(procs))]
-    readers, owners = probes[0::2], probes[1::2]
-    hosts = [call.get(_PATIENCE) for call in [probe.describe.call_one() for probe in readers]]
-    for host in hosts:
-        show(host_lines(host))
-    checks, pairs = _Checks(args.size, args.timeout), []
-    for near, far in _host_pairs(len(hosts), args.all_pairs):
-        for mine, theirs in _memories(hosts[near], hosts[far], args.all_gpus):
-            ends = _End(hosts[near], readers[near], mine), _End(hosts[far], owners[far], theirs)
-            pairs.append(checks.pair(*ends))
-            show(pair_lines(pairs[-1]))
-    failed = sum(not pair.ok for pair in pairs)
-    if args.json:
-        found = {"hosts": list(map(asdict, hosts)), "pairs": list(map(asdict, pairs))}
-        print(json.dumps({"ok": not failed, "size": args.size, **found}, indent=2))
-    elif failed:
-        print(f"FAILED: {failed} of {len(pairs)} checks, with {args.size} bytes in each transfer")
-    else:
-        print(f"ok: every transfer of {args.size} bytes arrived whole")
-    return not failed
+    def __init__(self, args: argparse.Namespace) -> None:
+        self._args, self._report = args, Report(args.size)
+
+    def _show(self, lines: Iterable[str]) -> None:
+        if not self._args.json:
+            rows = (row for line in lines for row in line.split("\n"))
+            print(*map(_info.printable, rows), "", sep="\n", flush=True)
+
+    def fail(self, error: FerruleError) -> None:
+        # Below its heading a failed start names the hosts, which an earlier one may have done.
+        is_start = isinstance(error, alloc.AllocationError)
+        named = cause(error).split("\n", 1)[-1] if is_start else cause(error)
+        if any(named in known for known in self._report.errors):
+            return
+        if self._report.client is None:
+            self._report.client = describe_host()
+            self._show(host_lines(self._report.client, "client"))
+        self._report.errors.append(cause(error))
+        self._show([f"FAILED: {cause(error)}"])
+
+    def _allocate(self, launcher: alloc.Launcher | None) -> HostMesh:
+        if launcher is None:
+            return alloc.ProcessAllocator().allocate()
+        return alloc.RemoteAllocator(launcher, interface=self._args.interface).allocate()
+
+    def check(self, launcher: alloc.Launcher | None) -> None:
+        with self._allocate(launcher) as mesh:
+            if self._has_started(mesh):
+                return self._check_hosts(mesh, launcher is not None)
+        # One host that fails releases all, which would leave the good ones out of the report.
+        alone = _each_alone(self._args)
+        for first in range(0, len(alone), _STARTS):
+            with ExitStack() as held:
+                some = alone[first : first + _STARTS]
+                for mesh in [held.enter_context(self._allocate(each)) for each in some]:
+                    if self._has_started(mesh):
+                        self._check_hosts(mesh, True)
+
+    def _has_started(self, mesh: HostMesh) -> bool:
+        try:
+            mesh.initialized.get()
+        except FerruleError as error:
+            self.fail(error)
+            return False
+        return True
+
+    def _check_hosts(self, mesh: HostMesh, is_remote: bool) -> None:
+        report, args = self._report, self._args
+        procs = mesh.spawn_procs({"ends": 2}, name="check")
+        spawned = procs.spawn("probes", Probe).flatten("rank")
+        probes = [spawned.slice(rank=rank) for rank in range(len(procs))]
+        calls = [reader.describe.call_one() for reader in probes[0::2]]
+        hosts: list[Host] = []
+        parties: list[Party] = []
+        for call, reader, owner in zip(calls, probes[0::2], probes[1::2], strict=True):
+            try:
+                hosts.append(call.get(PATIENCE))
+            except FerruleError as error:
+                self.fail(error)
+                continue
+            parties.append(Party(hosts[-1].name, reader, owner))
+            self._show(host_lines(hosts[-1]))
+        report.hosts += hosts
+        cut: set[tuple[int, int]] = set()
+        if is_remote and parties:
+            parties.append(client_party())
+            cut = self._check_paths(parties)
+        checks = _Checks(args.size, args.timeout)
+        for near, far in _host_pairs(len(hosts), args.all_pairs):
+            if (near, far) in cut:
+                continue
+            for mine, theirs in _memories(hosts[near], hosts[far], args.all_gpus):
+                reading = _End(hosts[near], parties[near].reader, mine)
+                owning = _End(hosts[far], parties[far].owner, theirs)
+                report.pairs.append(checks.pair(reading, owning))
+                self._show(pair_lines(report.pairs[-1]))
+        if not report.failures():
+            failure = try_store(procs.slice(ends=1), parties)
+            report.store = failure or "ok"
+            self._show([f"FAILED: the store: {failure}" if failure else "store: put and get work"])
+
+    def _check_paths(self, parties: list[Party]) -> set[tuple[int, int]]:
+        """Returns the readers and owners between which no buffer can move."""
+        found = try_paths(parties, self._args.timeout)
+        tried = 2 * len(parties) * (len(parties) - 1)
+        self._report.paths += tried
+        self._report.blocked += [path for _, path in found]
+        summary = f"paths: {tried - len(found)} of {tried} work, for messages and buffers"
+        self._show([summary, *(blocked_line(path) for _, path in found)])
+        return {ends for ends, path in found if path.kind == "buffers"}
+
+    def finish(self) -> int:
+        failures = self._report.failures()
+        if self._args.json:
+            print(json.dumps({"ok": not failures, **asdict(self._report)}, indent=2))
+        elif failures:
+            print(f"FAILED: {'; '.join(failures)}")
+        else:
+            print(f"ok: every transfer of {self._report.size} bytes arrived whole")
+        return 1 if failures else 0
 
 
 def run(args: argparse.Namespace) -> int:
-    launcher = _launcher(args)
+    checks = _Run(args)
     # A proc that dies fails its checks, and the others go on.
     ferrule.actor.unhandled_fault_hook = lambda failure: None
-    if launcher is None:
-        allocator: alloc.Allocator = alloc.ProcessAllocator()
-    else:
-        allocator = alloc.RemoteAllocator(launcher, interface=args.interface)
-    with allocator.allocate() as mesh:
-        return 0 if _check(mesh, args) else 1
+    try:
+        try:
+            launcher = _launcher(args)
+        except FerruleValueError as error:
+            print(f"ferrule: {error}", file=sys.stderr)
+            return 2
+        checks.check(launcher)
+    except FerruleError as error:
+        checks.fail(error)
+    return checks.finish()

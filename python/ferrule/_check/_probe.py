@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-import os
 import random
-import resource
 import socket
 import warnings
 from collections.abc import Callable
-from contextlib import suppress
+from concurrent.futures import ThreadPoolExecutor
 from time import perf_counter
 
-from ferrule import Future, _info
+from ferrule import FerruleError, Future, store
+from ferrule._check._host import describe_host, number_in
 from ferrule._check._report import Host, Trial
-from ferrule._messaging import interface_of
-from ferrule._settings import all_settings
-from ferrule.actor import Actor, endpoint
+from ferrule._messaging import HOST_TIMEOUT, interface_of, parse_address, why_no_path
+from ferrule.actor import Actor, ActorError, endpoint
 from ferrule.buffer import (
     FallbackWarning,
     GpuMemory,
@@ -23,12 +21,20 @@ from ferrule.buffer import (
     Traffic,
     TransferError,
     UnavailableError,
-    nccl_variables,
     traffic_with,
 )
 
 #: A transfer is repeated this often, unless that many seconds have passed.
 _REPEATS, _ENOUGH = 5, 0.5
+#: Bytes that try a path: more than any MTU.
+PATH_SIZE = 16 << 10
+STORE_NAME = "check"
+_STORED_SIZE = 1 << 20
+
+
+def cause(error: FerruleError) -> str:
+    inner = error.exception if isinstance(error, ActorError) else error
+    return str(inner) or type(inner).__name__
 
 
 def _pattern(size: int, seed: int) -> bytes:
@@ -56,12 +62,6 @@ class _Memory:
         found = self.data.load() if isinstance(self.data, GpuMemory) else self.data
         if found != _pattern(self.size, seed):
             raise TransferError(f"{what} succeeded, but the bytes are wrong. Please report this.")
-
-
-def _number_in(path: str) -> int | None:
-    with suppress(OSError, ValueError), open(path) as file:
-        return int(file.read())
-    return None
 
 
 def _best_rate(size: int, transfer: Callable[[], Future[None]]) -> float:
@@ -102,7 +102,7 @@ def _describe_tcp(trial: Trial, on_gpu: bool, owner_address: str) -> None:
         path.connect((ip, 1))
         own = path.getsockname()[0]
     interface = "lo" if own == ip else interface_of(own) or own
-    megabits = _number_in(f"/sys/class/net/{interface}/speed") or 0
+    megabits = number_in(f"/sys/class/net/{interface}/speed") or 0
     trial.link = megabits / 8000 if megabits > 0 else None
     trial.path = f"{interface} to {ip}" + ", through pinned memory" * on_gpu
 
@@ -131,6 +131,44 @@ def measure(handle: RDMABuffer, backend: str, gpu: int | None, seed: int, timeou
     return trial
 
 
+def _try_message(owner: Probe, timeout: float) -> str:
+    """Why a call to `owner` fails, or else ""."""
+    try:
+        owner.echo.call_one(bytes(PATH_SIZE)).get(timeout)
+    except TimeoutError:
+        return f"{PATH_SIZE} bytes got no answer in {timeout:g} s. Compare the MTUs on the way."
+    except FerruleError as error:
+        if why := why_no_path(error):
+            return f"{why} Look for a firewall."
+        return cause(error)
+    return ""
+
+
+def _try_buffer(handle: RDMABuffer, timeout: float) -> str:
+    """Why a buffer of the pattern 0 cannot be read, or else ""."""
+    address, patience = traffic_with(handle).owner_address, min(timeout, HOST_TIMEOUT.get())
+    try:
+        # A transfer cannot tell a refusal from silence.
+        socket.create_connection(parse_address(address), patience).close()
+    except OSError as error:
+        return (
+            f"no connection to {address} ({error.strerror or f'no answer in {patience:g} s'}). "
+            "Look for a firewall: FERRULE_BUFFER_PORTS fixes the ports to open."
+        )
+    memory = _Memory(None, handle.size(), 1)
+    try:
+        handle.read_into(memory.data, timeout=timeout).get()
+        memory.verify(0, "A read")
+    except (ConnectionError, TimeoutError):
+        return (
+            f"{address} takes connections, but {memory.size} bytes did not arrive. Compare the "
+            "MTUs on the way, and look for a firewall."
+        )
+    except FerruleError as error:
+        return cause(error)
+    return ""
+
+
 class Probe(Actor):
     """The owner's buffer holds the pattern of `seed`, and the reader writes that of `seed + 1`."""
 
@@ -141,18 +179,32 @@ class Probe(Actor):
 
     @endpoint
     def describe(self) -> Host:
-        info = _info.gather()
-        memlock = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
-        names = [setting.variable for setting in all_settings().values()]
-        variables = {name: os.environ[name] for name in names if name in os.environ}
-        return Host(
-            socket.gethostname(),
-            os.uname().release,
-            None if memlock == resource.RLIM_INFINITY else memlock,
-            _number_in("/proc/sys/kernel/yama/ptrace_scope"),
-            variables | nccl_variables(),
-            info,
-        )
+        return describe_host()
+
+    @endpoint
+    def echo(self, data: bytes) -> bytes:
+        return data
+
+    @endpoint
+    def reach(
+        self, targets: list[tuple[Probe, RDMABuffer]], timeout: float
+    ) -> list[tuple[str, str]]:
+        """For each owner: why messages fail, and why buffers do. All wait at the same time."""
+        with ThreadPoolExecutor(2 * len(targets)) as pool:
+            tries = [
+                (pool.submit(_try_message, to, timeout), pool.submit(_try_buffer, its, timeout))
+                for to, its in targets
+            ]
+        return [(message.result(), buffer.result()) for message, buffer in tries]
+
+    @endpoint
+    def put(self, seed: int) -> None:
+        store.put(str(seed), _pattern(_STORED_SIZE, seed), store_name=STORE_NAME).get()
+
+    @endpoint
+    def get(self, seed: int) -> None:
+        if store.get(str(seed), store_name=STORE_NAME).get() != _pattern(_STORED_SIZE, seed):
+            raise TransferError("A get succeeded, but the bytes are wrong. Please report this.")
 
     @endpoint
     def offer(self, gpu: int | None, size: int, seed: int, backend: str | None) -> RDMABuffer | str:
