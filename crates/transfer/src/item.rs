@@ -38,6 +38,21 @@ impl Owner {
             ),
         )
     }
+
+    /// For a failed connection. Beyond loopback, `other_cause` looks just like the owner's death.
+    pub(crate) fn unreachable(&self, why: &str, other_cause: &str) -> Error {
+        if self.address.ip().is_loopback() {
+            return self.lost(why);
+        }
+        Error::new(
+            Kind::OwnerLost,
+            format!(
+                "The buffer's owner (pid {} at {}) cannot be reached: {why}. Either its process \
+                 has ended, and the buffer with it, or {other_cause}.",
+                self.pid, self.address
+            ),
+        )
+    }
 }
 
 /// A buffer as its handle describes it. The owner trusts none of this but the key.

@@ -1,19 +1,7 @@
 """What can go wrong with a buffer. The extension module raises these by name."""
 
-import re
-
 from ferrule._errors import FerruleError, FerruleTimeoutError, FerruleValueError
 from ferrule._errors import UnavailableError as UnavailableError
-
-#: The extension module's words for any lost owner, here one that is not on loopback.
-_ELSEWHERE = re.compile(r"(.* at (?!127\.|\[::1\]).*\) is lost: (.*)\.) A buffer lasts only .*")
-#: The endings that a network can cause as well as the owner's death.
-_OTHER_CAUSES = {
-    "no connection could be made": "a firewall blocks that port. The setting buffer_ports "
-    "(FERRULE_BUFFER_PORTS) fixes the ports to open",
-    "the connection was closed": "the network cut the connection, as a link that is down, a "
-    "firewall or unequal MTUs can",
-}
 
 
 class TransferError(FerruleError, RuntimeError):
@@ -25,20 +13,7 @@ class BufferDroppedError(TransferError, FerruleValueError):
 
 
 class OwnerLostError(TransferError, ConnectionError):
-    """The buffer's owner has ended, or cannot be reached.
-
-    Args:
-        *args: As for `ConnectionError`.
-    """
-
-    def __init__(self, *args: object) -> None:
-        found = _ELSEWHERE.fullmatch(str(args[0])) if len(args) == 1 else None
-        if found and found[2] in _OTHER_CAUSES:
-            args = (
-                f"{found[1].replace(' is lost: ', ' cannot be reached: ')} Either its process has "
-                f"ended, and the buffer with it, or {_OTHER_CAUSES[found[2]]}.",
-            )
-        super().__init__(*args)
+    """The buffer's owner has ended, or cannot be reached."""
 
 
 class TransferTimeoutError(TransferError, FerruleTimeoutError):

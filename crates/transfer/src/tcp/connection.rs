@@ -200,7 +200,7 @@ impl Connection {
         {
             return Ok(());
         }
-        Err(self.owner.lost("the connection was closed"))
+        Err(self.closed())
     }
 
     /// The next reply, if it comes in time. The inner error is the owner's.
@@ -221,16 +221,28 @@ impl Connection {
         Err(wire::malformed())
     }
 
+    fn closed(&self) -> Error {
+        self.owner.unreachable(
+            "the connection was closed",
+            "the network cut the connection, as a link that is down, a firewall or unequal MTUs \
+             can",
+        )
+    }
+
     /// Fails if the connection has ended. After a long `silence` the cause is this host's own
     /// keepalive timeout, so a retry would be pointless.
     fn check_open(&self, silence: Duration) -> Result<()> {
         match self.monitor.ended()? {
             None => Ok(()),
             Some(Ending::NoSocket) => Err(no_descriptor("connect to the buffer's owner")),
-            Some(Ending::Unreachable) => Err(self.owner.lost("no connection could be made")),
+            Some(Ending::Unreachable) => Err(self.owner.unreachable(
+                "no connection could be made",
+                "a firewall blocks that port. The setting buffer_ports (FERRULE_BUFFER_PORTS) \
+                 fixes the ports to open",
+            )),
             Some(Ending::Closed) => Err(Error {
                 closed_by_peer: silence < peer_timeout() / 2,
-                ..self.owner.lost("the connection was closed")
+                ..self.closed()
             }),
         }
     }
