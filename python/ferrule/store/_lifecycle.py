@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import os
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, TypeVar
 
@@ -130,7 +131,7 @@ def add_volumes(
     another, and missing copies are made. The new volumes end when this process does.
 
     Args:
-        mesh: The procs that hold the new volumes.
+        mesh: The procs that hold the new volumes. None may have one of this store yet.
         capacity: The store's new limit, as for `initialize`. By default it stays as it is.
         store_name: The store, if the job has several.
 
@@ -139,6 +140,7 @@ def add_volumes(
 
     Raises:
         TypeError, ValueError: At the call, for a bad argument.
+        StoreError: A proc of `mesh` has a volume of this store already.
         NoStoreError, StoreTimeoutError: The store is not running, or does not answer.
         SupervisionError: A proc of `mesh` has died.
 
@@ -183,7 +185,19 @@ def _enlist(
             raise no_answer("the store's controller", TIMEOUT.get(), "The call was given up.")
         if not is_death(error_of(reply)):
             break
-    return reply.get()
+    with _own_errors():
+        return reply.get()
+
+
+@contextmanager
+def _own_errors() -> Iterator[None]:
+    """Raises a `StoreError` of one of the store's actors as itself."""
+    try:
+        yield
+    except ActorError as error:
+        if isinstance(error.exception, StoreError):
+            raise error.exception from None
+        raise
 
 
 def in_turn(name: str, work: Callable[[], T], replaces_store: bool = True) -> Future[T]:
@@ -250,16 +264,12 @@ def assemble(options: Options, mesh: ProcMesh, owned: list[ProcMesh]) -> None:
 def _load(options: Options, store: StoreInfo, proc: ProcMesh) -> None:
     saver = proc.spawn(f"{options.name}-saver", Saver, options.name, store, options.path)
     who, damage = f"the proc that reads {options.path}", []
-    try:
+    with _own_errors():
         for key, versions in _result(saver.contents.call_one(), who).items():
             for saved in versions[-options.keep :]:
                 if reason := _result(saver.load.call_one(key, saved), who):
                     damage.append(reason)
         _result(saver.begin.call_one(), who)
-    except ActorError as error:
-        if isinstance(error.exception, StoreError):
-            raise error.exception from None
-        raise
     if damage:
         warnings.warn(
             f"The store {options.name!r} will not serve some of its saved versions. "

@@ -19,7 +19,13 @@ from store_kit import (
 )
 
 import ferrule
-from ferrule.store import DegradedWarning, LocalRankStrategy, StoreFullError, VolumeLostError
+from ferrule.store import (
+    DegradedWarning,
+    LocalRankStrategy,
+    StoreError,
+    StoreFullError,
+    VolumeLostError,
+)
 from ferrule.store._controller.directory import Directory
 
 
@@ -161,6 +167,23 @@ def test_capacity_counts_every_copy_and_can_be_raised(new_store, new_procs):
     store.kill_controller()
     store.put("b", filled(2))
     assert (store.stats()["capacity"], store.stored()) == (8 * MIB, 8 * MIB)
+
+
+def test_a_proc_is_refused_a_second_volume(new_store, new_procs):
+    procs = new_procs(3)
+    store = new_store(2, mesh=procs, replicas=2)
+    store.put("k", filled(1))
+    with pytest.raises(StoreError, match=r"rank 0 has volume 0 .*, rank 1 has volume 1 [^,]*\. A"):
+        store.add_volumes(procs, capacity=MIB)
+    assert (len(store.volume_pids()), store.stats()["capacity"]) == (2, None)
+    store.add_volumes(procs.slice(ranks=2))
+    pid = store.volume_pids()[2]
+    procs.restart(2).get(LONG)
+    until(lambda: pid not in store.volume_pids())
+    with pytest.raises(StoreError, match="rank 0 has volume 2"):
+        store.add_volumes(procs.slice(ranks=2))
+    lose(store, 0)
+    assert stored_in(store) == [0, 2 * MIB, 2 * MIB] and (store.get("k") == 1).all()
 
 
 def test_added_volumes_take_writers_and_what_does_not_fit(new_store, new_procs, workers):

@@ -151,6 +151,7 @@ class Controller(Actor):
         """
         directory = self._directory
         with self._lock:
+            self._volumes.check_new(infos)
             directory.capacity = capacity or directory.capacity
             directory.placement.may_spill |= grows
             directory.journal += recovery.settings(directory)

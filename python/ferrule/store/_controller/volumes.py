@@ -11,6 +11,7 @@ from ferrule.store._controller.directory import Directory
 from ferrule.store._controller.journal import VOLUMES, Entry
 from ferrule.store._controller.pool import Pool, Segment
 from ferrule.store._controller.repair import Repair, Repairer
+from ferrule.store._errors import StoreError, listing
 from ferrule.store._volume import VolumeInfo
 
 #: Runs an action under the controller's lock, once a future is done.
@@ -58,6 +59,25 @@ class Volumes:
     def has(self, info: VolumeInfo) -> bool:
         return info.id in self._indices
 
+    def _living_by_process(self) -> dict[str, VolumeInfo]:
+        pairs = zip(self.infos, self._directory.pools, strict=True)
+        return {info.process: info for info, pool in pairs if not pool.lost}
+
+    def check_new(self, infos: list[VolumeInfo]) -> None:
+        """A proc has one volume at most, so that copies in different volumes never die together."""
+        living = self._living_by_process()
+        taken = [
+            f"rank {info.rank} has {living[info.process].name}"
+            for info in infos
+            if info.process in living and not self.has(info)
+        ]
+        if taken:
+            raise StoreError(
+                f"Some procs of the mesh have a volume of this store already: {listing(taken, 8)}. "
+                "A second one would add no room, and copies in both would die together. Nothing "
+                "was changed. Give add_volumes() new procs, or a slice without these."
+            )
+
     def add(self, info: VolumeInfo) -> None:
         """Takes a new volume, or one that has been restarted and so is empty."""
         index = self._indices.get(info.id)
@@ -65,6 +85,8 @@ class Volumes:
             if info.restarts <= self.infos[index].restarts:
                 return
             self._lose(self._directory.pools[index])
+            if info.process in self._living_by_process():
+                return  # Its proc was given another volume before this one was back.
         pool = self._enter(info)
         pool.first_segment = next(self._directory.ledger.segment_ids)
         self._note_change(pool)

@@ -49,6 +49,8 @@ class VolumeInfo(NamedTuple):
     #: The actor's id, which a restart keeps, and how many there have been.
     id: str
     restarts: int
+    #: Its proc's id. Procs that are threads share a pid, but not this.
+    process: str
 
     @property
     def name(self) -> str:
@@ -92,6 +94,7 @@ class Volume(Actor):
             socket=self._server.name,
             id=str(instance.actor_id),
             restarts=instance.restarts,
+            process=instance.proc_id,
         )
 
     @endpoint
