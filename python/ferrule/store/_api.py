@@ -413,12 +413,14 @@ def flush(
         store_name: The store, if the job has several.
 
     Returns:
-        A future that is done once the files and the manifest have been synced.
+        A future that is done once the files and the manifest have been synced. A file that has
+        been removed or cut short since it was saved is first written again.
 
     Raises:
         TypeError, ValueError: At the call, for a bad argument.
         MissingKeyError: The key or version is not there; `WaitTimeoutError` once `wait` runs out.
         SaveError: It cannot be saved, as on a full disk, or the store has no folder.
+            `DamagedFileError` if all that is left of it is a damaged file.
         NoStoreError, StoreTimeoutError: The store is not running, or does not answer.
 
     Example:

@@ -59,6 +59,9 @@ class StateDictMismatchError(MismatchError, KeyError):
 class StoreFullError(StoreError, MemoryError):
     """A put does not fit the store's capacity or the host's memory. The old value stays."""
 
+    #: The limit that was met, as a clause.
+    _limit = ""
+
 
 class VolumeLostError(StoreError, ConnectionError):
     """A volume that the call needs has died, or cannot be reached."""
@@ -102,6 +105,12 @@ def no_answer(who: str, seconds: float, effect: str) -> StoreTimeoutError:
         f"There was no answer from {who} in {seconds:g} s. {effect} That process may be "
         "suspended or overloaded; if it is only slow, raise the setting store_timeout."
     )
+
+
+def no_room(what: str, limit: str, advice: str) -> StoreFullError:
+    error = StoreFullError(f"{what}{limit}. {advice}")
+    error._limit = limit
+    return error
 
 
 def exit_for_restart(where: str, error: BaseException) -> NoReturn:

@@ -70,7 +70,7 @@ def initialize(
         keep: How many of each key's versions stay readable.
         replicas: The copies of each value, on different hosts where there are enough.
         path: A folder on this host, which is made if need be. The store begins with what was saved
-            there, and saves what is committed in the background.
+            there, saves what is committed in the background, and loads it again if a volume dies.
         store_name: A name, by which several stores can run side by side.
 
     Returns:
@@ -103,8 +103,8 @@ def initialize(
 
     def start() -> None:
         if mesh is None:
-            # With one copy, a restarted volume would have nothing to get back.
-            restart = options.replicas > 1
+            # With one copy and no folder, a restarted volume would have nothing to get back.
+            restart = options.replicas > 1 or options.path is not None
             procs = _spawn(f"{store_name}-volume", {"volumes": volumes}, restart)
             assemble(options, procs, [procs])
         else:
@@ -223,7 +223,7 @@ def assemble(options: Options, mesh: ProcMesh, owned: list[ProcMesh]) -> None:
 
     `owned` has the procs that end with the store. On failure, nothing is left running.
     """
-    name, saver = options.name, None
+    name, saver, owns_volumes = options.name, None, bool(owned)
     actors: list[Any] = []
     try:
         stores = _result(registry())
@@ -232,7 +232,9 @@ def assemble(options: Options, mesh: ProcMesh, owned: list[ProcMesh]) -> None:
             saver = _spawn(f"{name}-saver") if options.path else None
             actors.append(journal := this_proc().spawn(f"{name}-journal", JournalHolder))
             saves_as = os.urandom(6).hex() if options.path else ""
-            policy = Policy(options.capacity, options.keep, options.replicas, saves_as)
+            policy = Policy(
+                options.capacity, options.keep, options.replicas, saves_as, owns_volumes
+            )
             socket = _result(journal.socket.call_one())
             controller = owned[0].spawn(f"{name}-controller", Controller, socket, policy)
             actors.append(mesh.spawn(f"{name}-volume", Volume, controller))
@@ -267,7 +269,7 @@ def _load(options: Options, store: StoreInfo, proc: ProcMesh) -> None:
     with _own_errors():
         for key, versions in _result(saver.contents.call_one(), who).items():
             for saved in versions[-options.keep :]:
-                if reason := _result(saver.load.call_one(key, saved), who):
+                if reason := _result(saver.load.call_one(key, saved, options.keep), who):
                     damage.append(reason)
         _result(saver.begin.call_one(), who)
     if damage:

@@ -11,10 +11,8 @@ sees those.
 
 from __future__ import annotations
 
-from collections.abc import Collection
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from pickle import dumps, loads
 from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 R = TypeVar("R")
@@ -25,6 +23,8 @@ ALIGNMENT = 64
 SMALL = 64 << 10
 #: In place of the volume of a `Reserve`: each part goes to the volume that holds the least.
 SPREAD = -1
+#: In place of the label of a `PutItem`: it is no new version, and `NoteReloaded` will end it.
+RELOAD = -1
 
 
 def round_up(nbytes: int, unit: int) -> int:
@@ -113,6 +113,8 @@ class VersionToSave(NamedTuple):
     id: str
     #: `None` if it is lost.
     parts: list[StoredPart] | None
+    #: Whether its files were damaged when the store began.
+    came_damaged: bool = False
 
 
 class SaveOrder(NamedTuple):
@@ -123,6 +125,10 @@ class SaveOrder(NamedTuple):
     whole: bool
     #: Each key's versions, oldest first. A key that was deleted has none.
     keys: dict[str, list[VersionToSave]]
+    #: The deleted keys that may leave a full folder even if the rest cannot be saved.
+    may_go_first: list[str]
+    #: Lost versions to load from the folder, each with its key.
+    reloads: list[tuple[str, VersionToSave]]
 
 
 class Request(Generic[R]):
@@ -284,6 +290,8 @@ class Latest(Request[int]):
     key: str
     newer_than: int | None
     wait: float | None
+    #: Whether version `newer_than` itself will do.
+    or_equal: bool = False
 
     def after(self, seconds: float) -> Latest:
         return replace(self, wait=self.wait and max(self.wait - seconds, 0.0))
@@ -390,6 +398,23 @@ class NoteLoaded(Request[None]):
 
 
 @dataclass
+class NoteReloaded(Request[None]):
+    """Commits the `RELOAD` under `ticket`, or says why the folder did not give that version."""
+
+    ticket: int
+    key: str
+    number: int
+    id: str
+    why_not: str
+    is_damaged: bool
+
+
+@dataclass
+class CountFlushes(Request[int]):
+    """The number of the last flush, or 0 if the files have been checked since it came."""
+
+
+@dataclass
 class BeginSaving(Request[None]):
     """The folder has been loaded, and from now on follows the store."""
 
@@ -413,6 +438,10 @@ class ReportSave(Request[None]):
     error: str
     #: By key: why that one was left as it was in the folder.
     skipped: dict[str, str]
+    #: What `CountFlushes` gave before the files were checked.
+    flushes: int
+    #: If the disk was full: the deleted keys that are still on it.
+    undeleted: list[str] | None
 
 
 @dataclass
@@ -424,49 +453,11 @@ class Flush(Request[None]):
     timeout: float
 
 
-_KINDS: list[type[Request[Any]]] = [
+#: A request travels as its index here.
+KINDS: list[type[Request[Any]]] = [
     *(OpenVersion, HoldVersion, FindPeer),
     *(Open, Reserve, Commit, CommitSpare, ReturnSpare, ReportFailedPuts),
     *(Latest, Exists, Keys, Delete, Stats),
     *(ListVolumes, NoteLoaded, BeginSaving, SaveEverything, NextSave, ReportSave, Flush),
+    *(NoteReloaded, CountFlushes),
 ]
-_CODES = {kind: code for code, kind in enumerate(_KINDS)}
-
-
-def encode_request(
-    session: int, released: Collection[int], request: Request[Any] | None, number: int = 0
-) -> bytes:
-    """`released` has the tickets that the client is done with. They may also travel alone.
-
-    `number` is 0 unless the request `changes` something.
-    """
-    if request is None:
-        return dumps((session, released, 0, None, ()), 5)
-    return dumps((session, released, number, _CODES[type(request)], request.pack()), 5)
-
-
-def decode_request(
-    message: bytes,
-) -> tuple[int, Collection[int], int, type[Request[Any]] | None, tuple[Any, ...]]:
-    """The session, the released tickets, and the request's number, class and fields."""
-    session, released, number, code, fields = loads(message)
-    if code is None:
-        return session, released, number, None, ()
-    return session, released, number, _KINDS[code], _KINDS[code].unpack(fields)
-
-
-def encode_reply(
-    kind: type[Request[R]], outcome: R | Exception, freed: list[int], roster: int
-) -> bytes:
-    """`freed` has the segments that the client may have mapped, and that no longer exist.
-
-    `roster` grows whenever a volume is added or restarted.
-    """
-    packed = outcome if isinstance(outcome, Exception) else kind.pack_reply(outcome)
-    return dumps((packed, freed, roster), 5)
-
-
-def decode_reply(request: Request[R], message: bytes) -> tuple[R | Exception, list[int], int]:
-    """The reply or the error, the freed segments, and the roster's number."""
-    packed, freed, roster = loads(message)
-    return packed if isinstance(packed, Exception) else request.unpack_reply(packed), freed, roster

@@ -1,24 +1,22 @@
 """A store with a folder: what is saved, what a new store serves, and faults at any moment."""
 
 import errno
-import gc
 import json
 import os
 import pkgutil
 import shutil
 import signal
 import threading
-import zlib
 from pathlib import Path
 
 import numpy as np
 import pytest
 import store_sample
+from store_folders import SAMPLE, flip, in_saver, saved, versions_in, wait_until_tidy
 from store_kit import (
     LONG,
     MIB,
     Store,
-    Worker,
     block,
     chunks,
     filled,
@@ -36,36 +34,15 @@ from ferrule.store import (
     SaveError,
     StoreFullError,
     TensorSlice,
+    VolumeLostError,
 )
-from ferrule.store._client import client_for
-from ferrule.store._saving import Saver, manifest
 from ferrule.store._saving import folder as folders
-
-SAMPLE = Path(__file__).parent / "saved" / "format-1"
+from ferrule.store._saving import manifest
 
 
 @pytest.fixture
 def sample(tmp_path):
     return Path(shutil.copytree(SAMPLE, tmp_path / "sample"))
-
-
-def saved(path):
-    """The manifest's keys, once every file has been checked against it."""
-    keys = json.loads((path / "manifest.json").read_text())["keys"]
-    for entry in (entry for versions in keys.values() for entry in versions):
-        for file in filter(None, (entry["tensors"], entry["structure"])):
-            data = (path / file["name"]).read_bytes()
-            assert (len(data), f"{zlib.crc32(data):08x}") == (file["bytes"], file["crc32"])
-    return keys
-
-
-def versions_in(path):
-    return {key: [entry["version"] for entry in it] for key, it in saved(path).items()}
-
-
-def in_saver(store):
-    store.keys()
-    return client_for(store.name).store.saver.spawn("spy", Worker)
 
 
 def assert_same(found, expected):
@@ -170,7 +147,7 @@ def test_flush_waits_for_a_version_that_is_not_whole_yet(new_store, store, tmp_p
     store = new_store(path=tmp_path, keep=2)
     [(top, first), (bottom, second)] = chunks(filled(1), 2, 0)
     store.put("k", top, 5, tensor_slice_spec=first)
-    with pytest.raises(MissingKeyError):
+    with pytest.raises(MissingKeyError, match="no version 5 of 'k', nor a newer one"):
         store.flush("k", 5)
     flushing = store.start("flush", "k", 5, LONG)
     store.put("k", bottom, 5, tensor_slice_spec=second)
@@ -209,11 +186,6 @@ def fail_at(step, how):
 
     held.pop("failed", None)
     folders.os = Failing()
-
-
-def wait_until_tidy():
-    [saver] = [found for found in gc.get_objects() if type(found) is Saver]
-    saver.__cleanup__(None)
 
 
 def test_the_folder_is_whole_at_every_step_of_a_save(new_store, tmp_path):
@@ -307,6 +279,8 @@ def test_a_version_that_is_lost_unsaved_leaves_the_last_saved_one(new_store, tmp
     kill_and_wait(store.volume_pids()[0])
     until(lambda: store.stats()["lost"])
     kill_and_wait(on(saver, os.getpid))
+    with pytest.raises(VolumeLostError, match=r"2 of 'k' is not in the folder.* has version 1,"):
+        store.get("k")
     store.put("other", 3)
     store.flush("other")
     with pytest.raises(SaveError, match="Version 2 of 'k' was lost"):
@@ -327,15 +301,9 @@ def test_a_put_waits_for_room_that_the_saver_holds(new_store, tmp_path):
     on(saver, lambda: held["go"].set())
     third.get(LONG)
     store.shutdown()
-    with pytest.raises(StoreFullError):
+    with pytest.raises(StoreFullError, match=f"Version 3 of 'k' in {tmp_path}.*capacity is {MIB}"):
         new_store(path=tmp_path, capacity=MIB)
     assert versions_in(tmp_path) == {"k": [3]}
-
-
-def flip(file, offset):
-    data = bytearray(file.read_bytes())
-    data[offset] ^= 0x10
-    file.write_bytes(data)
 
 
 def test_a_damaged_file_is_named_and_never_served(new_store, sample):

@@ -39,7 +39,7 @@ from ferrule.store._client.guest import Heartbeats, accept, accept_volumes, visi
 from ferrule.store._client.requests import Exchange, Line, is_death
 from ferrule.store._client.runner import Operation, Work, background, until
 from ferrule.store._errors import NoStoreError, StoreError, no_answer
-from ferrule.store._protocol import ListVolumes, Location, Request, decode_reply, encode_request
+from ferrule.store._protocol import ListVolumes, Location, Request
 from ferrule.store._registry import (
     FIRST_PROCESS,
     RemoteStore,
@@ -51,6 +51,7 @@ from ferrule.store._registry import (
 from ferrule.store._settings import COPY_THREADS, TIMEOUT
 from ferrule.store._tracker import Trace
 from ferrule.store._volume import SegmentMapping
+from ferrule.store._wire import decode_reply, encode_request
 
 T = TypeVar("T")
 

@@ -25,8 +25,7 @@ def flush_store(
                 f"The store {client.name!r} has no folder to save to. Give initialize() a path=."
             )
         if key is not None and (version is not None or wait is not None):
-            floor = None if version is None else version - 1
-            await client.ask(Latest(ticket, key, floor, wait), wait=wait or 0.0)
+            await client.ask(Latest(ticket, key, version, wait, or_equal=True), wait=wait or 0.0)
         await client.ask(Flush(ticket, key, TIMEOUT.get()), wait=_MARGIN)
 
     keys = list(client.last_calls.copy()) if key is None else [key]

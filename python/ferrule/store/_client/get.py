@@ -17,7 +17,7 @@ from ferrule.store._checks import checked_version, checked_wait
 from ferrule.store._client.access import LONG_FROM, Access, copy_at_once
 from ferrule.store._client.arrays import ARRAY, TENSOR, cut, empty, over
 from ferrule.store._client.connection import Client
-from ferrule.store._client.runner import long_work
+from ferrule.store._client.runner import long_work, until
 from ferrule.store._client.unpacking import Fetch, KeyRead
 from ferrule.store._errors import SegmentGoneError, VolumeLostError
 from ferrule.store._protocol import SMALL, Location, Open
@@ -27,8 +27,10 @@ T = TypeVar("T")
 
 #: What must be imported to make each kind of array.
 _MODULES = {TENSOR: "torch", ARRAY: "numpy"}
-#: How often a get begins again, each time because the controller has died.
+#: How often a get begins again, each time because the controller or a volume has died.
 _MOST_ATTEMPTS = 5
+#: Seconds that the controller is first given to learn of a volume's death.
+_FIRST_PAUSE = 0.05
 
 
 def start_get(
@@ -97,6 +99,12 @@ class _Get:
                 # A new controller did not know that this get held the version, and has freed it.
                 if attempts == _MOST_ATTEMPTS or self._lease is not None:
                     raise
+            except VolumeLostError as error:
+                # Once the controller knows of the death, it has the version loaded from the folder.
+                may_return = error.volume is not None and self._client.store.saver is not None
+                if not may_return or attempts == _MOST_ATTEMPTS or self._lease is not None:
+                    raise
+                await until(Future(), _FIRST_PAUSE * 3 ** (attempts - 1))
             self._client.release(self._request.ticket)
             self._request = replace(self._request, ticket=self._client.new_ticket())
             self.tickets.append(self._request.ticket)

@@ -14,7 +14,8 @@ from typing import Any
 from ferrule._future import Future, error_of
 from ferrule._messaging import UNLIMITED, ExitInfo, Link, Reply, make_head
 from ferrule.actor import ActorMesh, ActorStartError, SupervisionError
-from ferrule.store._protocol import Request, encode_request
+from ferrule.store._protocol import Request
+from ferrule.store._wire import encode_request
 
 _REQUEST_HEAD = make_head("request")
 

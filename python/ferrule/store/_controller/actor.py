@@ -34,9 +34,10 @@ from ferrule.store._controller.versions import Session
 from ferrule.store._controller.volumes import Volumes
 from ferrule.store._controller.waitlist import NotYet, Waitlist
 from ferrule.store._errors import NoStoreError, StoreError, exit_for_restart
-from ferrule.store._protocol import Request, ReservedSlots, decode_request, encode_reply
+from ferrule.store._protocol import Request, ReservedSlots
 from ferrule.store._settings import POOL_SECONDS
 from ferrule.store._volume import VolumeInfo
+from ferrule.store._wire import decode_request, encode_reply
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -55,6 +56,8 @@ class Policy(NamedTuple):
     replicas: int
     #: For a store with a folder: a name that no other store has had. Else empty.
     saves_as: str
+    #: Whether the store restarts a volume that dies.
+    volumes_return: bool
 
 
 class Controller(Actor):
@@ -65,7 +68,7 @@ class Controller(Actor):
         directory = self._directory = Directory((), *policy[:3], first_id)
         intake = self._intake = Intake(directory)
         self._volumes = Volumes(directory, self._when)
-        self._saving = Saving(intake, directory, policy.saves_as, first_id)
+        self._saving = Saving(intake, directory, policy.saves_as, first_id, policy.volumes_return)
         self._handlers: dict[object, Callable[..., Any]] = {}
         self._handle(protocol.Open, directory.open)
         self._handle(protocol.Latest, directory.latest)
@@ -84,6 +87,8 @@ class Controller(Actor):
         self._handle(protocol.HoldVersion, subscriptions.hold)
         self._handle(protocol.FindPeer, subscriptions.find_peer)
         self._handle(protocol.NoteLoaded, self._saving.note_loaded)
+        self._handle(protocol.NoteReloaded, self._saving.reloading.finish)
+        self._handle(protocol.CountFlushes, self._saving.count_flushes)
         self._handle(protocol.BeginSaving, self._saving.begin)
         self._handle(protocol.NextSave, self._saving.next_save)
         self._handle(protocol.ReportSave, self._saving.report)

@@ -5,8 +5,8 @@ from __future__ import annotations
 from ferrule.store._controller.directory import Directory
 from ferrule.store._controller.rounds import Rounds
 from ferrule.store._controller.versions import Draft, History, Session, Write
-from ferrule.store._errors import StoreError, StoreFullError, VersionError, amount, listing
-from ferrule.store._protocol import PutItem
+from ferrule.store._errors import StoreError, VersionError, amount, listing, no_room
+from ferrule.store._protocol import RELOAD, PutItem
 
 
 class Admission:
@@ -81,7 +81,8 @@ class Admission:
         writer_id = session if sharding is None or sharding.rank is None else sharding.rank
         write = Write(key, label, writer_id, sharding is not None)
         if sharding is None:
-            self.check_label(key, label)
+            if label != RELOAD:
+                self.check_label(key, label)
             return write, [True] * len(offers)
         layout, _, rank, world = sharding
         round = 0
@@ -113,7 +114,7 @@ class Admission:
         return [
             (history, draft)
             for write in writes
-            if (history := self._directory.histories.get(write.key))
+            if write.label != RELOAD and (history := self._directory.histories.get(write.key))
             for draft in history.drafts.values()
             if draft.precedes(write.label, write.draft.round if write.draft else 0)
         ]
@@ -141,8 +142,9 @@ class Admission:
         else:
             keys = listing((repr(write.key) for write in writes), 8)
             copies = " for its copies" if self._directory.placement.replicas > 1 else ""
-            raise StoreFullError(
-                f"The put of {keys} needs {amount(nbytes)}{copies}, but the store's capacity is "
-                f"{amount(capacity)} and it holds {amount(stored)}. An old version stays until "
-                "the new one is whole and its readers are done. Delete keys, or raise capacity=."
+            raise no_room(
+                f"The put of {keys} needs {amount(nbytes)}{copies}, but ",
+                f"the store's capacity is {amount(capacity)} and it holds {amount(stored)}",
+                "An old version stays until the new one is whole and its readers are done. Delete "
+                "keys, or raise capacity=.",
             )

@@ -26,6 +26,19 @@ from ferrule.store._errors import (
 from ferrule.store._protocol import StoredPart
 
 
+def _loss(lost: list[tuple[str, Version]]) -> str:
+    volumes = {
+        key: part.slots[0].segment.pool.name
+        for key, version in lost
+        for part in version.parts
+        if part.is_lost()
+    }
+    return (
+        f"Lost {listing(map(repr, volumes))}: {listing(dict.fromkeys(volumes.values()))} held the "
+        "data and is gone."
+    )
+
+
 class Directory:
     def __init__(
         self,
@@ -52,6 +65,10 @@ class Directory:
         self.to_repair: set[str] = set()
         #: Is given each key that gets a new version or is deleted.
         self.on_change: Callable[[str], None] | None = None
+        #: Is called when a volume has come or gone.
+        self.on_volumes: Callable[[], None] | None = None
+        #: With a folder: `Reloading.await_versions`.
+        self.on_lost: Callable[..., list[list[StoredPart]]] | None = None
         #: Whether any version came from a damaged file.
         self.has_damage = False
 
@@ -164,7 +181,12 @@ class Directory:
                 raise self._missing(key, what, wait)
         versions = found[-first:] + found[:-first]
         if self.ledger.deaths or self.has_damage:
-            self._check_volumes(keys, versions)
+            self.check_damage(keys, versions)
+            if lost := [pair for pair in zip(keys, versions, strict=True) if pair[1].is_lost()]:
+                if self.on_lost is None:
+                    raise VolumeLostError(f"{_loss(lost)} {self._other_copies()}; put it again.")
+                retry = partial(self._open, session, ticket, keys, number, wait, deadline, 0)
+                return self.on_lost(ticket, lost, _loss(lost), retry)
         return self.hold(session, ticket, versions)
 
     def hold(
@@ -178,27 +200,18 @@ class Directory:
             for version in versions
         ]
 
-    def _check_volumes(self, keys: list[str], versions: list[Version]) -> None:
+    def check_damage(self, keys: list[str], versions: list[Version]) -> None:
         for key, version in zip(keys, versions, strict=True):
             if version.damage:
                 raise DamagedFileError(
                     f"Version {version.number} of {key!r} cannot be served. {version.damage} Put "
                     f"it again, get another version, or delete the key{self._state(key)}."
                 )
-        lost = {
-            key: part.slots[0].segment.pool.name
-            for key, version in zip(keys, versions, strict=True)
-            for part in version.parts
-            if part.is_lost()
-        }
-        if lost:
-            copies = "So are the other copies"
-            if self.placement.replicas == 1:
-                copies = "The store keeps one copy in memory, unless replicas= says more"
-            raise VolumeLostError(
-                f"Lost {listing(map(repr, lost))}: {listing(dict.fromkeys(lost.values()))} held "
-                f"the data and is gone. {copies}; put it again."
-            )
+
+    def _other_copies(self) -> str:
+        if self.placement.replicas == 1:
+            return "The store keeps one copy in memory, unless replicas= says more"
+        return "So are the other copies"
 
     def close(self, session: Session, ticket: int) -> None:
         for version in session.reads.pop(ticket, ()):
@@ -221,8 +234,17 @@ class Directory:
         self.bases.leave(session)
 
     def latest(
-        self, session: Session, ticket: int, key: str, newer_than: int | None, wait: float | None
+        self,
+        session: Session,
+        ticket: int,
+        key: str,
+        newer_than: int | None,
+        wait: float | None,
+        or_equal: bool = False,
     ) -> int:
+        what = f"key {key!r}" if newer_than is None else f"version of {key!r} above {newer_than}"
+        if or_equal and newer_than is not None:
+            what, newer_than = f"version {newer_than} of {key!r}, nor a newer one", newer_than - 1
         deadline, least = deadline_after(wait), 0 if newer_than is None else newer_than + 1
 
         def attempt() -> int:
@@ -231,8 +253,7 @@ class Directory:
                 return version.number
             if deadline is not None and monotonic() < deadline:
                 raise NotYet(ticket, key, least, deadline, attempt)
-            above = f"version of {key!r} above {newer_than}"
-            raise self._missing(key, f"key {key!r}" if newer_than is None else above, wait)
+            raise self._missing(key, what, wait)
 
         return attempt()
 

@@ -19,9 +19,9 @@ from ferrule.store._controller.waitlist import NotYet
 from ferrule.store._errors import (
     PutAgainError,
     StoreError,
-    StoreFullError,
     VolumeLostError,
     no_answer,
+    no_room,
 )
 from ferrule.store._protocol import SMALL, SPREAD, Location, PutItem, ReservedSlots, size_class
 
@@ -145,9 +145,10 @@ class Intake:
     def _failure(self, key: str, pool: Pool, refusal: str = "") -> StoreError:
         if pool.lost:
             return VolumeLostError(f"The put of {key!r} failed: {pool.name} is gone. Put it again.")
-        return StoreFullError(
-            f"The put of {key!r} does not fit in the memory of {pool.name}: {refusal}. Delete "
-            "keys, or spread the volumes over more hosts."
+        return no_room(
+            f"The put of {key!r} does not fit in ",
+            f"the memory of {pool.name}: {refusal}",
+            "Delete keys, or spread the volumes over more hosts.",
         )
 
     def _check_copies(self, key: str, slots: list[Slot]) -> None:
@@ -187,6 +188,17 @@ class Intake:
         if len(writes) == 1 and not writes[0].sharded and volume != SPREAD:
             return self._spare(session, volume, parts[0].nbytes)
         return None
+
+    def take_parts(self, session: Session, ticket: int) -> list[Part]:
+        """Ends a `RELOAD`, and gives what it wrote."""
+        if ticket not in session.writes:
+            raise PutAgainError(_NEW_CONTROLLER)
+        [write] = session.writes[ticket]
+        parts = list(filter(None, write.parts))
+        for part in parts:
+            self._check_copies(write.key, part.slots)
+        del session.writes[ticket]
+        return parts
 
     def _commit_shards(self, session: Session, write: Write, parts: list[Part]) -> None:
         directory, key, draft = self._directory, write.key, write.draft

@@ -6,17 +6,27 @@ the store had. Changes are counted, and a count is called a mark.
 
 from __future__ import annotations
 
+from collections import deque
 from functools import partial
+from math import inf
 from time import monotonic
 from typing import Any
 
 from ferrule.store._controller.directory import Directory
 from ferrule.store._controller.intake import Intake
 from ferrule.store._controller.journal import STORE, Entry
+from ferrule.store._controller.reloading import Reloading
 from ferrule.store._controller.versions import Session, Version
 from ferrule.store._controller.waitlist import NotYet
 from ferrule.store._errors import MissingKeyError, SaveError, listing, no_answer
-from ferrule.store._protocol import PutItem, ReservedSlots, SaveOrder, StoredPart, VersionToSave
+from ferrule.store._protocol import (
+    SPREAD,
+    PutItem,
+    ReservedSlots,
+    SaveOrder,
+    StoredPart,
+    VersionToSave,
+)
 
 #: Topics of the waitlist: there is something to save, and a save has reached a mark.
 _CHANGED, _TRIED = -1, -2
@@ -24,18 +34,31 @@ _CHANGED, _TRIED = -1, -2
 _PAUSES = 1.0, 60.0
 #: The saver asks again after this many seconds with nothing to save.
 _IDLE = 300.0
+#: For so many of the last deletes, `flush(key)` can tell the key from a misspelt one.
+_DELETES_KNOWN = 1024
 
 
 class Saving:
-    def __init__(self, intake: Intake, directory: Directory, name: str, first_mark: int) -> None:
+    def __init__(
+        self, intake: Intake, directory: Directory, name: str, first_mark: int, volumes_return: bool
+    ) -> None:
         """`name` begins the id of each version, and is empty if the store has no folder."""
-        self._intake, self._directory, self._name = intake, directory, name
+        self._intake, self._directory = intake, directory
+        wake = partial(self._note_change, None)
+        self.reloading = Reloading(intake, directory, name, volumes_return, wake)
         #: False while the folder is being loaded, when the store has only a part of it.
         self._begun = False
         #: The latest mark, that of the last save that has ended, and that of the last good one.
         self._first_mark = self._mark = self._tried = self._saved = first_mark
         #: The mark of each unsaved key's last change.
         self._unsaved: dict[str, int] = {}
+        #: No unsaved put has a lower mark.
+        self._first_put = inf
+        #: The keys that were deleted last, and the unsaved ones that a flush has named.
+        self._deleted: deque[str] = deque(maxlen=_DELETES_KNOWN)
+        self._urgent: set[str] = set()
+        #: The number of the last flush, and of the last one after which the files were checked.
+        self._flushes = self._checked = 0
         #: Whether it is unknown what has changed, so that a save must list every key.
         self._whole = False
         #: Why the last save failed; and, by key, why it could not save that one.
@@ -59,19 +82,34 @@ class Saving:
         directory.record_version(key, version)
 
     def begin(self, session: Session) -> None:
-        self._begun, self._directory.on_change = True, self._note_change
+        self._follow()
         self._directory.journal.append(self.record())
+
+    def _follow(self) -> None:
+        directory, reloading = self._directory, self.reloading
+        self._begun, directory.on_change = True, self._note_change
+        directory.on_volumes, directory.on_lost = (
+            reloading.check_everything,
+            reloading.await_versions,
+        )
+        reloading.check_everything()
 
     def save_everything(self, session: Session | None) -> None:
         """For a new controller or a new saver, which cannot know what the folder lacks."""
-        self._begun, self._whole, self._directory.on_change = True, True, self._note_change
+        self._follow()
         self._note_change(None)
-        self._unsaved = {k: self._mark for k, it in self._directory.histories.items() if it.kept}
+        self._whole, self._first_put = True, 0
+        self._unsaved |= {k: self._mark for k, it in self._directory.histories.items() if it.kept}
 
     def _note_change(self, key: str | None) -> None:
         self._mark += 1
         if key is not None:
             self._unsaved[key] = self._mark
+            self._urgent.discard(key)
+            if key in self._directory.histories:
+                self._first_put = min(self._first_put, self._mark)
+            else:
+                self._deleted.append(key)
         self._directory.changed.append((_CHANGED, 0))
 
     def next_save(self, session: Session, ticket: int) -> SaveOrder | None:
@@ -79,63 +117,109 @@ class Saving:
 
     def _next_save(self, session: Session, ticket: int, deadline: float) -> SaveOrder | None:
         now, pending = monotonic(), self._whole or bool(self._unsaved)
-        if self._mark == self._tried and not (pending and now >= self._retry_at):
+        asked = self._mark > self._tried or self._flushes > self._checked
+        if not (asked or (pending and now >= self._retry_at)):
             if now >= deadline:
                 return None
             until = min(deadline, self._retry_at) if pending else deadline
             raise NotYet(
                 ticket, _CHANGED, 0, until, partial(self._next_save, session, ticket, deadline)
             )
+        reloads = self.reloading.orders()
         kept = {key: self._directory.peek(key).kept for key in self._unsaved}
-        self._held = [(key, version) for key, versions in kept.items() for version in versions]
+        self._held = [(key, v) for key, found in kept.items() for v in found if not v.is_lost()]
         session.reads[ticket] = [version for _, version in self._held]
         for _, version in self._held:
             version.holders += 1
         keys = {key: [self._to_save(session, v) for v in found] for key, found in kept.items()}
-        return SaveOrder(self._mark, self._whole, keys)
+        # A delete that follows a put may rely on it, as when a checkpoint replaces the last one.
+        may_go_first = [
+            key
+            for key, at in self._unsaved.items()
+            if not kept[key] and (at < self._first_put or key in self._urgent)
+        ]
+        return SaveOrder(self._mark, self._whole, keys, may_go_first, reloads)
 
     def _to_save(self, session: Session, version: Version) -> VersionToSave:
-        id = version.saved_as or f"{self._name}-{round(version.committed_at * 1e9):x}"
         if version.is_lost():
-            return VersionToSave(version.number, id, None)
+            return self.reloading.describe(version)
         parts = [StoredPart(part.location_for(session), part.table) for part in version.parts]
-        return VersionToSave(version.number, id, parts)
+        return VersionToSave(version.number, self.reloading.id_of(version), parts)
 
-    def report(self, session: Session, mark: int, error: str, skipped: dict[str, str]) -> None:
+    def count_flushes(self, session: Session) -> int:
+        return self._flushes if self._flushes > self._checked else 0
+
+    def report(
+        self,
+        session: Session,
+        mark: int,
+        error: str,
+        skipped: dict[str, str],
+        flushes: int,
+        undeleted: list[str] | None,
+    ) -> None:
         if mark < self._first_mark:
             return
         self._tried, self._error, self._held = mark, error, []
+        self._checked = max(self._checked, flushes)
         if not error:
             self._saved, self._whole, self._skipped = mark, False, skipped
             self._unsaved = {k: at for k, at in self._unsaved.items() if at > mark or k in skipped}
+            if not skipped:
+                self._first_put = max(self._first_put, mark + 1) if self._unsaved else inf
+        elif undeleted is not None:
+            peek = self._directory.peek
+            later = {k: at for k, at in self._unsaved.items() if at > mark or peek(k).kept}
+            self._unsaved = {key: self._unsaved.get(key, mark) for key in undeleted} | later
+        self._urgent.intersection_update(self._unsaved)
         self._retry_at = monotonic() + self._pause
         self._pause = min(2 * self._pause, _PAUSES[1]) if error or skipped else _PAUSES[0]
         self._directory.changed.append((_TRIED, mark))
 
-    def flush(self, session: Session, ticket: int, key: str | None, timeout: float) -> None:
-        if key is not None and key not in self._unsaved:
-            if not self._directory.peek(key).kept:
+    def _mark_to_await(self, key: str | None) -> int:
+        if key is not None:
+            kept = self._directory.peek(key).kept
+            if not (kept or key in self._unsaved or key in self._deleted):
                 raise MissingKeyError(f"The store has no key {key!r}.")
-            return
-        if not (self._unsaved or self._whole):
-            return
-        if self._error or self._skipped:
+            if key not in self._unsaved:
+                return 0
+            if not kept:
+                self._urgent.add(key)
+        if self._error or self._skipped or key in self._urgent:
             # The cause may be gone, so the caller gets the outcome of a new attempt.
             self._note_change(None)
-        mark = self._mark if key is None or self._error or self._skipped else self._unsaved[key]
-        deadline = monotonic() + timeout
+            return self._mark
+        return self._mark if key is None else self._unsaved[key]
+
+    def flush(self, session: Session, ticket: int, key: str | None, timeout: float) -> None:
+        """Waits for a save that reaches its mark, and for a look at the files after its coming."""
+        directory, mark, deadline = self._directory, self._mark_to_await(key), monotonic() + timeout
+        self._flushes = number = self._flushes + 1
+        directory.changed.append((_CHANGED, 0))
 
         def attempt() -> None:
-            if self._tried < mark and monotonic() < deadline:
-                raise NotYet(ticket, _TRIED, mark, deadline, attempt)
-            if self._tried < mark:
+            if self._tried < mark or self._checked < number:
+                if monotonic() < deadline:
+                    raise NotYet(ticket, _TRIED, mark, deadline, attempt)
                 raise no_answer("the store's saver", timeout, "Saving goes on.")
-            if self._saved < mark:
+            is_behind = self._saved < mark or self._whole
+            if self._error and is_behind and (key is None or key in self._unsaved):
                 raise SaveError(self._error)
             if reasons := [why for name, why in self._skipped.items() if key in (None, name)]:
                 raise SaveError(listing(reasons, 8, " "))
+            if directory.has_damage:
+                self._check_damage(key)
 
         attempt()
+
+    def _check_damage(self, key: str | None) -> None:
+        """A version that came damaged has no parts. It is no put of this store's, so it fails only
+        a flush that names its key."""
+        directory = self._directory
+        for name in directory.histories if key is None else [key]:
+            for newest in directory.peek(name).kept[-1:]:
+                if key is not None or newest.parts:
+                    directory.check_damage([name], [newest])
 
     def reserve(
         self,
@@ -149,6 +233,9 @@ class Saving:
         """A put that has no room while the saver holds an old version waits for it, once."""
         directory = self._directory
         reserve = partial(self._intake.reserve, session, ticket, volume, items, timeout, avoid)
+        if volume == SPREAD:
+            return reserve()  # It is the saver's own.
+        self.reloading.await_volume(ticket, timeout, reserve)
         if directory.capacity is not None and self._held:
             nbytes = sum(offer.nbytes for item in items for offer in item.offers)
             full = directory.ledger.stored + nbytes * directory.placement.replicas

@@ -121,6 +121,8 @@ class Volumes:
         self._directory.journal.append(self.record(pool))
         self._directory.placement.forget_choices()
         self.repairer.check_everything()
+        if self._directory.on_volumes:
+            self._directory.on_volumes()
 
     def _take_inventory(self, pool: Pool, first: int, attempts: int = 3) -> None:
         """Has the volume free the segments below `first` that no version needs, and checks that it

@@ -8,7 +8,7 @@ from itertools import count
 from math import inf
 from typing import Any, NamedTuple, TypeAlias
 
-#: A key, a segment's id, or a negative number that `saving.py` defines.
+#: A key, a segment's id, or a negative number that `saving.py` or `reloading.py` defines.
 Topic: TypeAlias = str | int
 
 

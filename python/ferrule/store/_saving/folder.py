@@ -3,10 +3,14 @@
 A data file is written once, under a new name. It is synced, and so is the folder, before a manifest
 names it. The manifest is replaced by a rename, and only when that is synced too is a file removed.
 So whenever a process or the host dies, the manifest on disk names whole files.
+
+The lock file is also ballast, as large as the manifest. Emptying it makes room on a full disk for
+the manifest that lets other files go.
 """
 
 from __future__ import annotations
 
+import errno
 import fcntl
 import os
 import re
@@ -36,6 +40,8 @@ class Folder:
         """Makes or opens the folder, and holds its lock until `close`."""
         self.path = path
         self.contents: Contents = {}
+        #: The bytes of the manifest.
+        self._manifest = b""
         try:
             if not os.path.isdir(path):
                 os.makedirs(path, exist_ok=True)
@@ -69,7 +75,8 @@ class Folder:
         path = self.path_of(manifest.NAME)
         if os.path.lexists(path):
             with open(path, "rb") as file:
-                self.contents = manifest.decode(file.read(), path)
+                self._manifest = file.read()
+            self.contents = manifest.decode(self._manifest, path)
             self.remove_unlisted()
         elif self._data_files():
             raise DamagedFileError(
@@ -88,8 +95,29 @@ class Folder:
             return os.path.samestat(
                 os.fstat(self._lock_file.fileno()), os.stat(self.path_of(_LOCK))
             )
+        except (FileNotFoundError, NotADirectoryError):
+            return False
+
+    def has_manifest(self) -> bool:
+        """False if it has been removed or changed from outside."""
+        try:
+            with open(self.path_of(manifest.NAME), "rb") as file:
+                return file.read() == self._manifest
         except FileNotFoundError:
             return False
+
+    def broken_files(self) -> set[SavedFile]:
+        """The files of `contents` that are missing or have another size. None is read."""
+        return {file for file in self._listed() if self._size_of(file.name) != file.bytes}
+
+    def _size_of(self, name: str) -> int | None:
+        try:
+            return os.stat(self.path_of(name)).st_size
+        except FileNotFoundError:
+            return None
+
+    def _listed(self) -> list[SavedFile]:
+        return [file for it in self.contents.values() for saved in it for file in saved.files()]
 
     def path_of(self, name: str) -> str:
         return os.path.join(self.path, name)
@@ -105,13 +133,38 @@ class Folder:
 
     def commit(self, contents: Contents) -> None:
         """Makes `contents`, whose files are all synced, what the folder holds. Call `sync` next."""
+        data = manifest.encode(contents)
+        grows = len(data) > len(self._manifest)
+        if grows:
+            self._fill_ballast(len(data))
+        try:
+            try:
+                self._write_next(data)
+            except OSError as error:
+                if grows or not is_full(error):
+                    raise
+                self._lock_file.truncate(0)
+                os.fsync(self._lock_file.fileno())
+                self._write_next(data)
+            _sync(self.path)
+            os.replace(self.path_of(_NEXT_MANIFEST), self.path_of(manifest.NAME))
+            self.contents, self._manifest = contents, data
+        finally:
+            # If another program has taken the room, the next commit tries again.
+            with suppress(OSError):
+                self._fill_ballast(len(self._manifest))
+
+    def _write_next(self, data: bytes) -> None:
         with open(self.path_of(_NEXT_MANIFEST), "wb") as file:
-            file.write(manifest.encode(contents))
+            file.write(data)
             file.flush()
             os.fsync(file.fileno())
-        _sync(self.path)
-        os.replace(file.name, self.path_of(manifest.NAME))
-        self.contents = contents
+
+    def _fill_ballast(self, nbytes: int) -> None:
+        """The bytes are random, since a file system may compress zeros."""
+        fd = self._lock_file.fileno()
+        while (lack := nbytes - os.fstat(fd).st_size) > 0:
+            os.write(fd, os.urandom(lack))
 
     def sync(self) -> None:
         """Puts the last `commit` on disk."""
@@ -121,11 +174,14 @@ class Folder:
         """Removes the files of superseded versions, and those of a save that did not finish."""
         # If the last rename is not on disk yet, the manifest that is may still name them.
         self.sync()
-        versions = (saved for versions in self.contents.values() for saved in versions)
-        listed = {file.name for saved in versions for file in saved.files()}
+        listed = {file.name for file in self._listed()}
         for name in (*(self._data_files() - listed), _NEXT_MANIFEST):
             with suppress(FileNotFoundError):
                 os.unlink(self.path_of(name))
+
+
+def is_full(error: BaseException) -> bool:
+    return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
 
 
 def _sync(folder: str) -> None:

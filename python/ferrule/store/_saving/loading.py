@@ -12,11 +12,14 @@ from ferrule.store._client.access import Access
 from ferrule.store._client.arrays import LocalArray
 from ferrule.store._client.connection import Client
 from ferrule.store._client.table import SKELETON, TableWriter
+from ferrule.store._errors import StoreFullError, amount
 from ferrule.store._protocol import (
     ALIGNMENT,
+    RELOAD,
     SPREAD,
     Commit,
     Location,
+    NoteReloaded,
     Offer,
     PutItem,
     Reserve,
@@ -66,12 +69,20 @@ class _Layout:
 
 
 async def load_version(
-    client: Client, folder: Folder, key: str, saved: SavedVersion, ticket: int, buffer: bytearray
+    client: Client,
+    folder: Folder,
+    key: str,
+    saved: SavedVersion,
+    ticket: int,
+    buffer: bytearray,
+    again: bool,
 ) -> None:
     """Puts the version under `ticket`. `buffer` is for the copies.
 
+    With `again`, the store has had it, and has lost it with a volume.
+
     Raises:
-        DamagedFileError: Nothing was committed.
+        DamagedFileError, StoreFullError: Nothing was committed.
     """
     with ExitStack() as stack:
         tensors, structure = (
@@ -87,14 +98,25 @@ async def load_version(
         for tensor in listed:
             assert tensors
             layout.add(tensors.read_into, tensor)
-        item = PutItem(key, saved.version, None, layout.offers())
-        reserved = await client.ask(Reserve(ticket, SPREAD, [item], TIMEOUT.get()), wait=1.0)
+        item = PutItem(key, RELOAD if again else saved.version, None, layout.offers())
+        try:
+            reserved = await client.ask(Reserve(ticket, SPREAD, [item], TIMEOUT.get()), wait=1.0)
+        except StoreFullError as error:
+            advice = "Delete keys, or call add_volumes()" if again else "Lower keep= or replicas="
+            raise StoreFullError(
+                f"Version {saved.version} of {key!r} in {folder.path} has "
+                f"{amount(sum(offer.nbytes for offer in item.offers))}, and does not fit. The "
+                f"limit: {error._limit}. {advice}, or give the store more capacity= or memory."
+            ) from None
         locations = [location for location in reserved.locations[0] if location]
         await _copy(Access(client, None), key, layout.stretches, locations, memoryview(buffer))
         for file in tensors, structure:
             if file:
                 file.check()
-    await client.ask(Commit(ticket, SPREAD))
+    if again:
+        await client.ask(NoteReloaded(ticket, key, saved.version, saved.id, "", False))
+    else:
+        await client.ask(Commit(ticket, SPREAD))
 
 
 def _read_header(file: FileReader) -> tuple[list[SavedTensor], dict[int, str]]:

@@ -1,0 +1,52 @@
+"""The messages of `_protocol.py` as bytes."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from pickle import dumps, loads
+from typing import Any, TypeVar
+
+from ferrule.store._protocol import KINDS, Request
+
+R = TypeVar("R")
+
+_CODES = {kind: code for code, kind in enumerate(KINDS)}
+
+
+def encode_request(
+    session: int, released: Collection[int], request: Request[Any] | None, number: int = 0
+) -> bytes:
+    """`released` has the tickets that the client is done with. They may also travel alone.
+
+    `number` is 0 unless the request `changes` something.
+    """
+    if request is None:
+        return dumps((session, released, 0, None, ()), 5)
+    return dumps((session, released, number, _CODES[type(request)], request.pack()), 5)
+
+
+def decode_request(
+    message: bytes,
+) -> tuple[int, Collection[int], int, type[Request[Any]] | None, tuple[Any, ...]]:
+    """The session, the released tickets, and the request's number, class and fields."""
+    session, released, number, code, fields = loads(message)
+    if code is None:
+        return session, released, number, None, ()
+    return session, released, number, KINDS[code], KINDS[code].unpack(fields)
+
+
+def encode_reply(
+    kind: type[Request[R]], outcome: R | Exception, freed: list[int], roster: int
+) -> bytes:
+    """`freed` has the segments that the client may have mapped, and that no longer exist.
+
+    `roster` grows whenever a volume is added or restarted.
+    """
+    packed = outcome if isinstance(outcome, Exception) else kind.pack_reply(outcome)
+    return dumps((packed, freed, roster), 5)
+
+
+def decode_reply(request: Request[R], message: bytes) -> tuple[R | Exception, list[int], int]:
+    """The reply or the error, the freed segments, and the roster's number."""
+    packed, freed, roster = loads(message)
+    return packed if isinstance(packed, Exception) else request.unpack_reply(packed), freed, roster
