@@ -70,6 +70,37 @@ def test_bytecode_is_sent_only_while_it_is_up_to_date(tmp_path):
         assert evaluate(hosts, each) == [[("compiled.py", True), ("new", False)]]
 
 
+class WithoutZlib(Here):
+    def command(self, index, python_args):
+        *start, code = super().command(index, python_args)
+        return [*start, f"import sys; sys.modules['zlib'] = None; {code}"]
+
+
+def test_what_is_sent_is_compressed_unless_the_host_has_no_zlib(tmp_path, settings, monkeypatch):
+    sizes, upload = [], _handshake.Payload.upload
+
+    def measured(*args):
+        sizes.append(len(sent := upload(*args)))
+        return sent
+
+    monkeypatch.setattr(_handshake.Payload, "upload", measured)
+    for kind in (Here, WithoutZlib):
+        settings(host_cache=tmp_path / kind.__name__)
+        with allocate(kind((), **BARE)) as hosts:
+            assert evaluate(hosts, "1") == [1]
+    assert sizes[0] < 0.6 * sizes[1]
+
+
+def test_each_host_forks_its_procs_from_a_template_of_its_own(tmp_path):
+    (tmp_path / "warm.py").write_text("import os; IMPORTER = os.getpid()")
+    with allocate(Here((), (), **BARE), [remote_kit, tmp_path / "warm.py"]) as hosts:
+        procs = hosts.spawn_procs({"n": 2}, preload=["warm"])
+        runners = procs.spawn("runners", remote_kit.Runner)
+        procs.restart(3).get(LONG)
+        a, b, c, d = runners.evaluate.call("sys.modules['warm'].IMPORTER").get(LONG).values()
+        assert a == b != c == d and procs.logs().get(LONG) == ""
+
+
 def test_a_write_that_fails_leaves_nothing(tmp_path, settings):
     settings(host_cache=tmp_path / "cache")
     full_disk = ["sh", "-c", 'trap "" XFSZ; ulimit -f 200; exec "$@"', "sh"]

@@ -14,7 +14,7 @@ import signal
 import sys
 import time
 from importlib.machinery import EXTENSION_SUFFIXES
-from importlib.util import MAGIC_NUMBER, cache_from_source
+from importlib.util import MAGIC_NUMBER, cache_from_source, find_spec
 from typing import Any
 
 #: Each file's path, size and mode.
@@ -178,12 +178,25 @@ def _prune(cache: str) -> None:
             os.close(fd)
 
 
+def _parcels(upload: Any) -> Any:
+    """An upload is a list, or else the marshalled list compressed."""
+    if not isinstance(upload, bytes):
+        return upload
+    import zlib
+
+    try:
+        return marshal.loads(zlib.decompress(upload))
+    except zlib.error:
+        raise Refusal("what it was sent was damaged on the way") from None
+
+
 def _fetch(manifests: dict[str, Manifest], chosen: str) -> dict[str, str]:
     """The folder of each kind of bundle."""
     cache = find_cache(chosen or os.environ.get("FERRULE_HOST_CACHE", "")) if manifests else ""
     lacking = [name for name in manifests if not _is_whole(f"{cache}/{name}", manifests[name])]
-    send("lacks", lacking, MAGIC_NUMBER)
-    for name, (check, bytecode, content) in zip(lacking, recv(), strict=True):
+    # A Python that was built without zlib's headers has no such module.
+    send("lacks", lacking, MAGIC_NUMBER, bool(lacking and find_spec("zlib")))
+    for name, (check, bytecode, content) in zip(lacking, _parcels(recv()), strict=True):
         found = (
             content_name(name.partition("-")[0], manifests[name], content),
             content_name("", [], bytecode),

@@ -7,7 +7,7 @@ import os
 import threading
 from ast import literal_eval
 from collections.abc import Sequence
-from importlib.util import MAGIC_NUMBER
+from importlib.util import MAGIC_NUMBER, find_spec
 from typing import Any
 
 from ferrule import _native
@@ -40,6 +40,13 @@ def _frame(value: Any) -> bytes:
     return len(data).to_bytes(8, "little") + data
 
 
+def _compressed(value: Any) -> bytes:
+    import zlib
+
+    # The fastest level, since every host waits for it. The others gain little more.
+    return zlib.compress(marshal.dumps(value, 4), 1)
+
+
 class Payload:
     """What every host of an allocation is sent."""
 
@@ -56,17 +63,19 @@ class Payload:
         self._uploads: dict[tuple[object, ...], bytes] = {}
         self._lock = threading.Lock()
 
-    def upload(self, names: list[str], magic: bytes) -> bytes:
+    def upload(self, names: list[str], magic: bytes, has_zlib: bool) -> bytes:
         """One copy serves all the hosts that lack the same bundles and have the same Python."""
 
         def parcel(bundle: Bundle) -> tuple[str, bytes, bytes]:
             bytecode = marshal.dumps(bundle.bytecode() if magic == MAGIC_NUMBER else {}, 4)
             return content_name("", [], bytecode), bytecode, bundle.content
 
-        key = magic, *names
+        key = magic, has_zlib, *names
         with self._lock:
             if key not in self._uploads:
-                self._uploads[key] = _frame([parcel(self.bundles[name]) for name in names])
+                parcels = [parcel(self.bundles[name]) for name in names]
+                compresses = has_zlib and find_spec("zlib")
+                self._uploads[key] = _frame(_compressed(parcels) if compresses else parcels)
             return self._uploads[key]
 
 
@@ -100,8 +109,8 @@ class Handshake:
         here, entry = job(), self.entry
         assert entry is not None
         offer = _frame({**payload.offer, "installed": entry.installed})
-        lacking, magic = self._ask(payload.program + offer, "lacks")
-        (public,) = self._ask(payload.upload(lacking, magic), "ready")
+        lacking, magic, has_zlib = self._ask(payload.program + offer, "lacks")
+        (public,) = self._ask(payload.upload(lacking, magic, has_zlib), "ready")
         config = {**payload.config, "name": self.name, "route": entry.own_route}
         config["sealed"] = channel.seal_for(public, here.secret)
         route, self.own = self._ask(_frame(config), "listening")
