@@ -410,3 +410,23 @@ def test_a_copy_on_another_thread_makes_no_context_on_gpu_0(monkeypatch):
     with Streams([types.SimpleNamespace(device=torch.device("cuda:3"))]).current():
         assert thread.device == 3
     assert (thread.device, contexts) == (0, {3})
+
+
+@pytest.mark.parametrize(("call", "importers"), [("", 1), (".cuInit(0)", 2)])
+def test_procs_are_forked_only_before_the_driver_starts(
+    library, tmp_path, monkeypatch, call, importers
+):
+    def look(self):
+        warm, device = sys.modules["warm"], ctypes.c_int()
+        assert warm.cuda.cuInit(0) == warm.cuda.cuDeviceGet(ctypes.byref(device), 0) == 0
+        return warm.IMPORTER, device.value
+
+    source = f"import ctypes, os; IMPORTER = os.getpid(); cuda = ctypes.CDLL('{library}')"
+    (tmp_path / "warm.py").write_text(f"{source}; cuda{call}")
+    monkeypatch.syspath_prepend(tmp_path)
+    options = {"env": lambda point: {"CUDA_VISIBLE_DEVICES": str(point.rank + 2)}}
+    with this_host().spawn_procs({"gpus": 2}, preload=["warm"], **options) as procs:
+        seen = list(procs.spawn("runners", Runner).run.call(look).get(PATIENCE).values())
+        assert ("the import initialises CUDA" in procs.logs().get(PATIENCE)) == bool(call)
+    assert [device for _, device in seen] == [2, 3]
+    assert len({importer for importer, _ in seen}) == importers

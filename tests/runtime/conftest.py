@@ -54,3 +54,11 @@ def threads_after_fork():
     """qemu-user 7.2 aborts when the fork of a process with threads starts one."""
     if subprocess.run([sys.executable, "-c", FORK_THEN_THREAD], capture_output=True).returncode:
         pytest.skip("needs clone() to start a thread after fork(), which crashes this emulator")
+
+
+@pytest.fixture(scope="session")
+def subreapers():
+    """Under qemu-user no process can adopt orphans, so no proc is forked from a template."""
+    adopt = "from ferrule._native.channel import adopt_orphans; adopt_orphans()"
+    if b"OSError" in subprocess.run([sys.executable, "-c", adopt], capture_output=True).stderr:
+        pytest.skip("needs prctl(PR_SET_CHILD_SUBREAPER), which this emulator lacks")

@@ -119,9 +119,12 @@ def _actor_lines(actors: Sequence[Json], detail: Detail) -> list[str]:
 
 def _group_lines(procs: Sequence[Json], detail: Detail) -> list[str]:
     first, hosts = procs[0], {proc["host"] for proc in procs}
-    where = f"pid {first['pid']}" if len(procs) == 1 else _count(len(procs), "proc")
+    where = (
+        f"pid {first['pid']}" if len(procs) == 1 and first["pid"] else _count(len(procs), "proc")
+    )
     where += f" on {first['host'] if len(hosts) == 1 else _count(len(hosts), 'host')}"
-    facts = [where * bool(first["pid"]), _spread((proc["memory"] for proc in procs), size)]
+    is_known = first["pid"] or first["state"] == "pending"
+    facts = [where * bool(is_known), _spread((proc["memory"] for proc in procs), size)]
     if restarts := sum(proc["restarts"] for proc in procs):
         facts.append(_count(restarts, "restart"))
     line = (

@@ -68,12 +68,14 @@ class Report:
         return self._entry(id, known, account)
 
     def _spawned(self, proc: ProcSummary, reply: Any, host: str | None) -> Json:
-        known = {"mesh": proc.mesh, "rank": proc.rank, "host": host, "pid": proc.pid}
+        known = {"mesh": proc.mesh, "rank": proc.rank, "host": host, "pid": proc.pid or None}
         known.update(restarts=proc.address.restarts, memory=proc.memory)
         if (end := proc.exit_info) is None:
             account = interpret_activity(reply)
             if account["state"] == "unresponsive" and proc.suspended:
                 account["reason"] = _SUSPENDED
+            elif account["state"] == "unresponsive" and proc.pending:
+                account.update(state="pending", reason=proc.pending)
         else:
             account = {"state": "failed", "reason": end.reason}
             account.update(signal=end.signal, exit_code=end.exit_code)

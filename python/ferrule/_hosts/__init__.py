@@ -10,6 +10,9 @@
 | `_this_host`, `_python` | the client | an agent that is a child process, and its interpreter |
 | `_agent`, `_record`, `_census` | the agent | what every agent does, keeps and reports |
 | `_process_agent`, `_thread_agent` | the agent | procs as processes, and as threads |
+| `_new_proc` | the agent | a proc that has no process yet |
+| `_preload` | any spawner, procs | the modules to import first, and who can share a template |
+| `_templates`, `_template_protocol` | the agent | the processes that procs are forked from |
 | `_launch` | both | starting a child process |
 | `_ptracer` | the client, procs | admitting the allocation's procs under Yama |
 | `logs/` | the state actor | collecting output and exit statuses |
@@ -22,6 +25,7 @@ from ferrule._hosts._environment import ProcOverrides, checked_variables, child_
 from ferrule._hosts._keeper import spawn_places
 from ferrule._hosts._launch import AGENT_INBOX, CLIENT_INBOX, NETWORK_INBOX, module_command
 from ferrule._hosts._place import MeshPlan
+from ferrule._hosts._preload import checked_modules, pack_bootstrap
 from ferrule._hosts._ptracer import admit_agent
 from ferrule._hosts._python import find_python
 from ferrule._hosts._requests import (
@@ -54,11 +58,13 @@ __all__ = [
     "ask_state",
     "by_agent",
     "check_spawned",
+    "checked_modules",
     "checked_variables",
     "child_environ",
     "find_python",
     "is_suspended",
     "module_command",
+    "pack_bootstrap",
     "proc_statuses",
     "spawn_places",
     "state_actor_beside",

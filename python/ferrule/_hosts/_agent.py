@@ -53,6 +53,11 @@ _LIMITS = {
 }
 
 
+def why_no_proc(error: OSError) -> str:
+    limit = _LIMITS.get(error.errno or 0)
+    return f"{error.strerror}. The limit is {limit}" if limit else str(error)
+
+
 class Agent(Actor):
     """Subclasses say what a proc is. Any thread may call in, holding `lock`."""
 
@@ -147,8 +152,8 @@ class Agent(Actor):
         except BaseException as error:
             self._stop(started, 0.0)
             if isinstance(error, OSError) and error.errno in _LIMITS:
-                limit = f"{error.strerror}. The limit is {_LIMITS[error.errno]}."
-                raise ResourceLimitError(f"The agent cannot start a proc: {limit}") from None
+                text = f"The agent cannot start a proc: {why_no_proc(error)}."
+                raise ResourceLimitError(text) from None
             raise
         with self.lock:
             self._forward()
@@ -275,6 +280,10 @@ class Agent(Actor):
             self._syncs.append(port)
             self._forward()
 
+    def note_start(self, record: ProcRecord) -> None:
+        self._events += record.events()
+        self._forward()
+
     def is_backed_up(self) -> bool:
         return self._backlog > _MAX_BACKLOG
 
@@ -304,7 +313,8 @@ class Agent(Actor):
                 record.killed = [f"died while it was stopping: {reason}"]
             reason = "its proc was stopped"
         elif record.replaced:
-            reason = f"its proc (pid {record.pid}) was killed by restart()"
+            which = f" (pid {record.pid})" if record.pid else ""
+            reason = f"its proc{which} was killed by restart()"
         output = record.last_lines(crashed=signal is not None)
         record.exit_info = ExitInfo(
             reason, record.stopping, signal, code, output, replaced=record.replaced

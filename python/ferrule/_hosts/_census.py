@@ -19,6 +19,8 @@ class ProcSummary(NamedTuple):
     #: Resident bytes, if it is a running process.
     memory: int | None
     suspended: bool
+    #: What it waits for, if it has no process yet. Its `pid` is 0 then.
+    pending: str
 
 
 class Census(NamedTuple):

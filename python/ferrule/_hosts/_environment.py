@@ -32,6 +32,8 @@ class SpawnEnvironment(NamedTuple):
     prefixes: tuple[str, str] | None = None
     #: The folder for the proc's log file, if it is to have one.
     log_dir: str = ""
+    #: The modules of the template to fork the proc from. With `None` it is started afresh.
+    preload: tuple[str, ...] | None = None
 
 
 class ProcOverrides(NamedTuple):
@@ -39,6 +41,8 @@ class ProcOverrides(NamedTuple):
 
     variables: dict[str, str]
     python: str | None = None
+    #: Why it has no template, although its mesh has `preload`.
+    why_afresh: str = ""
 
 
 def checked_variables(env: object, what: str = "env") -> dict[str, str]:
@@ -64,7 +68,7 @@ def child_environ() -> dict[str, str]:
     return environ
 
 
-def spawn_environment(host_id: str) -> SpawnEnvironment:
+def spawn_environment(host_id: str, preload: tuple[str, ...] | None) -> SpawnEnvironment:
     """A proc on another host gets only Ferrule's settings."""
     log_dir = LOG_DIR.get() and os.path.join(os.path.abspath(LOG_DIR.get()), job().short_id)
     if host_id != job().address.host_id:
@@ -73,7 +77,7 @@ def spawn_environment(host_id: str) -> SpawnEnvironment:
             for name, value in os.environ.items()
             if name.startswith("FERRULE_") and name not in _LOCAL_ONLY
         }
-        return SpawnEnvironment(settings, LOG_TAIL.get(), log_dir=log_dir)
+        return SpawnEnvironment(settings, LOG_TAIL.get(), log_dir=log_dir, preload=preload)
     try:
         cwd = os.getcwd()
     except OSError:
@@ -83,4 +87,4 @@ def spawn_environment(host_id: str) -> SpawnEnvironment:
         # PyInstaller's folder holds parts of its own Python, which would break a real one.
         path = [entry for entry in path if not entry.startswith(bundle)]
     prefixes = sys.prefix, sys.base_prefix
-    return SpawnEnvironment(child_environ(), LOG_TAIL.get(), cwd, path, prefixes, log_dir)
+    return SpawnEnvironment(child_environ(), LOG_TAIL.get(), cwd, path, prefixes, log_dir, preload)

@@ -17,6 +17,7 @@ from ferrule._hosts._place import (
     drop_actor,
     not_restartable,
 )
+from ferrule._hosts._preload import mark_unshared
 from ferrule._hosts._requests import Host, start_procs
 from ferrule._hosts.logs import AT_LEAST
 from ferrule._messaging import (
@@ -167,8 +168,11 @@ def spawn_places(
     boots: list[Callable[[], None]] = []
     for index, host in enumerate(hosts):
         ranks = range(index * each, (index + 1) * each)
-        environment = spawn_environment(host.address.host_id)
-        started = start_procs(host, plan.name, extent, ranks, overrides, environment)
+        environment = spawn_environment(host.address.host_id, plan.preload)
+        owns = (
+            overrides if plan.preload is None or host.threads else mark_unshared(overrides, ranks)
+        )
+        started = start_procs(host, plan.name, extent, ranks, owns, environment)
         for rank, address in zip(ranks, started, strict=True):
             if host.threads:
                 control = control_of(address, plan.name, rank)
@@ -177,7 +181,7 @@ def spawn_places(
                 ends.append(control.ended)
             else:
                 address = address.kept_by(job().address)
-                own = overrides.get(rank, ProcOverrides({}))
+                own = owns.get(rank, ProcOverrides({}))
                 place = Place(plan, address, Point(rank, extent), host, environment, own)
                 _keeper.get().keep(place)
                 boots.append(place.boot)

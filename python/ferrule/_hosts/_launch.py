@@ -10,7 +10,7 @@ from __future__ import annotations
 import marshal
 import os
 import signal
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from fcntl import F_DUPFD_CLOEXEC, fcntl
 from typing import Any
 
@@ -37,6 +37,33 @@ def module_command(python: str, module: str) -> list[str]:
     return [*command(python, "module"), module]
 
 
+def spawn(argv: list[str], environ: Mapping[str, str], descriptors: Sequence[int]) -> int:
+    """Starts a child that leads a new process group, with these as its descriptors from 1 up."""
+    sources: list[int] = []
+    try:
+        # Above the targets, so that no dup2 overwrites the source of another.
+        sources.extend(fcntl(fd, F_DUPFD_CLOEXEC, 10) for fd in descriptors)
+        actions: list[Any] = [(os.POSIX_SPAWN_DUP2, fd, to) for to, fd in enumerate(sources, 1)]
+        actions.append((os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0))
+        return os.posix_spawn(
+            argv[0], argv, environ, file_actions=actions, setpgroup=0, setsigmask=()
+        )
+    finally:
+        for fd in sources:
+            os.close(fd)
+
+
+def send_config(lifeline: int, config: dict[str, Any]) -> None:
+    data = marshal.dumps(config, 4)
+    data = len(data).to_bytes(8, "little") + data
+    try:
+        while data:
+            data = data[os.write(lifeline, data) :]
+    except BrokenPipeError:
+        # It has died already, which whoever watches it will find and report.
+        pass
+
+
 def launch(
     argv: list[str],
     environ: Mapping[str, str],
@@ -44,31 +71,18 @@ def launch(
     config: dict[str, Any],
     output: tuple[int, int],
 ) -> tuple[int, int]:
-    """Returns the child's pid and our end of its lifeline. It leads a new process group."""
+    """Returns the child's pid and our end of its lifeline."""
     listener = channel.bind(name)
     theirs, ours = os.pipe()
-    # Above the targets, so that no dup2 overwrites the source of another.
-    sources = [fcntl(fd, F_DUPFD_CLOEXEC, 10) for fd in (*output, listener, theirs)]
-    actions: list[Any] = [(os.POSIX_SPAWN_DUP2, fd, to) for to, fd in enumerate(sources, 1)]
-    actions.append((os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0))
     try:
-        pid = os.posix_spawn(
-            argv[0], argv, environ, file_actions=actions, setpgroup=0, setsigmask=()
-        )
+        pid = spawn(argv, environ, (*output, listener, theirs))
     except BaseException:
         os.close(ours)
         raise
     finally:
-        for fd in (*sources, listener, theirs):
-            os.close(fd)
-    data = marshal.dumps(config, 4)
-    data = len(data).to_bytes(8, "little") + data
-    try:
-        while data:
-            data = data[os.write(ours, data) :]
-    except BrokenPipeError:
-        # It has died already, which whoever watches it will find and report.
-        pass
+        os.close(listener)
+        os.close(theirs)
+    send_config(ours, config)
     return pid, ours
 
 

@@ -63,7 +63,9 @@ class MeshPlan:
         max_restarts: int,
         owner: Supervisor | None,
         pool: Sequence[Host],
+        preload: tuple[str, ...] | None,
     ) -> None:
+        self.preload = preload
         self.name, self.bootstrap, self.max_restarts = name, bootstrap, max_restarts
         self.owner, self.owner_proc, self.pool = owner, current_proc().address, pool
 
@@ -298,7 +300,7 @@ class Place:
     def _start_on(self, host: Host) -> Address:
         agent, plan, id = host.address, self._plan, self.process.next_id()
         moved = agent.host_id != self.host.address.host_id
-        environment = spawn_environment(agent.host_id) if moved else self._environment
+        environment = spawn_environment(agent.host_id, plan.preload) if moved else self._environment
         points, own = {id: self._point}, {id: self.overrides}
         link = host.link()
         started = link.ask_watched("spawn", points, plan.name, plan.owner_proc, environment, own)

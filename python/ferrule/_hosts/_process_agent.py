@@ -15,18 +15,22 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from heapq import heappop, heappush
 from time import monotonic, sleep
+from typing import TYPE_CHECKING
 
-from ferrule._hosts._agent import Agent
+from ferrule._hosts._agent import Agent, why_no_proc
 from ferrule._hosts._environment import ProcOverrides, SpawnEnvironment
-from ferrule._hosts._launch import AGENT_INBOX, command, describe_status, job_config, launch
+from ferrule._hosts._launch import AGENT_INBOX, describe_status, job_config
+from ferrule._hosts._new_proc import MARK, NewProc
+from ferrule._hosts._preload import LATE_VARIABLES
 from ferrule._hosts._python import find_python
 from ferrule._hosts._record import ProcRecord
 from ferrule._messaging import advertised_ip, job, route_to
 from ferrule._native.channel import adopt_orphans
 from ferrule._text import plain
 
-#: Set in each proc, and so inherited by what it starts: it says whose an orphan is.
-_MARK = "FERRULE_PROC"
+if TYPE_CHECKING:
+    from ferrule._hosts._templates import Templates
+
 #: A daemon may clear its environment, so each proc also has its pid, plus `_LIMIT_MARK`, as a limit
 #: that Linux has not enforced since 2.4. Limits survive `exec` and `setsid`.
 _RLIMIT_LOCKS, _LIMIT_MARK = 10, 1 << 40
@@ -62,7 +66,7 @@ def _has_mark(pid: int, records: Sequence[ProcRecord]) -> bool:
         if any(record.pid == marked_pid for record in records):
             return True
     environ = set(_read(f"/proc/{pid}/environ").split(b"\0"))
-    return any(f"{_MARK}={record.id}".encode() in environ for record in records)
+    return any(f"{MARK}={record.id}".encode() in environ for record in records)
 
 
 class ProcessAgent(Agent):
@@ -76,6 +80,7 @@ class ProcessAgent(Agent):
         self._alive: dict[int, tuple[ProcRecord, int]] = {}
         #: Procs that have exited, until all that they started is gone too.
         self._dying: list[ProcRecord] = []
+        self._templates: Templates | None = None
         self._finished = False
         #: By descriptor: the proc that writes to it, and which of its streams it is.
         self._pipes: dict[int, tuple[ProcRecord, int]] = {}
@@ -91,7 +96,7 @@ class ProcessAgent(Agent):
         if environment.prefixes is None:
             variables = {**os.environ, **environment.variables}
             environment = environment._replace(variables=variables, path=self._workspace)
-        environ = {**environment.variables, **own.variables, _MARK: record.id}
+        environ = {**environment.variables, **own.variables}
         if route_to(job().address.host_id):
             environ.setdefault("FERRULE_BUFFER_ADDRESS", advertised_ip())
         config = {
@@ -103,35 +108,81 @@ class ProcessAgent(Agent):
             "path": list(environment.path),
             "prefixes": environment.prefixes,
         }
-        pipes = os.pipe(), os.pipe()
+        python = find_python(own.python) if own.python else self._python
+        new, record.pid = NewProc(record, python, environ, config), 0
         try:
-            # With -u, C's stdio is unbuffered too, so output shows while a call runs.
-            argv = command(find_python(own.python) if own.python else self._python, "proc", "-u")
-            # Only for `ps`: the proc drops these from its `sys.argv`.
-            argv += [f"mesh={plain(record.name)[:_MAX_TITLE]}", f"rank={record.point.rank}"]
-            record.pid, lifeline = launch(
-                argv, environ, record.id, config, (pipes[0][1], pipes[1][1])
-            )
+            if environment.preload is None:
+                self._watch_proc(new, new.spawn())
+            elif own.why_afresh or not self._adopts:
+                self.start_afresh(new, own.why_afresh or "this system lets no agent adopt a fork")
+            else:
+                self._started_templates().add(new, environment.preload)
         except BaseException:
-            for reader, _ in pipes:
-                os.close(reader)
+            new.close()
             raise
-        finally:
-            for _, writer in pipes:
-                os.close(writer)
-        self._alive[record.pid] = record, lifeline
+
+    def _started_templates(self) -> Templates:
+        if self._templates is None:
+            # It imports `socket`, which would slow the start of every agent and proc.
+            from ferrule._hosts._templates import Templates
+
+            self._templates = Templates(self)
+            self._wake_up()
+        return self._templates
+
+    def start_afresh(self, new: NewProc, why: str) -> None:
+        """For a proc that was to be forked."""
+        record = new.record
+        try:
+            self._watch_proc(new, new.spawn())
+        except OSError as error:
+            new.close()
+            self._end_pending(record, f"its proc could not be started: {why_no_proc(error)}")
+        else:
+            self.note_start(record)
+            notice = f"ferrule: started afresh, not forked, because {plain(why)}\n"
+            self.note_output(record, 2, notice.encode(errors="backslashreplace"))
+
+    def start_forked(self, new: NewProc, pid: int, output: Sequence[tuple[int, bytes]]) -> None:
+        """`output` is what the template's import wrote, as the proc's own would have."""
+        variables = {k: v for k, v in new.environ.items() if k == MARK or k in LATE_VARIABLES}
+        self._watch_proc(new, pid, argv=new.argv, variables=variables)
+        self.note_start(new.record)
+        for stream, data in output:
+            self.note_output(new.record, stream, data)
+
+    def _watch_proc(self, new: NewProc, pid: int, **config: object) -> None:
+        record = new.record
+        record.pid, record.pending = pid, ""
         with suppress(OSError, ValueError):
-            _, hard = resource.prlimit(record.pid, _RLIMIT_LOCKS)
-            resource.prlimit(record.pid, _RLIMIT_LOCKS, (_LIMIT_MARK + record.pid, hard))
-        for stream, (reader, _) in enumerate(pipes, 1):
+            _, hard = resource.prlimit(pid, _RLIMIT_LOCKS)
+            resource.prlimit(pid, _RLIMIT_LOCKS, (_LIMIT_MARK + pid, hard))
+        lifeline, readers = new.hand_over(**config)
+        self._alive[pid] = record, lifeline
+        for stream, reader in enumerate(readers, 1):
             os.set_blocking(reader, False)
             self._pipes[reader] = record, stream
             self._output.register(reader, select.EPOLLIN)
+
+    def _end_pending(self, record: ProcRecord, reason: str) -> None:
+        """Ends a proc that never had a process."""
+        record.pending = ""
+        self.note_start(record)
+        self.note_exit(record, reason, None, None)
+        self._leave_template(record)
+        self._dying.append(record)
+        self._wake_up()
+
+    def _leave_template(self, record: ProcRecord) -> None:
+        if self._templates is not None:
+            self._templates.forget(record)
 
     def end(self, record: ProcRecord, grace: float) -> None:
         def send_signal(number: int) -> None:
             if record.exit_info is None:
                 record.signalled = True
+                if record.pending:
+                    return self.kill(record)
                 _kill(-record.pid, number)
                 _kill(record.pid, number)
 
@@ -146,7 +197,10 @@ class ProcessAgent(Agent):
         self.later(grace + min(grace, 0.5), lambda: send_signal(signal.SIGKILL))
 
     def kill(self, record: ProcRecord) -> None:
-        _kill(record.pid, signal.SIGKILL)
+        if record.pending:
+            self._end_pending(record, "its proc was killed before it had started")
+        else:
+            _kill(record.pid, signal.SIGKILL)
 
     def later(self, seconds: float, action: Callable[[], object]) -> None:
         heappush(self._timers, (monotonic() + seconds, id(action), action))
@@ -196,6 +250,8 @@ class ProcessAgent(Agent):
                 paused = self.is_backed_up()
                 if paused or self._dying:
                     waits.append(0.01)
+            if (templates := self._templates) is not None:
+                poller.register(templates, select.POLLIN)
             poller.register(self._output, 0 if paused else select.POLLIN)
             ready = dict(poller.poll(max(0.0, min(waits)) * 1000 if waits else None))
             if lifeline in ready or self._finished:
@@ -203,6 +259,8 @@ class ProcessAgent(Agent):
             with self.lock:
                 if self._output.fileno() in ready:
                     self.collect_output()
+                if templates is not None and templates.fileno() in ready:
+                    templates.serve()
                 if woken in ready:
                     os.read(woken, 4096)
                 if woken in ready or self._dying:
@@ -218,6 +276,8 @@ class ProcessAgent(Agent):
                 break
             if pid in self._alive:
                 self._on_exit(*self._alive.pop(pid), status)
+            elif self._templates is not None and pid in self._templates.running:
+                self._templates.on_exit(pid, status)
         if self._dying and not self._kill_orphans():
             dying, self._dying = self._dying, []
             self.note_gone(dying)
@@ -235,6 +295,7 @@ class ProcessAgent(Agent):
         how, number, code = describe_status(status)
         where = f"pid {record.pid} on {os.uname().nodename}"
         self.note_exit(record, f"its proc ({where}) {how}", number, code)
+        self._leave_template(record)
         self._dying.append(record)
 
     def _orphans(self) -> list[int]:
@@ -243,11 +304,11 @@ class ProcessAgent(Agent):
             everyone = (int(name) for name in os.listdir("/proc") if name.isdigit())
             return [pid for pid in everyone if _has_mark(pid, self._dying)]
         living = [record for record, _ in self._alive.values()]
+        leaders = {*self._alive, *(self._templates.running if self._templates else ())}
         return [
             pid
             for pid in _children()
-            if pid not in self._alive
-            and not (os.getpgid(pid) in self._alive or _has_mark(pid, living))
+            if pid not in leaders and not (os.getpgid(pid) in leaders or _has_mark(pid, living))
         ]
 
     def _kill_orphans(self) -> bool:
@@ -264,6 +325,8 @@ class ProcessAgent(Agent):
     def kill_everything(self) -> None:
         """The client is gone. The lock is never released, so that no new proc can start."""
         self.lock.acquire()
+        # This makes orphans of the templates.
+        self._templates = None
         for pid in self._alive:
             _kill(-pid, signal.SIGKILL)
         self._dying += [record for record, _ in self._alive.values()]

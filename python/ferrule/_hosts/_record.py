@@ -33,7 +33,9 @@ class ProcRecord:
     def __init__(self, address: Address, name: str, point: Point, owner: str) -> None:
         self.id, self.address, self.name = address.id, address, name
         self.point, self.owner = point, owner
+        #: 0 until the proc has a process. `pending` then says what it waits for.
         self.pid = os.getpid()
+        self.pending = ""
         self.log_tail = 0
         self.tail = b""
         self.log_file: LogFile | None = None
@@ -74,18 +76,21 @@ class ProcRecord:
 
     def summary(self) -> ProcSummary:
         end = self.exit_info
-        is_process = end is None and self.address.node == self.id
+        is_process = end is None and self.address.node == self.id and not self.pending
         return ProcSummary(
             *(self.address, self.name, self.point.rank, self.pid),
             exit_info=end and end._replace(output=()),
             dismissed=end is not None and (end.stopped or self.dismissed),
             memory=resident_bytes(self.pid) if is_process else None,
             suspended=is_process and is_suspended(self.pid),
+            pending=self.pending,
         )
 
     def events(self) -> list[LogEvent]:
         host = os.uname().nodename
-        started = ProcStarted(self.id, self.name, self.point.rank, self.pid, host, self.log_tail)
+        started = ProcStarted(
+            self.id, self.name, self.point.rank, self.pid, host, self.log_tail, self.pending
+        )
         return [started, self.options]
 
 

@@ -17,7 +17,9 @@ from ferrule._hosts import (
     ask_state,
     by_agent,
     check_spawned,
+    checked_modules,
     find_python,
+    pack_bootstrap,
     proc_statuses,
     spawn_places,
     state_actor_beside,
@@ -47,7 +49,6 @@ from ferrule._runtime import (
     current_runner,
     spawn_actors,
 )
-from ferrule._serialize import Packed, pack
 from ferrule._shape import NO_DIMENSIONS, Extent, Mesh, Point
 from ferrule._threads import in_thread
 from ferrule.actor._command import BootstrapCommand, proc_overrides
@@ -368,6 +369,7 @@ class HostMesh(Mesh):
         *,
         env: Mapping[str, str] | Callable[[Point], Mapping[str, str]] | None = None,
         bootstrap_command: BootstrapCommand | Callable[[Point], BootstrapCommand] | None = None,
+        preload: Sequence[str] | None = None,
         max_restarts: int = 0,
     ) -> ProcMesh:
         """Starts procs on each host. It returns at once, and actors can be spawned at once.
@@ -379,6 +381,10 @@ class HostMesh(Mesh):
             env: Variables that the procs have from their start, before any import. A function is
                 called here with each proc's point, and returns that proc's.
             bootstrap_command: Monarch's way to say the same; see `default_bootstrap_cmd`.
+            preload: Modules that each proc has imported before `bootstrap`, such as `["torch"]`.
+                Each host imports them once, in a template, and forks the procs from that. `[]`
+                gives a template with only Ferrule in it. A proc that would differ as a fork is
+                started afresh, and its log says why. If an import fails, `initialized` does.
             max_restarts: How often each proc is restarted by itself when it dies, as by
                 `ProcMesh.restart`. Its owner is still told of each death.
 
@@ -386,9 +392,11 @@ class HostMesh(Mesh):
             A mesh with this mesh's dimensions, followed by those of `per_host`.
 
         Raises:
-            TypeError: `per_host` is no mapping, or `bootstrap` is no function.
+            TypeError: `per_host` is no mapping, `bootstrap` is no function, or `preload` is no
+                list of strings.
             ValueError: A size is below 1, a dimension's name is taken, `max_restarts` is no count,
-                or procs that are threads are given an environment or `max_restarts`.
+                `preload` has what is no module's name, or procs that are threads are given an
+                environment or `max_restarts`.
 
         Example:
             procs = this_host().spawn_procs({"gpus": 4})
@@ -412,7 +420,8 @@ class HostMesh(Mesh):
             )
         inner = per_host or {}
         extent = Extent([*self._extent, *inner], [*self._extent.sizes, *inner.values()])
-        packed = Packed(*pack(bootstrap, "the bootstrap function")).copy() if bootstrap else None
+        modules = checked_modules(preload)
+        packed = pack_bootstrap(bootstrap, modules)
         overrides = proc_overrides(extent, env, bootstrap_command)
         if name is None:
             number = next(_unnamed)
@@ -421,7 +430,7 @@ class HostMesh(Mesh):
             current_runner(),
             self._allocation.hosts if self._allocation else self._members,
         )
-        plan = MeshPlan(str(name), packed, max_restarts, owner, pool)
+        plan = MeshPlan(str(name), packed, max_restarts, owner, pool, modules)
         addresses, ended = spawn_places(self._members, extent, overrides, plan)
         procs = ProcMesh(str(name), extent, [(proc, rank) for rank, proc in enumerate(addresses)])
         if owner is not None:

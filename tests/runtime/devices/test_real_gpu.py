@@ -345,3 +345,16 @@ def test_the_manuals_program(gpus, tmp_path):
     env = {**os.environ, "NCCL_SOCKET_IFNAME": "lo"}
     printed = subprocess.check_output([sys.executable, tmp_path / "program.py"], env=env, text=True)
     assert "[3.0, 3.0]" in printed
+
+
+def test_procs_that_are_forked_with_torch_use_their_own_gpus():
+    def use_gpu(self):
+        import torch
+
+        return torch.cuda.device_count() and torch.rand(1, dtype=float, device="cuda").item()
+
+    options = {"env": lambda point: {"CUDA_VISIBLE_DEVICES": ["", "0", "0"][point.rank]}}
+    with this_host().spawn_procs({"gpus": 3}, preload=["torch"], **options) as procs:
+        none, one, other = procs.spawn("runners", Runner).run.call(use_gpu).get(300).values()
+        assert none == 0 and len({0, one, other}) == 3
+        assert "started afresh" not in procs.logs().get(300)

@@ -91,7 +91,7 @@ def test_what_is_sent_is_compressed_unless_the_host_has_no_zlib(tmp_path, settin
     assert sizes[0] < 0.6 * sizes[1]
 
 
-def test_each_host_forks_its_procs_from_a_template_of_its_own(tmp_path):
+def test_each_host_forks_its_procs_from_a_template_of_its_own(tmp_path, subreapers):
     (tmp_path / "warm.py").write_text("import os; IMPORTER = os.getpid()")
     with allocate(Here((), (), **BARE), [remote_kit, tmp_path / "warm.py"]) as hosts:
         procs = hosts.spawn_procs({"n": 2}, preload=["warm"])

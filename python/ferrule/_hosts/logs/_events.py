@@ -15,6 +15,8 @@ class ProcStarted(NamedTuple):
     host: str
     #: How many lines `logs()` keeps.
     log_tail: int
+    #: What it waits for, if it has no process yet. The event is sent again once it has.
+    pending: str
 
 
 class ProcOutput(NamedTuple):

@@ -46,10 +46,16 @@ class LogQuery(NamedTuple):
 class _Log:
     def __init__(self, started: ProcStarted) -> None:
         self.name, self.rank = started.name, started.rank
-        self.status: dict[str, Any] = {"host": started.host, "pid": started.pid}
+        self.status: dict[str, Any] = {}
         self.streams = {1: Lines(), 2: Lines()}
         self.tail: deque[str] = deque(maxlen=started.log_tail)
         self.options = LogOptions(started.proc_id)
+
+    def note_start(self, started: ProcStarted) -> None:
+        if self.status.get("state", "pending") == "pending":
+            self.status = {"host": started.host, "pid": started.pid or None}
+            if started.pending:
+                self.status.update(state="pending", reason=started.pending)
 
     def lines(self, count: int | None) -> list[str]:
         lines = [*self.tail, *filter(None, (s.unfinished for s in self.streams.values()))]
@@ -79,7 +85,7 @@ class StateActor(Actor):
     def record(self, ack: Port[None], events: list[LogEvent]) -> None:
         for event in events:
             if isinstance(event, ProcStarted):
-                self._logs.setdefault(event.proc_id, _Log(event))
+                self._logs.setdefault(event.proc_id, _Log(event)).note_start(event)
             elif event.proc_id not in self._logs:
                 continue
             elif isinstance(event, ProcOutput):

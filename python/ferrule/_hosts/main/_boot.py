@@ -1,4 +1,4 @@
-"""The script that an agent or a proc starts with.
+"""The script that an agent, a proc or a template starts with.
 
 It loads the Ferrule that it is part of, and the matching cloudpickle, without putting the folder
 that holds them on the path: that may be another Python's site-packages.
@@ -29,6 +29,10 @@ def main() -> None:
     if sys.argv[1] == "module":
         import_module(sys.argv[2]).main()
         return
+    if sys.argv[1] == "template":
+        from ferrule._hosts.main._template import run_template
+
+        return run_template(finder.homes)
     from ferrule._hosts.main import run_agent, run_proc
 
     if sys.argv[1] == "proc":

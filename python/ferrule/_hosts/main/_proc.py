@@ -9,6 +9,7 @@ import sys
 from contextlib import suppress
 from importlib import import_module
 from types import ModuleType
+from typing import Any
 
 from ferrule._hosts._launch import BOOT_SCRIPT, LIFELINE, join_parent, read_config
 from ferrule._hosts._ptracer import admit_agent
@@ -65,26 +66,43 @@ def _set_title(mesh: str, rank: int) -> None:
         file.write(f"{name}{suffix}".encode())
 
 
-def run_proc(homes: list[str]) -> None:
-    """`homes` is where `_boot` looks for cloudpickle."""
+def prepare(homes: list[str], config: dict[str, Any]) -> None:
+    """All that is the same for every proc of a mesh, and that starts no thread."""
     _collect_logging()
-    config = read_config()
-    del sys.argv[2:]
-    _set_title(config["mesh"], config["rank"])
     homes += config["path"]
     # Before joining, since from then on the control thread unpickles, and it must import nothing.
     load_pickler()
     import_module("ferrule.actor")
     faulthandler.enable(all_threads=False)
     host_script_in(_ScriptModule("__main__"))
+
+
+def join(config: dict[str, Any]) -> None:
+    _set_title(config["mesh"], config["rank"])
     joined = join_parent(config, Point(config["rank"], Extent(*config["shape"])))
     joined.node.die_with(LIFELINE)
     admit_agent(config["parent"])
+
+
+def enter_folders(config: dict[str, Any]) -> None:
     _take_path(config["path"], config["prefixes"])
     try:
         os.chdir(config["cwd"])
     except OSError as error:
         print(f"ferrule: staying in {os.getcwd()}: {error}", file=sys.stderr)
+
+
+def serve(config: dict[str, Any]) -> None:
     recorder().title = f"{config['mesh']} {config['rank']}"
-    serve_breakpoints()
     main_proc().serve()
+
+
+def run_proc(homes: list[str]) -> None:
+    """`homes` is where `_boot` looks for cloudpickle."""
+    config = read_config()
+    del sys.argv[2:]
+    prepare(homes, config)
+    join(config)
+    enter_folders(config)
+    serve_breakpoints()
+    serve(config)
