@@ -5,7 +5,7 @@ is a median, with the floors taking turns with Ferrule. memcpy is libc's, on one
 one process. The raw TCP stream is `sendall` and `recv_into` over loopback. Monarch's `RDMABuffer`
 has one path on a host without an RDMA device; it runs in a network namespace of its own, and the
 better of its default and `rdma_tcp_fallback_parallelism=4` is shown. Extra memory is the rise in
-peak resident size.
+peak resident size. A first transfer with memory from `buffer.allocate` includes mapping it.
 """
 
 import ctypes
@@ -37,6 +37,7 @@ def run() -> Iterable[Row]:
         yield from _large(owner, monarch.get(str(LARGE)))
         yield from _small(owner, monarch.get(str(SMALL)))
         yield from _strided(owner)
+    yield from _allocated()
     yield from _dead_owner()
     yield from _memory()
 
@@ -112,6 +113,35 @@ def _large(owner: Owner, monarch: float | None) -> Iterator[Row]:
             yield Row(f"{backend}, {way} 256 MiB", "ms", ours, others, goal, ours < limit)
     encrypted = median_seconds(lambda: owner.buffers["curve"].read_into(memory).get(), repeat=3)
     yield Row("tcp with CURVE, read 256 MiB", "ms", encrypted * 1e3, {"raw TCP": ms["raw TCP"]})
+
+
+def _allocated() -> Iterator[Row]:
+    memory, source = touched(LARGE, 0), touched(LARGE, 1)
+    firsts = []
+    for _ in range(5):
+        with Owner(LARGE, allocated=True) as owner:
+            firsts.append(median_seconds(_read(owner, memory), repeat=1, warmup=0))
+    assert memory[0] == memory[-1] == 1
+    with Owner(LARGE, allocated=True) as owner:
+        buffer = owner.buffers["local"]
+        seconds = interleaved(
+            {
+                "read": _read(owner, memory),
+                "write": lambda: buffer.write_from(memory).get(),
+                "memcpy": lambda: ctypes.memmove(address_of(memory), address_of(source), LARGE),
+            },
+            repeat=15,
+        )
+    floor = {"memcpy": seconds["memcpy"] * 1e3}
+    case, goal = "256 MiB from buffer.allocate", "faster than one memcpy"
+    for way in ("read", "write"):
+        met = seconds[way] < seconds["memcpy"]
+        yield Row(f"{case}, {way}", "ms", seconds[way] * 1e3, floor, goal, met)
+    yield Row(f"{case}, first read", "ms", statistics.median(firsts) * 1e3, floor)
+
+
+def _read(owner: Owner, into: memoryview) -> Callable[[], None]:
+    return lambda: owner.buffers["local"].read_into(into).get()
 
 
 def _small(owner: Owner, monarch: float | None) -> Iterator[Row]:

@@ -11,7 +11,7 @@ import sys
 from pathlib import Path
 
 import ferrule
-from ferrule.buffer import RDMABuffer, TCPBuffer
+from ferrule.buffer import RDMABuffer, TCPBuffer, allocate
 
 
 def address_of(memory: memoryview) -> int:
@@ -38,10 +38,12 @@ class Owner:
     buffers: dict[str, RDMABuffer]
     address: int
 
-    def __init__(self, size: int) -> None:
+    def __init__(self, size: int, *, allocated: bool = False) -> None:
+        """`allocated` takes the memory from `buffer.allocate`."""
         with socket.create_server(("127.0.0.1", 0)) as listener:
             listener.settimeout(60)
             command = [sys.executable, __file__, str(size), str(listener.getsockname()[1])]
+            command += ["allocated"] * allocated
             self._process = subprocess.Popen(command, stdout=subprocess.PIPE)
             self.stream = listener.accept()[0]
         assert self._process.stdout is not None
@@ -56,10 +58,11 @@ class Owner:
         self._process.communicate()
 
 
-def _serve(size: int, port: int) -> None:
+def _serve(size: int, port: int, allocated: bool) -> None:
     stream = socket.create_connection(("127.0.0.1", port))
     stream.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    memory = touched(size, 1)
+    memory = allocate(size) if allocated else touched(size, 0)
+    ctypes.memset(address_of(memory), 1, size)
     buffers = {"local": RDMABuffer(memory, "local"), "tcp": TCPBuffer(memory)}
     ferrule.configure(tcp_encrypt=True)
     buffers["curve"] = TCPBuffer(memory)
@@ -69,4 +72,4 @@ def _serve(size: int, port: int) -> None:
 
 
 if __name__ == "__main__":
-    _serve(int(sys.argv[1]), int(sys.argv[2]))
+    _serve(int(sys.argv[1]), int(sys.argv[2]), "allocated" in sys.argv[3:])

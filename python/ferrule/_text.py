@@ -35,6 +35,13 @@ def uncoloured(line: str) -> str:
     return re.sub(r"\x1b\[[0-9;?]*m", "", line)
 
 
+def amount(nbytes: int) -> str:
+    for power, unit in ((30, "GiB"), (20, "MiB")):
+        if nbytes >> power:
+            return f"{nbytes} bytes ({nbytes / (1 << power):.1f} {unit})"
+    return f"{nbytes} bytes"
+
+
 def rank_ranges(ranks: Iterable[int]) -> list[str]:
     """`["0-3", "6"]`."""
     runs: list[list[int]] = []

@@ -24,7 +24,7 @@ ALIAS = ("ferrule.actor", "ferrule.alloc")
 FUTURE_FIELDS = {"_done", "_error", "_value", "_wait", "_watch", "_run_callbacks"}
 CRATES_BELOW = {
     "copy": {"process"},
-    "transfer": {"copy", "process", "zmq-sys"},
+    "transfer": {"copy", "process", "segment", "zmq-sys"},
     "rdma": {"transfer", "verbs-sys", "cuda-dl"},
     "gpu": {"transfer", "cuda-dl"},
     "torch-bridge": {"pyo3"},

@@ -1,12 +1,34 @@
 //! Many copies, shared evenly among the pool's threads whatever their sizes.
 
-use crate::block::Block;
+use crate::block::{Block, SHORTEST_STREAMED_RUN};
 use crate::{parallel_for, stream};
 
 /// The bytes in one task: about 100 µs of work, several times the cost of waking a thread.
 const TASK: usize = 1 << 20;
 /// A batch this large would push itself out of the cache, so it is written past the cache.
 const STREAM_FROM: usize = 16 << 20;
+
+/// Copies runs of destination, source and size on this thread, as its share of `total` bytes that
+/// the caller has divided among threads itself. The two sides of a run may overlap.
+///
+/// # Safety
+/// Every source must be readable, and every destination writable.
+pub unsafe fn copy_runs(runs: impl Iterator<Item = (usize, usize, usize)>, total: usize) {
+    let streaming = total >= STREAM_FROM;
+    for (dst, src, len) in runs {
+        let streamed = streaming && len >= SHORTEST_STREAMED_RUN && dst.abs_diff(src) >= len;
+        // SAFETY: the caller vouches for both sides, and a streamed run does not overlap itself.
+        unsafe {
+            match streamed {
+                true => stream::copy(dst as *mut u8, src as *const u8, len),
+                false => std::ptr::copy(src as *const u8, dst as *mut u8, len),
+            }
+        }
+    }
+    if streaming {
+        stream::fence();
+    }
+}
 
 /// Copies to carry out together. Addresses are plain numbers until [`Batch::run`].
 #[derive(Default)]

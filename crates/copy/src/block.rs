@@ -6,7 +6,7 @@ use std::ptr::copy_nonoverlapping;
 use crate::stream;
 
 /// Shorter runs would leave cache lines half written, which makes streaming slow.
-const SHORTEST_STREAMED_RUN: usize = 1024;
+pub const SHORTEST_STREAMED_RUN: usize = 1024;
 /// Elements along each side of a tile of a transposition. Both tiles fit the first-level cache.
 const TILE: usize = 32;
 

@@ -5,5 +5,5 @@ mod block;
 mod pool;
 mod stream;
 
-pub use batch::Batch;
+pub use batch::{Batch, copy_runs};
 pub use pool::{parallel_for, set_threads, threads};

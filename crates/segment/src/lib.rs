@@ -3,6 +3,8 @@
 //! A segment is a memfd. It has no name to leave behind, goes away with its last descriptor and
 //! mapping, and does not count against the size of `/dev/shm`.
 
+mod mapping;
+
 use std::io::{Error, ErrorKind, Result};
 use std::os::fd::{BorrowedFd, OwnedFd};
 
@@ -10,14 +12,21 @@ use rustix::fs::{self, FallocateFlags, MemfdFlags, SealFlags};
 use rustix::io::retry_on_intr;
 use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap};
 
+pub use mapping::{Mapping, Reservation};
+
 const HUGE_PAGE: usize = 2 << 20;
 
 /// A segment of `size` bytes with no memory behind it yet.
 ///
 /// Its size is sealed, so that no holder can shrink it and so make the others fault.
 pub fn create(size: u64) -> Result<OwnedFd> {
+    create_named("ferrule-store", size)
+}
+
+/// As [`create`], with the name that `/proc` is to show.
+pub fn create_named(name: &str, size: u64) -> Result<OwnedFd> {
     let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
-    let fd = fs::memfd_create(c"ferrule-store", flags)?;
+    let fd = fs::memfd_create(name, flags)?;
     fs::ftruncate(&fd, size)?;
     fs::fcntl_add_seals(&fd, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
     Ok(fd)

@@ -5,7 +5,7 @@
 use std::net::SocketAddr;
 use std::sync::Arc;
 
-use crate::{Error, Kind, Layout, Memory, Result};
+use crate::{Error, Kind, Layout, Location, Memory, Result};
 
 /// A buffer's capability: whoever has it may use the buffer, and nobody can guess it.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -64,6 +64,8 @@ pub struct Remote {
     pub len: usize,
     pub writable: bool,
     pub on_device: bool,
+    /// The allocation that holds it, if peers on its host can map it.
+    pub location: Option<Location>,
 }
 
 /// Which way an [`Item`] moves its bytes.

@@ -9,6 +9,7 @@
 //! [`Service`] and [`Device`]; `tests/layers.rs` checks this. [`control`] is the request channel
 //! to an owner, which every backend shares and `tcp/` carries.
 
+mod allocation;
 pub mod chunks;
 mod error;
 pub mod events;
@@ -25,6 +26,7 @@ mod scheduler;
 pub mod tcp;
 mod transport;
 
+pub use allocation::{Allocation, Location};
 pub use error::{Error, Kind, Result};
 pub use ferrule_process::{PerProcess, lock};
 pub use item::{Direction, Item, Key, Owner, Remote};

@@ -10,7 +10,9 @@ use std::sync::{Arc, Mutex};
 
 use crate::lease_table::own_table;
 use crate::process::random;
-use crate::{Error, Key, Kind, Layout, Memory, PerProcess, Result, events, lock};
+use crate::{
+    Allocation, Error, Key, Kind, Layout, Location, Memory, PerProcess, Result, events, lock,
+};
 
 /// Registered memory. Each `Arc` of it beyond the registry's own is a lease, which a drop waits
 /// for (invariant 4).
@@ -18,6 +20,8 @@ pub struct Region {
     key: Key,
     memory: Memory,
     slot: usize,
+    /// Held so that its descriptor stays open for as long as a peer may have a lease.
+    allocation: Option<Arc<Allocation>>,
 }
 
 impl Region {
@@ -32,6 +36,11 @@ impl Region {
     /// Its index in this process's lease table.
     pub fn slot(&self) -> usize {
         self.slot
+    }
+
+    /// The allocation that holds it, if there is one.
+    pub fn location(&self) -> Option<Location> {
+        self.allocation.as_deref().map(Allocation::location)
     }
 
     /// The owner's own check of a request (invariant 5).
@@ -97,9 +106,15 @@ pub fn register(memory: Memory, on_close: Option<u64>) -> Arc<Region> {
     let mut key = Key(random());
     // The lease table marks a free slot with zero.
     key.0[0] |= 1;
+    let allocation = Allocation::holding(&memory);
     let mut entries = lock(&registry().entries);
     let slot = entries.free_slots.pop().unwrap_or(entries.by_key.len());
-    let region = Arc::new(Region { key, memory, slot });
+    let region = Arc::new(Region {
+        key,
+        memory,
+        slot,
+        allocation,
+    });
     if let Ok(table) = own_table() {
         table.publish(slot, &key, &region.memory);
     }

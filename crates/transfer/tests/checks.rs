@@ -33,6 +33,7 @@ fn handle(owner: u128, len: usize, writable: bool) -> Arc<Remote> {
         len,
         writable,
         on_device: false,
+        location: None,
     })
 }
 

@@ -1,4 +1,4 @@
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Final, final
 
 from .tensor import View
@@ -41,14 +41,21 @@ class Owner:
     def __new__(
         cls, id: int, host: str, pid: int, table: int | None, address: str, server_key: str | None
     ) -> Owner: ...
-    def connect_local(self) -> None: ...
+    def connect_local(self, mapped: bool) -> None: ...
 
 @final
 class Remote:
     """A buffer, as its handle describes it."""
 
     def __new__(
-        cls, owner: Owner, key: int, slot: int, len: int, writable: bool, on_device: bool
+        cls,
+        owner: Owner,
+        key: int,
+        slot: int,
+        len: int,
+        writable: bool,
+        on_device: bool,
+        location: tuple[int, int, int] | None,
     ) -> Remote: ...
     def check_storage(self) -> None: ...
     def drop(self, timeout: float | None) -> Operation | None: ...
@@ -59,6 +66,8 @@ class Lease:
 
     key: Final[int]
     slot: Final[int]
+    #: How a peer finds the allocation that holds the memory, if one does.
+    location: Final[tuple[int, int, int] | None]
     def __new__(cls, block: Block, writable: bool, on_close: int | None) -> Lease: ...
     def release(self) -> None: ...
 
@@ -97,6 +106,9 @@ class Transport:
     def tcp(streams: int | None) -> Transport: ...
     def submit(self, items: Sequence[Item], timeout: float | None) -> Operation | None:
         """Starts a transfer with one owner. None means that it has already succeeded."""
+
+def allocate(nbytes: int, check_room: Callable[[int], object]) -> memoryview:
+    """Calls `check_room` with the bytes still to be taken, before each step. That may raise."""
 
 def listen(ip: str, encrypt: bool, ports: tuple[int, int] = ...) -> tuple[str, str | None]: ...
 def set_peer_timeout(seconds: float) -> None: ...

@@ -8,6 +8,7 @@ This package uses no actor, so it works between any two processes.
 
 # A map of this package:
 #   _handle, _action, _memory          the public classes, and the caller's objects as memory
+#   _allocate                          memory that peers on this host map
 #   _owner                             registering memory, and listening
 #   _target, _peer                     a reader's view of one buffer and of its owner
 #   _start, _futures                   starting transfers, falling back, and waiting
@@ -20,6 +21,7 @@ from ferrule._errors import UnavailableError
 from ferrule._public import publish
 from ferrule.buffer._action import RDMAAction
 from ferrule.buffer._adapters import get_rdma_backend, is_ibverbs_available, is_rdma_available
+from ferrule.buffer._allocate import allocate
 from ferrule.buffer._backend import Backend, register_backend
 from ferrule.buffer._errors import (
     AbsentError,
@@ -59,6 +61,7 @@ __all__ = [
     "TransferError",
     "TransferTimeoutError",
     "UnavailableError",
+    "allocate",
     "get_rdma_backend",
     "host_id",
     "is_ibverbs_available",

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any
 
 from ferrule._errors import FerruleValueError
@@ -25,6 +25,10 @@ class Adapter:
     ticketed = False
     #: Whether it is tried again some time after it was passed over, since links come back.
     retried = False
+
+    def for_buffer(self, tickets: Container[str]) -> Adapter:
+        """The form of this backend that serves a buffer with those tickets."""
+        return self
 
     def serve(self) -> None:
         """In the owner, for each new buffer."""
@@ -53,15 +57,25 @@ class Local(Adapter):
     reason = "the owner is on this host, so the bytes are copied once"
     _host_memory = transfer.Transport.local()
 
+    def for_buffer(self, tickets: Container[str]) -> Adapter:
+        return MAPPED if self.name in tickets else self
+
     def connect(self, owner: transfer.Owner) -> None:
         if owner.host != transfer.host_id():
             raise AbsentError("the owner is on another host, or in another container")
-        owner.connect_local()
+        owner.connect_local(mapped=self is MAPPED)
 
     def transport(self, owner: transfer.Owner, on_device: bool) -> transfer.Transport:
         if on_device:
             return devices.cuda_transport(_settings.CUDA_IPC_CACHE.get())
         return self._host_memory
+
+
+class Mapped(Local):
+    """`local` for memory from `allocate`, whose ticket says where that is. It needs no permission
+    to trace, so it may work with an owner for which `Local` has been passed over."""
+
+    reason = "the owner is on this host and used allocate(), so its memory is mapped"
 
 
 class Rdma(Adapter):
@@ -100,9 +114,9 @@ class Tcp(Adapter):
         return self._transports[streams]
 
 
-TCP = Tcp()
+LOCAL, MAPPED, TCP = Local(), Mapped(), Tcp()
 # Nothing comes after tcp, which is never passed over.
-automatic: list[Adapter] = [Local(), Rdma(), TCP]
+automatic: list[Adapter] = [LOCAL, Rdma(), TCP]
 by_name = {adapter.name: adapter for adapter in automatic}
 
 

@@ -186,10 +186,11 @@ class RDMABuffer:
         chosen = _adapters.named(self.backend)
         if self._target.forced or _settings.BACKEND.get():
             return f"{chosen.name}: forced by TCPBuffer, backend= or FERRULE_BUFFER_BACKEND"
-        lines = [f"{chosen.name}: {chosen.reason}"]
-        reasons = {**self._target.refused, **self._target.peer.passed_over}
+        target = self._target
+        lines = [f"{chosen.name}: {chosen.for_buffer(target.tickets).reason}"]
         for adapter in _adapters.automatic[: _adapters.automatic.index(chosen)]:
-            why = reasons.get(adapter.name, "the owner does not offer it")
+            why = target.peer.passed_over.get(adapter.for_buffer(target.tickets))
+            why = why or target.refused.get(adapter.name, "the owner does not offer it")
             lines.append(f"not {adapter.name}: {why}")
         return "\n".join(lines)
 

@@ -44,6 +44,8 @@ def offer(block: transfer.Block, writable: bool, forced: str | None) -> Target:
         lease, tickets = _expose(block, writable, added, forced)
     else:
         lease, tickets = transfer.Lease(block, writable, None), {}
+    if lease.location is not None:
+        tickets[_adapters.MAPPED.name] = lease.location
     region = RegionInfo(lease.key, lease.slot, block.nbytes, writable, block.on_device)
     return Target(owner, region, tickets, forced)
 

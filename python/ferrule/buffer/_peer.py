@@ -61,7 +61,7 @@ class Peer:
         )
         self.is_own = info.id == transfer.process_id()
         #: Why each backend that was skipped cannot be used.
-        self.passed_over: dict[str, str] = {}
+        self.passed_over: dict[Adapter, str] = {}
         self._connected: set[Adapter] = {_adapters.TCP}
         #: For a backend that is `retried`: when that is next due, and the wait that led to it.
         self._retries: dict[str, tuple[float, float]] = {}
@@ -73,11 +73,11 @@ class Peer:
         """`refused` names the backends that cannot serve the buffer in question."""
         forced = forced or _settings.BACKEND.get()
         if forced:
-            return self._use_forced(_adapters.named(forced), tickets)
-        for adapter in _adapters.automatic:
-            name = adapter.name
+            return self._use_forced(_adapters.named(forced).for_buffer(tickets), tickets)
+        for backend in _adapters.automatic:
+            adapter, name = backend.for_buffer(tickets), backend.name
             if (
-                (name in self.passed_over and not self._readmit(name))
+                (adapter in self.passed_over and not self._readmit(adapter))
                 or name in refused
                 or (adapter.ticketed and name not in tickets)
             ):
@@ -91,12 +91,12 @@ class Peer:
             return adapter
         raise AssertionError("tcp is never passed over")
 
-    def _readmit(self, name: str) -> bool:
+    def _readmit(self, adapter: Adapter) -> bool:
         """Gives a backend another try, if that is due."""
-        retry = self._retries.get(name)
+        retry = self._retries.get(adapter.name)
         if retry is None or monotonic() < retry[0]:
             return False
-        self.passed_over.pop(name, None)
+        self.passed_over.pop(adapter, None)
         return True
 
     def _plan_retry(self, name: str) -> None:
@@ -128,10 +128,10 @@ class Peer:
         """Warns once. The owner's other buffers keep `adapter` if it has refused only one."""
         why, only_one = str(error).rstrip("."), isinstance(error, BufferRefusedError)
         with _process.current.lock:
-            if not only_one and adapter.name not in self.passed_over:
+            if not only_one and adapter not in self.passed_over:
                 if adapter.retried:
                     self._plan_retry(adapter.name)
-                self.passed_over[adapter.name] = why
+                self.passed_over[adapter] = why
             if isinstance(error, AbsentError) or (adapter.name, only_one) in self._warned:
                 return
             self._warned.add((adapter.name, only_one))

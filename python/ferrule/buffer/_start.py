@@ -89,6 +89,10 @@ def _dispatch(
             group.append(step)
     except FerruleError as error:
         return failed(error.with_traceback(None))
+    # One owner's buffers on `local` are checked together, before any of their bytes move.
+    for peer, adapter in list(groups):
+        if adapter is _adapters.MAPPED and (peer, _adapters.LOCAL) in groups:
+            groups[peer, _adapters.LOCAL] += groups.pop((peer, adapter))
     parts = [_attempt(*way, some, timeout, used, tried) for way, some in groups.items()]
     if len(parts) == 1:
         return parts[0]

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from ferrule._errors import FerruleTypeError, FerruleValueError
 from ferrule._native.transfer import Block, Item, Remote
 from ferrule.buffer import _process
-from ferrule.buffer._adapters import Adapter
+from ferrule.buffer._adapters import MAPPED, Adapter
 from ferrule.buffer._errors import ForkError, RangeError
 from ferrule.buffer._peer import OwnerInfo, peer_for
 
@@ -31,10 +31,11 @@ class Target:
     def __init__(
         self, owner: OwnerInfo, region: RegionInfo, tickets: dict[str, Any], forced: str | None
     ) -> None:
-        """`tickets` has what each Python backend's `expose` returned, by the backend's name."""
+        """`tickets` has what each Python backend's `expose` returned, by the backend's name. For
+        memory from `allocate`, it has the place of that under the name of `local`."""
         self._process = _process.current
         self.peer = peer_for(owner, region.on_device)
-        self.remote = Remote(self.peer.owner, *region)
+        self.remote = Remote(self.peer.owner, *region, tickets.get(MAPPED.name))
         self.region, self.tickets, self.forced = region, tickets, forced
         #: The reason of each backend that has refused this one buffer.
         self.refused: dict[str, str] = {}

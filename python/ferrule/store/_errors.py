@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from typing import NoReturn
 
 from ferrule._errors import FerruleError, FerruleTimeoutError, FerruleValueError
+from ferrule._text import amount as amount
 from ferrule._text import report_error
 
 
@@ -117,13 +118,6 @@ def exit_for_restart(where: str, error: BaseException) -> NoReturn:
     """Ends a proc of the store that cannot go on, so that supervision starts another."""
     report_error(where, error)
     os._exit(1)
-
-
-def amount(nbytes: int) -> str:
-    for power, unit in ((30, "GiB"), (20, "MiB")):
-        if nbytes >> power:
-            return f"{nbytes} bytes ({nbytes / (1 << power):.1f} {unit})"
-    return f"{nbytes} bytes"
 
 
 def listing(names: Iterable[str], most: int = 50, separator: str = ", ") -> str:

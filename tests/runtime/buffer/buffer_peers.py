@@ -10,6 +10,7 @@ import importlib
 import os
 import pickle
 import random
+import resource
 import signal
 import socket
 import subprocess
@@ -52,7 +53,7 @@ def use(variant):
         _registered.add(variant)
     if module := os.environ.get("FERRULE_TEST_MODULE"):
         importlib.import_module(module)
-    return "tcp" if variant == "curve" else variant
+    return {"curve": "tcp", "mapped": "local"}.get(variant, variant)
 
 
 def address_of(memory):
@@ -75,6 +76,28 @@ def is_pinned(memory):
         return True
     memory.pop()
     return False
+
+
+def allocated(data):
+    memory = buffer.allocate(len(data))
+    memory[:] = data
+    return memory
+
+
+def mappings(pid="self"):
+    """The permissions of each mapping of an allocation."""
+    lines = Path(f"/proc/{pid}/maps").read_text().splitlines()
+    return [line.split()[1] for line in lines if "ferrule-buffer-" in line]
+
+
+@contextlib.contextmanager
+def limited(kind, limit):
+    before = resource.getrlimit(kind)
+    resource.setrlimit(kind, (limit, before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(kind, before)
 
 
 def container(*flags):
@@ -129,11 +152,13 @@ class Agent:
     def __init__(self, connection):
         self.connection = connection
         self.backend = None
+        self.make = bytearray
         self.memories = {}
         self.future = None
 
     def use(self, variant):
         self.backend = use(variant) if variant else None
+        self.make = allocated if variant == "mapped" else bytearray
         return os.getpid()
 
     def call(self, function, *args, **kwargs):
@@ -153,7 +178,7 @@ class Agent:
 
     def offer(self, size, seed=0, margin=0, readonly=False):
         """A buffer that holds `pattern(size, seed)`, between margins of zeros."""
-        memory = bytearray(margin) + pattern(size, seed) + bytes(margin)
+        memory = self.make(bytes(margin) + pattern(size, seed) + bytes(margin))
         handle = RDMABuffer(memoryview(memory)[margin : margin + size], self.backend, readonly)
         self.memories[handle] = memory
         return handle
@@ -165,7 +190,9 @@ class Agent:
         return zlib.crc32(self.memories[handle])
 
     def is_pinned(self, handle):
-        return is_pinned(self.memories[handle])
+        """Memory from `allocate` shows no pin, so there the agent must have one buffer only."""
+        memory = self.memories[handle]
+        return is_pinned(memory) if self.make is bytearray else buffer.stats()["buffers"] > 0
 
     def forget(self, handle):
         del self.memories[handle]
@@ -250,6 +277,27 @@ class Agent:
             data = [self.read(handle) for _ in range(times)]
         return data, [(warning.category, str(warning.message)) for warning in seen]
 
+    def read_all(self, *handles):
+        action, copies = RDMAAction(), [bytearray(handle.size()) for handle in handles]
+        for copy, handle in zip(copies, handles, strict=True):
+            action.read_remote(copy, handle)
+        action.submit().get()
+        return copies, action.backends
+
+    def read_with_few_addresses(self, handle):
+        pages = int(Path("/proc/self/statm").read_text().split()[0])
+        with limited(resource.RLIMIT_AS, pages * resource.getpagesize() + (32 << 20)):
+            return self.read_with_warnings(handle, 2)
+
+    def allocate_under(self, kind, limit, size):
+        with limited(kind, limit):
+            buffer.allocate(size)
+
+    def mappings_in_a_child(self):
+        if child := os.fork():
+            return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+        os._exit(len(mappings()))
+
     def become(self, uid):
         os.setuid(uid)
 
@@ -261,8 +309,6 @@ class Agent:
 
     def read_with_spare_descriptors(self, handle, spare):
         """With all but `spare` of a low limit in use."""
-        import resource
-
         limits, held = resource.getrlimit(resource.RLIMIT_NOFILE), []
         resource.setrlimit(resource.RLIMIT_NOFILE, (128, limits[1]))
         try:
@@ -278,8 +324,6 @@ class Agent:
             resource.setrlimit(resource.RLIMIT_NOFILE, limits)
 
     def limit_descriptors(self, limit):
-        import resource
-
         resource.setrlimit(resource.RLIMIT_NOFILE, (limit, limit))
 
     def inheritable(self):

@@ -1,4 +1,7 @@
-"""Tests that take `backend` run once for each. FERRULE_TEST_BACKENDS=a,b chooses which."""
+"""Tests that take `backend` run once for each. FERRULE_TEST_BACKENDS=a,b chooses which.
+
+The variant `mapped` is `local` on memory from `allocate`, which `offer` and `zeros` then give.
+"""
 
 import functools
 import os
@@ -10,7 +13,7 @@ import pytest
 from buffer_peers import Peer, address_of, use
 
 import ferrule
-from ferrule.buffer import RDMABuffer, is_rdma_available
+from ferrule.buffer import RDMABuffer, allocate, is_rdma_available
 
 ELSEWHERE = os.environ.get("FERRULE_TEST_PEER")
 
@@ -19,7 +22,7 @@ def _variants():
     if chosen := os.environ.get("FERRULE_TEST_BACKENDS"):
         return chosen.split(",")
     documented = pytest.param("procmem", marks=pytest.mark.slow)
-    return ["local", "tcp", "curve", documented, *(["rdma"] if is_rdma_available() else [])]
+    return ["local", "mapped", "tcp", "curve", documented, *(["rdma"] * is_rdma_available())]
 
 
 _PROBE = """
@@ -53,7 +56,7 @@ def tracing():
 @pytest.fixture(scope="module", params=_variants())
 def variant(request, tmp_path_factory):
     chosen = "FERRULE_TEST_BACKENDS" in os.environ
-    if request.param in ("local", "procmem") and not chosen:
+    if request.param in ("local", "mapped", "procmem") and not chosen:
         _need_tracing()
     with pytest.MonkeyPatch.context() as patch:
         if request.param == "procmem":
@@ -93,6 +96,12 @@ def launch():
 @pytest.fixture
 def new_peer(launch, variant, backend):
     return lambda: launch(variant, elsewhere=ELSEWHERE)
+
+
+@pytest.fixture
+def zeros(variant):
+    """Makes memory for a buffer of this process."""
+    return allocate if variant == "mapped" else bytearray
 
 
 @pytest.fixture

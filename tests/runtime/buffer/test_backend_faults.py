@@ -62,8 +62,8 @@ def test_the_writer_is_killed_in_mid_transfer(new_peer):
 
 
 @pytest.mark.parametrize("wait", [True, False])
-def test_write_then_exit_at_once(new_peer, register, wait):
-    memory, writer = bytearray(LARGE), new_peer()
+def test_write_then_exit_at_once(new_peer, register, zeros, wait):
+    memory, writer = zeros(LARGE), new_peer()
     writer.begin("write_and_exit", register(memory), wait)
     writer.wait_for_exit()
     assert zlib.crc32(memory) == zlib.crc32(pattern(LARGE, 9))
@@ -76,8 +76,8 @@ def _write_and_return(sent):
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 @pytest.mark.usefixtures("threads_after_fork")
-def test_a_multiprocessing_child_finishes_its_writes(register):
-    memory = bytearray(LARGE)
+def test_a_multiprocessing_child_finishes_its_writes(register, zeros):
+    memory = zeros(LARGE)
     sent = pickle.dumps(register(memory))
     child = multiprocessing.get_context("fork").Process(target=_write_and_return, args=[sent])
     child.start()
@@ -166,8 +166,8 @@ def test_an_inherited_future_is_refused(new_peer):
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 @pytest.mark.usefixtures("threads_after_fork")
-def test_a_forked_child_can_use_pickled_handles_and_make_its_own(register, backend):
-    memory = bytearray(SIZE)
+def test_a_forked_child_can_use_pickled_handles_and_make_its_own(register, zeros, backend):
+    memory = zeros(SIZE)
     handle = register(memory)
     handle.read_into(bytearray(SIZE)).get()
     sent = pickle.dumps(handle)

@@ -36,8 +36,8 @@ def test_1_a_first_transfer_proceeds_while_the_owner_holds_the_gil(new_peer):
 
 
 @pytest.mark.parametrize("size", [8, SIZE + 8])
-def test_2_success_means_that_the_bytes_are_there(peer, register, size):
-    memory = bytearray(size)
+def test_2_success_means_that_the_bytes_are_there(peer, register, zeros, size):
+    memory = zeros(size)
     handle = register(memory)
     for seed in range(10):
         peer.write(handle, pattern(size, seed))
@@ -150,8 +150,8 @@ def test_4_memory_lives_until_the_drop_and_no_longer(peer, backend, by_peer):
     assert stats() == before
 
 
-def test_4_no_peer_writes_after_the_drop(new_peer, register):
-    memory = bytearray(LARGE)
+def test_4_no_peer_writes_after_the_drop(new_peer, register, zeros):
+    memory = zeros(LARGE)
     handle, writers = register(memory), [new_peer(), new_peer()]
     for writer in writers:
         writer.begin("write_until_refused", handle)
@@ -161,12 +161,16 @@ def test_4_no_peer_writes_after_the_drop(new_peer, register):
     for writer in writers:
         with pytest.raises(BufferDroppedError):
             writer.answer()
-    assert memory.count(0) == LARGE
+    assert bytes(memory).count(0) == LARGE
 
 
-def test_4_a_stalled_peer_is_waited_for_or_fenced_off(new_peer, register, backend):
-    memory, writer = bytearray(SIZE), new_peer()
-    handle = register(memory)
+def test_4_a_stalled_peer_is_waited_for_or_fenced_off(new_peer, register, zeros, backend):
+    memory, writer = zeros(SIZE), new_peer()
+    before, handle = stats(), register(memory)
+
+    def is_held():
+        return is_pinned(memory) if zeros is bytearray else stats() != before
+
     writer.write_endlessly(handle)
     if backend == "local":
         # A child of the peer must not keep its lease alive.
@@ -178,18 +182,18 @@ def test_4_a_stalled_peer_is_waited_for_or_fenced_off(new_peer, register, backen
         waited = False
     except TransferTimeoutError as error:
         assert "still held" in str(error)
-        assert is_pinned(memory)
+        assert is_held()
         waited = True
     # With local the peer itself makes the copy, so nothing can fence it off.
     assert waited or backend != "local"
     if waited:
         writer.signal(signal.SIGKILL)
         handle.drop().get()
-    assert not is_pinned(memory)
+    assert not is_held()
     memory[:] = bytes(SIZE)
     writer.signal(signal.SIGCONT)
     time.sleep(GRACE)
-    assert memory.count(0) == SIZE
+    assert bytes(memory).count(0) == SIZE
 
 
 def _forged(handle, **claims):

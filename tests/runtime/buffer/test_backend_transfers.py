@@ -31,8 +31,9 @@ def test_reads_and_writes_another_process(peer, backend, size):
 
 @pytest.mark.parametrize("size", [100, LARGE])
 @pytest.mark.parametrize("travel", [lambda handle: handle, lambda h: pickle.loads(pickle.dumps(h))])
-def test_works_within_one_process(register, size, travel):
-    memory, copy = bytearray(pattern(size)), bytearray(size)
+def test_works_within_one_process(register, zeros, size, travel):
+    memory, copy = zeros(size), bytearray(size)
+    memory[:] = pattern(size)
     handle = travel(register(memory))
     handle.read_into(copy).get()
     handle.write_from(pattern(size, 1)).get()

@@ -7,11 +7,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from ferrule._host_memory import headroom
 from ferrule._torch.dtensor import region_of
 from ferrule.store._controller.pool import Ledger, Pool
 from ferrule.store._controller.tiling import Tiling
 from ferrule.store._regions import plan, shape_of
-from ferrule.store._volume.host_memory import headroom
 
 
 def take(whole, region):

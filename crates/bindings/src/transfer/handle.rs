@@ -4,7 +4,7 @@ use std::sync::{Arc, Mutex};
 
 use ferrule_torch_bridge::errors::value_error;
 use ferrule_transfer::control::drop_buffer;
-use ferrule_transfer::{Key, Owner, Region, Remote, local, registry};
+use ferrule_transfer::{Key, Location, Owner, Region, Remote, local, registry};
 use pyo3::prelude::*;
 
 use super::OrRaise;
@@ -55,10 +55,13 @@ impl PyOwner {
         self.0.server_key.is_some()
     }
 
-    fn connect_local(&self, py: Python<'_>) -> PyResult<()> {
-        local::connect(&self.0).or_raise(py)
+    fn connect_local(&self, py: Python<'_>, mapped: bool) -> PyResult<()> {
+        local::connect(&self.0, mapped).or_raise(py)
     }
 }
+
+/// The fields of a [`Location`], as a handle carries them.
+type Ticket = (i32, u64, usize);
 
 #[pyclass(frozen, name = "Remote", module = "ferrule._native.transfer")]
 pub struct PyRemote(pub Arc<Remote>);
@@ -73,6 +76,7 @@ impl PyRemote {
         len: usize,
         writable: bool,
         on_device: bool,
+        location: Option<Ticket>,
     ) -> Self {
         let (owner, key) = (owner.0.clone(), Key(key.to_le_bytes()));
         Self(Arc::new(Remote {
@@ -82,6 +86,11 @@ impl PyRemote {
             len,
             writable,
             on_device,
+            location: location.map(|(descriptor, id, address)| Location {
+                descriptor,
+                id,
+                address,
+            }),
         }))
     }
 
@@ -102,6 +111,8 @@ pub struct PyLease {
     key: u128,
     #[pyo3(get)]
     slot: usize,
+    #[pyo3(get)]
+    location: Option<Ticket>,
     region: Mutex<Option<Arc<Region>>>,
 }
 
@@ -118,6 +129,9 @@ impl PyLease {
         Ok(Self {
             key,
             slot,
+            location: region
+                .location()
+                .map(|at| (at.descriptor, at.id, at.address)),
             region: Mutex::new(Some(region)),
         })
     }

@@ -1,5 +1,6 @@
 //! `ferrule._native.transfer`.
 
+mod allocation;
 mod block;
 mod handle;
 mod operation;
@@ -108,6 +109,7 @@ pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<handle::PyRemote>()?;
     module.add_class::<operation::PyOperation>()?;
     module.add_function(wrap_pyfunction!(admit, module)?)?;
+    module.add_function(wrap_pyfunction!(allocation::allocate, module)?)?;
     module.add_function(wrap_pyfunction!(close_inherited, module)?)?;
     module.add_function(wrap_pyfunction!(host_id, module)?)?;
     module.add_function(wrap_pyfunction!(listen, module)?)?;

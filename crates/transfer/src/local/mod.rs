@@ -1,5 +1,7 @@
-//! The `local` backend: one copy between processes of a host, made by the kernel.
+//! The `local` backend: one copy between processes of a host. The kernel makes it, unless the
+//! buffer lies in an allocation, which the reader maps.
 
+mod mapped;
 mod peer;
 
 use std::sync::{Arc, OnceLock};
@@ -10,6 +12,7 @@ use crate::{
     Attempt, Context, Error, Item, Key, Kind, Layout, Owner, Region, Remote, Result, Transport,
     registry,
 };
+use mapped::Mapped;
 use peer::Peer;
 
 /// The share of a copy that one thread takes at a time.
@@ -27,11 +30,13 @@ pub fn table_descriptor() -> Result<i32> {
 }
 
 /// Finds out whether this process may copy `owner`'s memory, with no help from the owner.
-pub fn connect(owner: &Arc<Owner>) -> Result<()> {
-    if !owner.is_this_process() {
-        Peer::get(owner)?;
+/// Memory that is `mapped` needs no permission to trace.
+pub fn connect(owner: &Arc<Owner>, mapped: bool) -> Result<()> {
+    if owner.is_this_process() {
+        return Ok(());
     }
-    Ok(())
+    let peer = Peer::get(owner)?;
+    if mapped { Ok(()) } else { peer.try_copying() }
 }
 
 /// Under Yama's `ptrace_scope=1`, lets `pid` and its descendants copy this process's memory, in
@@ -137,9 +142,20 @@ impl Lease {
             Hold::Peer { peer, .. } => peer.check_alive(),
         }
     }
+}
 
+/// The way to one buffer's bytes, for the length of a transfer.
+struct Access {
+    lease: Lease,
+    /// Another process's buffer, if this one maps it.
+    mapped: Option<Mapped>,
+    /// The size of the whole transfer, which decides whether the copy goes past the cache.
+    total: usize,
+}
+
+impl Access {
     /// Takes the lease for items of one buffer, and checks them against the owner's entry.
-    fn covering(items: &[Item]) -> Result<Self> {
+    fn covering(items: &[Item], total: usize) -> Result<Self> {
         if items[0].remote().on_device {
             return Err(Error::new(
                 Kind::Unavailable,
@@ -154,7 +170,18 @@ impl Lease {
         for item in items {
             lease.grant.admit(item.remote_layout(), item.is_write())?;
         }
-        Ok(lease)
+        let mapped = match (&lease.hold, items[0].remote().location) {
+            (Hold::Peer { peer, .. }, Some(location)) => {
+                let reached = peer.mappings.reach(peer.owner.pid, location, &lease.grant);
+                Some(reached.or_else(|error| peer.check_alive().and(Err(error)))?)
+            }
+            _ => None,
+        };
+        Ok(Self {
+            lease,
+            mapped,
+            total,
+        })
     }
 
     /// Copies spans of local address, remote offset and size.
@@ -167,24 +194,34 @@ impl Lease {
         write: bool,
         spans: impl Iterator<Item = (usize, usize, usize)>,
     ) -> Result<()> {
-        let spans = spans.map(|(local, offset, len)| (local, self.grant.address + offset, len));
-        if let Hold::Peer { peer, .. } = &self.hold {
+        let base = match &self.mapped {
+            Some(mapped) => mapped.address,
+            None => self.lease.grant.address,
+        };
+        let spans = spans.map(|(local, offset, len)| (local, base + offset, len));
+        if let (Hold::Peer { peer, .. }, None) = (&self.lease.hold, &self.mapped) {
             // SAFETY: the caller vouches for the local side.
             return unsafe { peer.copy(write, spans) };
         }
-        for (local, remote, len) in spans {
-            let (from, into) = if write {
-                (local, remote)
-            } else {
-                (remote, local)
-            };
-            // SAFETY: the caller vouches for both sides, and the lease keeps the region alive.
-            unsafe { std::ptr::copy(from as *const u8, into as *mut u8, len) };
-        }
+        // A mapping outlives its owner, so a copy would not notice the death by itself.
+        self.lease.check_alive()?;
+        let runs = spans.map(|(local, remote, len)| {
+            if !write {
+                return (local, remote, len);
+            }
+            if self.mapped.is_some() {
+                // SAFETY: the caller vouches that the span is within the buffer.
+                unsafe { mapped::fault_in(remote, len) };
+            }
+            (remote, local, len)
+        });
+        // SAFETY: the caller vouches for both sides. The lease keeps the buffer alive, and one
+        // that takes writes is mapped writable.
+        unsafe { ferrule_copy::copy_runs(runs, self.total) };
         Ok(())
     }
 
-    /// Moves pieces of the items that this lease covers, which all go one way.
+    /// Moves pieces of the items that this covers, which all go one way.
     fn move_chunk(&self, items: &[Item], pieces: &[Piece]) -> Result<()> {
         let write = items[0].is_write();
         let staged = |piece: &&Piece| {
@@ -226,12 +263,13 @@ impl Lease {
 fn transfer(items: &[Item], check: impl Fn() -> Result<()> + Sync) -> Result<()> {
     let groups =
         || items.chunk_by(|a, b| a.remote().key == b.remote().key && a.is_write() == b.is_write());
+    let total = items.iter().map(Item::len).fold(0, usize::saturating_add);
     if groups().nth(1).is_some() {
         // A bad item must be found before the good ones change anything.
-        groups().try_for_each(|group| Lease::covering(group).map(drop))?;
+        groups().try_for_each(|group| Access::covering(group, total).map(drop))?;
     }
     for group in groups() {
-        let lease = Lease::covering(group)?;
+        let access = Access::covering(group, total)?;
         let mut chunker = Chunker::default();
         let mut chunks = std::iter::from_fn(|| chunker.next(group, CHUNK)).peekable();
         while chunks.peek().is_some() {
@@ -244,7 +282,7 @@ fn transfer(items: &[Item], check: impl Fn() -> Result<()> + Sync) -> Result<()>
             ferrule_copy::parallel_for(parts * each, |turn| {
                 if failure.get().is_none()
                     && let Some(chunk) = wave.get(turn % parts * each + turn / parts)
-                    && let Err(error) = check().and_then(|()| lease.move_chunk(group, chunk))
+                    && let Err(error) = check().and_then(|()| access.move_chunk(group, chunk))
                 {
                     failure.get_or_init(|| error);
                 }

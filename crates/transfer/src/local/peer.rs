@@ -3,9 +3,10 @@
 use std::collections::HashMap;
 use std::net::UdpSocket;
 use std::sync::{Arc, Mutex};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 use std::{fs, io};
 
+use super::mapped::Mappings;
 use crate::error::no_descriptor;
 use crate::lease_table::{Table, file_name};
 use crate::reaper::{self, Cache, IDLE};
@@ -19,10 +20,21 @@ pub struct Peer {
     pub owner: Arc<Owner>,
     pub table: Table,
     pub row: usize,
+    pub mappings: Mappings,
 }
 
 fn unavailable(why: impl Into<String>) -> Error {
     Error::new(Kind::Unavailable, why)
+}
+
+/// Opens a file that `pid` has open, if `name` is in its name. After the owner's end its pid may be
+/// another's, with any file at that number.
+pub fn open_descriptor(pid: i32, descriptor: i32, name: &str, write: bool) -> io::Result<fs::File> {
+    let path = format!("/proc/{pid}/fd/{descriptor}");
+    if !fs::read_link(&path)?.to_string_lossy().contains(name) {
+        return Err(io::ErrorKind::NotFound.into());
+    }
+    fs::File::options().read(true).write(write).open(&path)
 }
 
 /// Whether `pid`, whose table could not be opened, is certainly no longer the process that had
@@ -68,9 +80,15 @@ static CACHE: Cache = Cache {
 /// A table that is in use stays listed, so that it is not opened twice: closing either
 /// descriptor would release the POSIX lock that marks our leases as live.
 fn close_idle() -> bool {
+    // Declared first, so that they are unmapped after the lock is released.
+    let mut mappings = Vec::new();
     let mut peers = lock(peers());
     peers.retain(|_, (peer, used)| {
-        Arc::strong_count(peer) > 1 || used.elapsed() < IDLE && peer.table.owner_is_alive()
+        let keep =
+            Arc::strong_count(peer) > 1 || used.elapsed() < IDLE && peer.table.owner_is_alive();
+        let idle = if keep { IDLE } else { Duration::ZERO };
+        mappings.extend(peer.mappings.take_idle(idle));
+        keep
     });
     !peers.is_empty()
 }
@@ -96,41 +114,37 @@ impl Peer {
         let descriptor = owner
             .table
             .ok_or_else(|| unavailable("the owner could not make a lease table"))?;
-        let path = format!("/proc/{}/fd/{descriptor}", owner.pid);
-        let open = || {
-            // After the owner's end its pid may be another's, with any file at that number.
-            if !fs::read_link(&path)?
-                .to_string_lossy()
-                .contains(&file_name(owner.id))
-            {
-                return Err(io::ErrorKind::NotFound.into());
-            }
-            Table::map(fs::File::options().read(true).write(true).open(&path)?)
-        };
-        let table = open().map_err(|error| match error.raw_os_error() {
+        let file = open_descriptor(owner.pid, descriptor, &file_name(owner.id), true);
+        let table = file.and_then(Table::map).map_err(|error| match error.raw_os_error() {
             Some(libc::EMFILE) => no_descriptor("reach the buffer's owner"),
             _ if is_elsewhere(owner) => unavailable(ELSEWHERE),
             _ if has_ended(owner.pid, &error) => owner.lost("its process has ended"),
             _ => unavailable(format!(
-                "the owner's lease table, {path}, cannot be opened ({error}); both processes \
-                 must belong to one user"
+                "the owner's lease table, /proc/{}/fd/{descriptor}, cannot be opened ({error}); \
+                 both processes must belong to one user",
+                owner.pid
             )),
         })?;
         let row = table
             .claim_row()
             .ok_or_else(|| unavailable("the owner's lease table has no room for another peer"))?;
-        let peer = Self {
+        Ok(Self {
             owner: owner.clone(),
             table,
             row,
-        };
+            mappings: Mappings::default(),
+        })
+    }
+
+    /// Finds out whether the kernel will copy to and from this peer.
+    pub fn try_copying(&self) -> Result<()> {
         let mut word = 0u64;
         for write in [false, true] {
-            let span = (&raw mut word as usize, peer.table.scratch_address(), 8);
+            let span = (&raw mut word as usize, self.table.scratch_address(), 8);
             // SAFETY: `word` is ours to read and write.
-            unsafe { peer.copy(write, std::iter::once(span)) }?;
+            unsafe { self.copy(write, std::iter::once(span)) }?;
         }
-        Ok(peer)
+        Ok(())
     }
 
     pub fn check_alive(&self) -> Result<()> {
@@ -205,7 +219,8 @@ impl Peer {
             Some(libc::EPERM | libc::EACCES) => unavailable(format!(
                 "the kernel refuses process_vm_readv or process_vm_writev ({error}), as it does \
                  under some seccomp profiles, and under kernel.yama.ptrace_scope=1 unless both \
-                 processes are procs of one allocation"
+                 processes are procs of one allocation; memory from ferrule.buffer.allocate needs \
+                 neither call"
             )),
             _ => Error::new(
                 Kind::Failed,

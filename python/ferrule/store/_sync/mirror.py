@@ -18,6 +18,7 @@ from pickle import loads
 from threading import Condition, Lock
 from typing import TypeAlias
 
+from ferrule._host_memory import headroom
 from ferrule._native import segment
 from ferrule._native.tensor import describe
 from ferrule.buffer import RDMABuffer
@@ -28,7 +29,6 @@ from ferrule.store._settings import PEER_TIMEOUT
 from ferrule.store._sync.boxes import Box, minus
 from ferrule.store._sync.layout import Layout
 from ferrule.store._sync.messages import Placement, Want
-from ferrule.store._volume.host_memory import headroom
 from ferrule.store._volume.sharing import map_segment
 
 #: The bytes that are compared, checked and passed on as one.

@@ -1,7 +1,7 @@
 """A storage volume: an actor that owns memory, and knows nothing of keys or tensors.
 
 `actor` makes and frees segments, `sharing` passes them to clients on the same host,
-`copying` fills them from another volume, and `host_memory` says whether the host has room.
+and `copying` fills them from another volume.
 """
 
 from ferrule.store._volume.actor import Volume, VolumeInfo

@@ -14,6 +14,7 @@ from threading import Lock
 from typing import Any, NamedTuple, cast
 
 from ferrule._future import Future, error_of, wait_all
+from ferrule._host_memory import headroom
 from ferrule._messaging import advertise, job
 from ferrule._native import segment
 from ferrule._native.tensor import View, describe
@@ -24,7 +25,6 @@ from ferrule.store._errors import amount
 from ferrule.store._protocol import Location
 from ferrule.store._volume.changes import Comparison, compare
 from ferrule.store._volume.copying import copy_slots
-from ferrule.store._volume.host_memory import headroom
 from ferrule.store._volume.sharing import SegmentServer, map_segment
 
 #: Other processes take memory too, so the host is asked again after this many bytes.

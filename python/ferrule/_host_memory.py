@@ -1,7 +1,7 @@
 """How much more memory this process may take.
 
 A memfd has no size limit of its own: asking for too much wakes the kernel's out-of-memory killer
-and gives no error. So the volume looks first.
+and gives no error. So whoever fills one looks first.
 """
 
 from __future__ import annotations
