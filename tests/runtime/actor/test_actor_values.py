@@ -34,7 +34,8 @@ def patched(value):
 def local_instance(value):
     class Local:
         __slots__ = ("held",)
-        shared = value
+        # Not `value` itself: a class that comes home keeps its own attributes, and shares none.
+        shared = observe(value)
 
         @property
         def forward(self):

@@ -161,8 +161,8 @@ def test_a_version_is_compared_with_one_on_another_volume(new_store, host, worke
     with Reader(store, s_[:, :1024]) as reader:
         for version in 1, 2, 3:
             on(workers.slice(ranks=version % 2), put, store, version)
+            assert store.stats()["volumes"][version % 2]["bytes_allocated"]
             assert (is_delta if version > 1 else is_whole)(reader.pull(), BYTES // 2)
-    assert all(volume["bytes_allocated"] for volume in store.stats()["volumes"])
 
 
 def test_an_idle_subscriber_never_makes_a_put_fail(new_store, host):
