@@ -24,6 +24,7 @@ jobs:
       - uses: actions/checkout@08c6903cd8c0fde910a37f88322edcfb5dd907a8 # v5.0.0
         with:
           persist-credentials: false
+      - run: ci/prepare-runner
       - run: sudo ci/install-labs release
       - run: ci/nox -s release
       - uses: actions/upload-artifact@ea165f8d65b6e75b540449e92b4886f43607fa02 # v4.6.2
@@ -48,7 +49,8 @@ jobs:
           path: dist
       - run: sha256sum --check --strict SHA256SUMS && rm SHA256SUMS
         working-directory: dist
-      - uses: pypa/gh-action-pypi-publish@ed0c53931b1dc9bd32cbe73a98c7f6766f8a527e # v1.13.0
+      # Its requirements/runtime.txt has packaging==26.2 readme-renderer==44.0 twine==7.0.0
+      - uses: pypa/gh-action-pypi-publish@dc37677b2e1c63e2034f94d8a5b11f265b73ba33 # v1.14.2
         with:
           attestations: true
           # The static libraries carry upstream's version, which most releases do not change.

@@ -8,6 +8,7 @@ import pytest
 from fixture_targets import CLEAN, Venv, names, pure_wheel, run_inject, tree
 from fixture_wheels import compile_c, extension, make_wheel, native_wheel
 
+from ferrule_tools.cache import file_digest
 from ferrule_tools.cli import main
 
 APP = {
@@ -49,10 +50,12 @@ def inject(env, capsys):
 
 
 def test_a_native_wheel_is_imported_and_pip_sees_it(env, inject, tmp_path):
-    result = inject(native_wheel(tmp_path))
+    wheel = native_wheel(tmp_path)
+    result = inject(wheel)
     assert (names(result["installed"]), result["imported"]) == (["demo 1.0"], ["demo"])
     pip = [sys.executable, "-m", "pip", "--python", env.python]
-    assert subprocess.check_output([*pip, "freeze"], env=CLEAN, text=True) == "demo==1.0\n"
+    frozen = subprocess.check_output([*pip, "freeze"], env=CLEAN, text=True)
+    assert frozen == f"demo @ {wheel.as_uri()}#sha256={file_digest(wheel)}\n"
     subprocess.run([*pip, "uninstall", "-qy", "demo"], env=CLEAN, check=True)
     assert list(env.site.iterdir()) == []
 
@@ -297,6 +300,12 @@ def test_dependencies_come_from_the_index_by_markers_and_extras(env, inject, ind
     app = pure_wheel(tmp_path, "app", requires=["dep[fast]", "absent; sys_platform == 'win32'"])
     assert names(inject(app)["installed"]) == ["app 1.0", "dep 1.0", "leaf 1.0"]
     assert len(inject("--remove", "app")["removed"]) == 3
+
+
+def test_only_a_wheel_that_was_given_records_its_file(env, inject, index, tmp_path):
+    pure_wheel(index, "dep")
+    inject(pure_wheel(tmp_path, "app", requires=["dep"]))
+    assert [path.parent.name for path in env.site.glob("*/direct_url.json")] == ["app-1.0.dist-info"]
 
 
 def test_an_older_dependency_is_taken_to_fit_what_is_installed(env, inject, index, tmp_path):

@@ -154,6 +154,8 @@ def test_glibc_2_17(inject, capsys, tmp_path):
 def test_a_glibc_2_17_root(inject, tmp_path):
     """Injected from outside, as into an unpacked image, and then entered."""
     need(shutil.which("bwrap"), "bubblewrap")
+    # Ubuntu 24.04 refuses it to all but root.
+    need(not run("bwrap", "--bind", "/", "/", "true").returncode, "bubblewrap, and user namespaces")
     source, root = (old_python().parents[1] / "lib").resolve().parent, tmp_path / "root"
     (sysroot,) = source.glob("*-conda-linux-gnu/sysroot")
     shutil.copytree(sysroot / "lib64", root / "lib64", symlinks=True)

@@ -2,6 +2,7 @@
 
 import configparser
 import filecmp
+import json
 import os
 import warnings
 import zipfile
@@ -10,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ferrule_tools.audit.archive import in_data
+from ferrule_tools.cache import file_digest
 from ferrule_tools.errors import ToolError
 from ferrule_tools.inject.package import INSTALLER, RECEIPT, Wheel
 from ferrule_tools.inject.resolve import Plan
@@ -64,6 +66,8 @@ def _unpack(wheel: Wheel, target: Target, stage: Path, receipt: Receipt, request
     metadata = {"INSTALLER": f"{INSTALLER}\n".encode(), RECEIPT: encode(receipt)}
     if requested:
         metadata["REQUESTED"] = b""
+    if not wheel.from_index:
+        metadata["direct_url.json"] = _origin(wheel.path)
     try:
         with WheelFile.open(wheel.path) as source, warnings.catch_warnings():
             warnings.simplefilter("ignore")  # about bytecode in the wheel, which is left out
@@ -84,6 +88,13 @@ def _unpack(wheel: Wheel, target: Target, stage: Path, receipt: Receipt, request
         if key == "scripts" and (path := scripts / script).is_file():
             mode = path.stat().st_mode
             path.chmod(mode | (mode & 0o444) >> 2)
+
+
+def _origin(wheel: Path) -> bytes:
+    """PEP 610's record, by which `pip freeze` names the file and not a release on the index."""
+    sha256 = file_digest(wheel)
+    archive = {"hash": f"sha256={sha256}", "hashes": {"sha256": sha256}}
+    return json.dumps({"url": wheel.resolve().as_uri(), "archive_info": archive}).encode()
 
 
 def _merge(source: Path, merged: Path, wheel: Wheel) -> None:
