@@ -183,8 +183,8 @@ def test_gdbs_embedded_python(inject, tmp_path):
 
 
 def test_a_pyinstaller_folder(inject, runtime_wheel, tmp_path):
-    """The app bundles exactly the standard modules that the manual lists."""
-    *freeze, injection = block("inject.md", "pyinstaller").lines
+    """The wheel's hook bundles all that the runtime needs, and nothing that is optional."""
+    freeze, removal, injection = block("inject.md", "pyinstaller").lines
     # conda-forge's interpreter is static, and PyInstaller needs libpython.
     base = conda_environment("freezer", ["python=3.12", "pyinstaller", "binutils"])
     (tmp_path / "app.py").write_text(
@@ -192,15 +192,23 @@ def test_a_pyinstaller_folder(inject, runtime_wheel, tmp_path):
     )
     shutil.copy(runtime_wheel, tmp_path)
 
-    def typed(*lines):
+    def typed(*lines, **variables):
         path = f"{base / 'bin'}:{Path(sys.executable).parent}:{os.environ['PATH']}"
         script = "\n".join(['cd "$0"', *lines])
-        done = run("sh", "-ec", script, tmp_path, PATH=path, PYINSTALLER_CONFIG_DIR=tmp_path)
+        variables |= {"PATH": path, "PYINSTALLER_CONFIG_DIR": tmp_path}
+        done = run("sh", "-ec", script, tmp_path, **variables)
         assert done.returncode == 0, done.stderr
         return done.stdout + done.stderr
 
-    typed(*freeze)
+    inject("--python", base / "bin/python", "--target", tmp_path / "site")
+    (tmp_path / "site/torch.py").touch()
+    typed(freeze, PYTHONPATH=tmp_path / "site")
+    shutil.rmtree(tmp_path / "site")
     app = tmp_path / "dist/app/app"
+    assert works(app, PROC_PYTHON=base / "bin/python")[0] == base
+    assert "No module named 'torch'" in run(app, PROGRAM="import torch").stderr
+
+    typed(removal)
     assert "not started" in inject("--python", app, status=2)["error"]
     assert "No module named 'ferrule'" in run(app).stderr
 
