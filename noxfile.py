@@ -145,8 +145,10 @@ def memcheck(session: nox.Session) -> None:
 
 @nox.session
 def docs(session: nox.Session) -> None:
-    """Write the API reference and the table of settings."""
-    session.run(environment(session, "tests", build(session)), "-m", "ci.reference")
+    """Write the table of settings, and build the manual into site/."""
+    python = environment(session, "tests", build(session))
+    session.run(python, "-m", "ci.settings_page")
+    session.run(python, "-m", "ci.docs")
 
 
 def maintain(session: nox.Session, module: str, *args: str) -> None:

@@ -15,7 +15,6 @@ from typing import Any
 from unittest import mock
 
 from ci.bootstrap import ROOT
-from ci.reference import GIVEN
 from ferrule._settings import all_settings
 from ferrule_tools.audit import RULES
 
@@ -26,6 +25,19 @@ _MODULES = (
     *(f"ferrule{name}" for name in _RUNTIME),
     *(f"ferrule_tools.{name}" for name in ("audit", "backend", "inject")),
 )
+# Classes that a program is given, and does not make.
+GIVEN = {
+    "ActorMesh",
+    "Context",
+    "Endpoint",
+    "Future",
+    "HostMesh",
+    "Instance",
+    "Port",
+    "PortReceiver",
+    "ProcMesh",
+    "Stream",
+}
 _PROGRAMS = {"ferrule": "ferrule.__main__", "ferrule-tools": "ferrule_tools.cli"}
 # The special methods that give a class a syntax of its own, such as `with` or `await`.
 _PROTOCOLS = re.compile(

@@ -207,6 +207,7 @@ class TestQwen3AtSize2:
         example = job.network.client.start(*command, env=env, stdout=-1, text=True)
         output = example.communicate()[0]
         assert example.returncode == 0 and output.count("vLLM and transformers both say") == 2
+        assert block("README.md", "both say").shows(output), output
 
 
 @newest_only

@@ -336,7 +336,7 @@ def test_the_weekly_check_notices_a_new_release(checkout):
     with pytest.raises(ToolError, match=r"lacks 2\.99\.0") as error:
         check([published("2.10.0"), published("2.99.0")])
     regenerating, checking = (
-        line.partition(" #")[0].strip() for line in block("audit-torch.md", "--check").lines
+        line.partition(" #")[0].strip() for line in block("testing.md", "--check").lines
     )
     assert regenerating in error.value.fix
     assert checking in (checkout / ".github/workflows/weekly.yml").read_text()

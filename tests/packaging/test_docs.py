@@ -1,4 +1,4 @@
-"""The manual: its programs run, its links lead somewhere, and its generated pages are current."""
+"""The manual: its programs run, its links lead somewhere, and its table of settings is current."""
 
 import re
 import subprocess
@@ -7,7 +7,7 @@ import sys
 import pytest
 from markdown_it import MarkdownIt
 
-from ci import reference
+from ci import settings_page
 from ci.manual import PAGES, ROOT, block, blocks, unclaimed
 
 UNCLAIMED = unclaimed()
@@ -189,10 +189,18 @@ def test_the_readme_lists_every_page():
     assert listed == PAGES.keys() - {"README.md"}
 
 
-@pytest.mark.parametrize("name", reference.PAGES)
-def test_each_generated_page_is_current(name):
-    page = (ROOT / "docs" / name).read_text()
-    assert page == reference.PAGES[name](), "run `ci/nox -s docs`"
+def test_the_table_of_settings_is_current():
+    assert settings_page.PAGE.read_text() == settings_page.settings_page(), "run `ci/nox -s docs`"
+
+
+def test_the_readmes_examples_are_excerpts_of_tested_ones():
+    excerpts = {
+        block("README.md", "--cuda 12.9"): block("torch-tutorial.md", "--cuda 12.9"),
+        block("README.md", "has kernels"): block("torch-tutorial.md", "the wheel has kernels"),
+        block("README.md", "update_servers"): block("vllm.md", "update_servers(URL"),
+    }
+    for excerpt, whole in excerpts.items():
+        assert set(excerpt.lines) <= set(whole.lines), excerpt
 
 
 def test_each_message_in_troubleshooting_is_in_the_code():

@@ -15,6 +15,7 @@ from pathlib import Path
 import pytest
 from fixture_wheels import compile_c, extension, library, make_wheel
 
+import ferrule
 from ci.manual import PAGES, ROOT, block
 from ferrule_tools.cache import file_digest
 from ferrule_tools.commands import matrix
@@ -56,6 +57,11 @@ def test_the_manual_names_each_session_and_no_other():
     assert set(re.findall(r"nox -s ([\w-]+)", manual)) == sessions
 
 
+def test_checking_an_installation(tmp_path):
+    printed = shell(block("install.md", "ferrule info").text, tmp_path)
+    assert printed.count(ferrule.__version__) >= 2 and "rdma" in printed
+
+
 def test_installing_the_toolchain_and_building_its_example(clone, tmp_path):
     subprocess.run([sys.executable, "-m", "venv", tmp_path / "venv"], check=True)
     # Its dependencies are then already there.
@@ -91,8 +97,8 @@ def test_allowing_a_finding(tools, tmp_path):
 def test_the_matrix_takes_these_arguments():
     parser = argparse.ArgumentParser()
     matrix.add_arguments(parser)
-    *sessions, direct = block("matrix.md", "ferrule-tools matrix").lines
-    own = words(direct)[2:]
+    sessions = block("testing.md", "test-torch-matrix").lines
+    own = words(block("matrix.md", "ferrule-tools matrix").text)[2:]
     parsed = [parser.parse_args(own + words(line)[4:]) for line in sessions]
     default, two, full = (cells.select(args.torch, full=args.full) for args in parsed)
     assert len(two) == 2 < len(default) < len(full)
@@ -114,20 +120,20 @@ def selected(line):
 
 
 def test_the_audits_fuzzers_are_selected_and_read_that_variable():
-    line = block("audit.md", "FERRULE_FUZZ").text
+    line = block("testing.md", "FERRULE_FUZZ").text
     assert len(selected(line)) >= 4
     count = "python -c 'import fuzzing; print(fuzzing.fuzz(1).max_examples)'"
     assert shell(f"{words(line)[0]} {count}", ROOT / "tests/packaging") == "50\n"
 
 
 def test_the_handshakes_fuzzers_run():
-    line = block("security.md", "FUZZ_SECONDS").text.replace("=600 ", "=0.1 ")
+    line = block("testing.md", "FUZZ_SECONDS").text.replace("=600 ", "=0.1 ")
     printed = shell(line.replace("ci/nox -s tests --", "pytest -s"), ROOT)
     assert len(re.findall(r"\d+ rounds", printed)) == 4
 
 
 def test_the_rdma_lab_needs_only_packages_that_ci_installs():
-    install, run = block("rdma.md", "apt-get install").lines
+    install, run = block("testing.md", "apt-get install").lines
     (listed,) = re.findall(
         r'^packages="(.*?)"', (ROOT / "ci/install-labs").read_text(), re.S | re.M
     )

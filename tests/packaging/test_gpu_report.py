@@ -40,7 +40,7 @@ def test_check_moves_the_memory_of_each_gpu(run):
 
 @pytest.mark.skipif(os.path.exists("/dev/nvidiactl"), reason="needs a machine with no GPU")
 def test_the_report_has_each_step_and_skipped_tests_are_no_success(run, runtime_wheel, tmp_path):
-    _, *command, _ = shlex.split(block("gpu.md", "ci.gpu").text)
+    _, *command, _ = shlex.split(block("testing.md", "ci.gpu").text)
     done = run(*command, runtime_wheel, "-o", tmp_path / "out", "--mebibytes=4")
     assert done.returncode == 1, done.stderr
     assert "FAILED: tests (every test was skipped). See" in done.stdout

@@ -97,7 +97,7 @@ def predicted(needs, release, cuda, new_strings):
 
 
 def manuals_column(torch):
-    section = PAGES["audit-torch.md"].read_text().partition("## Checked against real imports")[2]
+    section = PAGES["audit-results.md"].read_text().partition("## Checked against real imports")[2]
     head, _, *rows = [
         [cell.strip() for cell in line.split("|")[1:-1]]
         for line in section.partition("\n## ")[0].splitlines()

@@ -55,8 +55,8 @@ class Communicator:
 
         Raises:
             TypeError, ValueError: At the call, for a bad argument or meshes that overlap.
-            UnavailableError: A rank lacks the driver, NCCL or a GPU of its own, or NCCL's versions
-                differ.
+            ferrule.UnavailableError: A rank lacks the driver, NCCL or a GPU of its own, or NCCL's
+                versions differ.
             CollectiveError: A rank could not join; `CollectiveTimeoutError` if time ran out.
         """
         procs = _group.one_by_one(meshes)
