@@ -4,6 +4,7 @@ The pages are plain Markdown that GitHub shows as it is, so what only Sphinx und
 here: the menu, which is the README's table of pages, and reStructuredText for the docstrings.
 """
 
+import builtins
 import importlib
 import re
 import shutil
@@ -12,6 +13,8 @@ import sys
 import tempfile
 from pathlib import Path
 
+from docutils import nodes
+from sphinx.addnodes import pending_xref
 from sphinx.application import Sphinx
 
 from ci.bootstrap import ROOT
@@ -64,15 +67,25 @@ def _from_markdown(
     text = re.sub(r"^Examples?:\n", ".. rubric:: Example\n\n", text, flags=re.MULTILINE)
     text = re.sub(r"^(\S.*\n\n)(?=    )", r"\1::\n\n", text, flags=re.MULTILINE)
     text = re.sub(r"`([^`]+)`(\w)?", lambda m: f"``{m[1]}``" + (rf"\ {m[2]}" if m[2] else ""), text)
-    if kind in ("property", "attribute", "data") and ":" in text.partition("\n")[0]:
-        text = f": {text}"  # napoleon takes what is before the first colon for a type
+    # Here napoleon takes what is before the first colon for a type, so it is given an empty one.
+    text = re.sub(r"^((?:Returns|Yields):\n +)", r"\1: ", text, flags=re.MULTILINE)
+    if kind in ("property", "attribute", "data") and text.strip():
+        text = f": {text}"
     lines[:] = text.split("\n")
+
+
+def _keep_builtins(app: Sphinx, page: nodes.document) -> None:
+    """The type `bytes` would otherwise link to any attribute of that name."""
+    for reference in page.findall(pending_xref):
+        if hasattr(builtins, reference["reftarget"]):
+            reference.attributes.pop("refspecific", None)
 
 
 def setup(app: Sphinx) -> dict[str, bool]:
     app.connect("source-read", _add_menu)
     app.connect("source-read", _order_names)
     app.connect("autodoc-process-signature", _hide_constructor)
+    app.connect("doctree-read", _keep_builtins)
     # Before napoleon, which has the default priority of 500.
     app.connect("autodoc-process-docstring", _from_markdown, priority=400)
     return {"parallel_read_safe": True}

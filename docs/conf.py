@@ -15,7 +15,7 @@ autodoc_default_options = {
     "undoc-members": True,
     "show-inheritance": True,
     # From all bases but these.
-    "inherited-members": "object,BaseException,OSError,tuple,list,Mapping,StorageReader,StorageWriter",
+    "inherited-members": "BaseException,OSError,tuple,list,Mapping,StorageReader,StorageWriter",
 }
 autodoc_member_order = "bysource"
 autodoc_typehints = "signature"

@@ -305,7 +305,9 @@ def test_dependencies_come_from_the_index_by_markers_and_extras(env, inject, ind
 def test_only_a_wheel_that_was_given_records_its_file(env, inject, index, tmp_path):
     pure_wheel(index, "dep")
     inject(pure_wheel(tmp_path, "app", requires=["dep"]))
-    assert [path.parent.name for path in env.site.glob("*/direct_url.json")] == ["app-1.0.dist-info"]
+    assert [path.parent.name for path in env.site.glob("*/direct_url.json")] == [
+        "app-1.0.dist-info"
+    ]
 
 
 def test_an_older_dependency_is_taken_to_fit_what_is_installed(env, inject, index, tmp_path):

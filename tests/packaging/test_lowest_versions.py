@@ -67,6 +67,8 @@ def test_the_code_that_uses_each_passes_its_tests(python):
 
 
 def test_packaging_knows_the_licence_of_each_pinned_source(python):
-    licences = [pins.source(name).license for name in ("rdma-core", "libzmq", "libsodium", "libc++")]
+    licences = [
+        pins.source(name).license for name in ("rdma-core", "libzmq", "libsodium", "libc++")
+    ]
     check = "from packaging.licenses import canonicalize_license_expression as check"
     python("-c", f"{check}; list(map(check, {licences!r}))")
