@@ -17,14 +17,14 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        session: [lint, tests]
+        session: [lint, tests, slow]
     steps:
       - uses: actions/checkout@08c6903cd8c0fde910a37f88322edcfb5dd907a8 # v5.0.0
         with:
           persist-credentials: false
       - run: ci/prepare-runner
       - run: sudo ci/install-labs
-        if: matrix.session == 'tests'
+        if: matrix.session == 'slow'
       - run: ci/nox -s "$SESSION"
         env:
           SESSION: ${{ matrix.session }}

@@ -15,7 +15,7 @@ from ferrule_tools.venvs import uv
 
 pytestmark = pytest.mark.slow
 
-# The tests that use each one. Those of `packaging` are all of them, and the licences below.
+# Tests that use each one. Nearly all use `packaging`, which also has a test of its own below.
 USED_BY = {
     "bracex": ["tests/packaging/test_release_plan.py"],
     "cloudpickle": [
@@ -38,6 +38,7 @@ def floors():
     return {
         each.name: next(bound.version for bound in each.specifier if bound.operator == ">=")
         for each in declared
+        if not each.marker or each.marker.evaluate()
         if not any(bound.operator == "==" for bound in each.specifier)
     }
 

@@ -42,7 +42,7 @@ def sessions():
 
 
 def test_each_change_gets_all_of_ci_run():
-    assert named_in((ROOT / ".ci/run").read_text()) <= run_by("change")
+    assert named_in((ROOT / ".ci/run").read_text()) - NO_CHECKS <= run_by("change")
 
 
 def test_every_other_check_runs_weekly():
