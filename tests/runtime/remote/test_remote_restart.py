@@ -50,7 +50,7 @@ def test_a_lost_hosts_ranks_move_to_the_spare_host(settings, monkeypatch):
 
         os.kill(spare, signal.SIGKILL)
         reports = [str(faults.get(timeout=LONG)) for _ in range(5)]
-        assert sum("could not be restarted" in report for report in reports) == 2
+        assert sum("could not be restarted" in report for report in reports) == 2, reports
         assert isinstance(runners.evaluate.call("1").exception(LONG), SupervisionError)
         with pytest.raises(AllocationError, match="no spare host"):
             procs.restart(0).get(LONG)
