@@ -158,21 +158,28 @@ def send_through_factory(code, url, wrapped):
     return held["version"]
 
 
+def _parameters(model):
+    from safetensors.torch import save
+
+    return save({name: value.detach().clone() for name, value in model.named_parameters()})
+
+
+def _move(model):
+    model.model.norm.weight.data = model.model.norm.weight.data.clone()
+
+
 def run_offline(model, code, options):
     """Runs the manual's code on a bfloat16 `vllm.LLM`. Returns its state before and after."""
     import torch
     import vllm
-    from safetensors.torch import load_file
+    from safetensors.torch import load, load_file
 
     llm = vllm.LLM(
         model, weight_transfer_config={"backend": "ferrule"}, enforce_eager=True, **options
     )
 
     def state():
-        return llm.apply_model(lambda m: {n: p.clone() for n, p in m.named_parameters()})[0]
-
-    def move(model):
-        model.model.norm.weight.data = model.model.norm.weight.data.clone()
+        return load(llm.apply_model(_parameters)[0])
 
     store.initialize().get()
     original, states = load_file(f"{model}/model.safetensors"), [state()]
@@ -180,7 +187,7 @@ def run_offline(model, code, options):
         store.put_state_dict(weights, "policy").get()
         exec(code, {"llm": llm, "store": store})
         states.append(state())
-        llm.apply_model(move)
+        llm.apply_model(_move)
     first, shifted, last = states
     return [
         [name for name in first if not torch.equal(first[name] + 1, shifted[name])],

@@ -49,8 +49,9 @@ def test_a_lost_hosts_ranks_move_to_the_spare_host(settings, monkeypatch):
         assert caller.ask.call_one(runners, cut_off=True).get(LONG) == [spare, spare]
 
         os.kill(spare, signal.SIGKILL)
-        reports = [str(faults.get(timeout=LONG)) for _ in range(5)]
-        assert sum("could not be restarted" in report for report in reports) == 2, reports
+        reports = iter(lambda: faults.get(timeout=LONG), None)
+        given_up = (report for report in reports if "could not be restarted" in str(report))
+        assert {next(given_up).rank for _ in "12"} == {0, 1}
         assert isinstance(runners.evaluate.call("1").exception(LONG), SupervisionError)
         with pytest.raises(AllocationError, match="no spare host"):
             procs.restart(0).get(LONG)
