@@ -7,6 +7,7 @@ its own address. No host of a lab has a route to either.
 """
 
 import re
+import secrets
 from collections.abc import Sequence
 from importlib.util import find_spec
 from pathlib import Path
@@ -28,7 +29,7 @@ _HEAD = (
     *("--head", f"--port={_PORT}", "--num-cpus=0", "--num-gpus=0"),
     *("--include-dashboard=false", "--no-monitor"),
 )
-_OUTCOME = re.compile("Ray runtime started|Traceback")
+_OUTCOME = re.compile("(Ray runtime started)|Traceback|PANIC")
 
 
 def start_ray(network: Network, nodes: Sequence[Host], python: Path) -> dict[str, str]:
@@ -38,6 +39,8 @@ def start_ray(network: Network, nodes: Sequence[Host], python: Path) -> dict[str
     client = network.client
     environ = {
         "RAY_USAGE_STATS_ENABLED": "0",
+        # From 2.61 on, no node starts without one.
+        "RAY_AUTH_TOKEN": secrets.token_hex(32),
         # Each host's own: nodes that start together in one folder pick the same socket's name.
         "RAY_TMPDIR": client.environ["HOME"],
         # Workers that start before they are wanted only take the CPU from those that are.
@@ -62,4 +65,4 @@ def start_ray(network: Network, nodes: Sequence[Host], python: Path) -> dict[str
 
 
 def _has_started(log: Path) -> bool:
-    return wait_until(lambda: _OUTCOME.search(log.read_text()), "Ray", 180)[0] != "Traceback"
+    return bool(wait_until(lambda: _OUTCOME.search(log.read_text()), "Ray", 180)[1])
