@@ -152,6 +152,27 @@ def test_a_generator_gets_a_new_seed_unless_the_import_gave_it_one(host, module,
         assert evaluate(procs, draw) == evaluate(fresh, draw) * 2 and forked(procs) == [True, True]
 
 
+@pytest.mark.parametrize(
+    ("name", "get", "put"),
+    [("random", "getstate", "setstate"), ("numpy.random", "get_state", "set_state")],
+)
+def test_a_generator_that_is_seeded_and_put_back_gets_a_new_seed(host, module, name, get, put):
+    pytest.importorskip(name)
+    source = f"import {name} as r; state = r.{get}(); r.seed(0); r.random(); r.{put}(state)"
+    with host.spawn_procs({"n": 2}, preload=module(source)) as procs:
+        assert len(set(evaluate(procs, "warm.r.random()"))) == 2 and forked(procs) == [True, True]
+
+
+@pytest.mark.torch
+@pytest.mark.slow
+@pytest.mark.parametrize("generator", ["torch.default_generator", "torch.Generator()"])
+def test_a_seed_that_torch_chose_is_not_shared(host, module, generator):
+    preload = module(f"import torch; own = {generator}; own.seed()")
+    with host.spawn_procs({"n": 2}, preload=preload) as procs:
+        assert len(set(evaluate(procs, "warm.own.initial_seed()"))) == 2
+        assert "an unseeded torch generator" in procs.logs().get(LONG)
+
+
 def test_a_modules_own_generators_and_keys_are_renewed_too(host, module):
     preload = module("""
         import copy, multiprocessing, random
@@ -208,6 +229,9 @@ def test_torch_keeps_the_seed_that_the_import_gave_it(host, module, torch):
         ("import random; salt = random.random()", "draws from random with no seed"),
         ("import numpy; salt = numpy.random.rand()", "draws from numpy.random"),
         ("import numpy; own = numpy.random.default_rng()", "an unseeded numpy generator"),
+        ("import numpy; numpy.random.seed()", "an unseeded numpy generator"),
+        ("import numpy; own = numpy.random.SeedSequence()", "an unseeded numpy generator"),
+        ("import copy, random; own = copy.copy(random.Random())", "copies an unseeded generator"),
         ("import ferrule.actor; ferrule.actor.this_proc()", "the import uses actors"),
         ("if 'template' in os.environ['FERRULE_PROC']: os._exit(3)", "exited with status 3"),
     ],
