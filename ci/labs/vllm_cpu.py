@@ -47,6 +47,7 @@ def replace_kernels() -> None:
         ops = import_module("vllm._custom_ops")
         tables = import_module("vllm.v1.worker.block_table")
         tables.BlockTable.compute_slot_mapping = _slots_in_batch_order
+        torch.ops._C.greedy_argmax = lambda logits: logits.argmax(-1).view(-1)
     for name, member in vars(_Kernels).items():
         if isinstance(member, staticmethod):
             setattr(ops, name, member.__func__)
