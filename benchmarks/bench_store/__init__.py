@@ -5,7 +5,8 @@ between memory that has been touched; the store's copy uses every core. Each fig
 taken in turns with its floor (at 4 KiB, with Ray). The state dict has the shapes of GPT-2's 148
 parameters, each cut in two. A first touch is a memcpy into a new memfd. Ray has its zero-copy
 setting on, so its get is a view and a `copy_` into place; its small get is the view alone. DCP is
-`torch.distributed.checkpoint` on tmpfs. All run in a network namespace of their own.
+`torch.distributed.checkpoint` on tmpfs. All run in a network namespace of their own. Over a third
+of the time for 30,000 tensors is Python's garbage collector, which Ferrule leaves on.
 """
 
 import json
