@@ -93,6 +93,15 @@ def test_the_manuals_commands_and_grid(project, tools):
     assert delivered(folder) == [wheel, "answer-1.0.tar.gz"]
 
 
+def test_a_smoke_test_need_not_be_in_the_sdist(project, tools):
+    smoke = {"smoke.py": "import answer; print('the answer is', answer.value)"}
+    folder = project('\n[tool.ferrule]\nsmoke-test = "smoke.py"\n', **smoke)
+    done = tools("release", "--python=3.12", f"--arch={CPU}", "--no-tests", cwd=folder)
+    assert "the answer is 1" in done.stderr
+    with tarfile.open(next(folder.glob("dist/*.tar.gz"))) as sdist:
+        assert not any(name.endswith("smoke.py") for name in sdist.getnames())
+
+
 def test_the_manuals_table_on_both_cpus(project, tools):
     test = """
 import answer, answer.made, os, platform, subprocess, sys

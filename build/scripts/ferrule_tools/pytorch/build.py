@@ -211,7 +211,7 @@ class TorchBuilder:
         if job.target.is_cross:
             say(f"> the wheel was not imported: this machine is not {job.target.arch}")
             return report
-        smoke_test = job.project.folder / options.smoke_test if options.smoke_test else None
+        smoke_test = job.project.origin / options.smoke_test if options.smoke_test else None
         for wheel in self.wheels:
             with _naming(wheel):
                 check_beside(merged, self._install(wheel)[0], self._toolchain.python, smoke_test)

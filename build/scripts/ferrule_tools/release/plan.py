@@ -222,7 +222,9 @@ def _cell(
     commands = {key: table.command(key, name) for key in ("before-all", "before-build")}
     commands = {key: command for key, command in commands.items() if command}
     assignments = "\n".join(table.items("environment", name))
-    preparation = Preparation(assignments, commands, checkout() if commands else None)
+    preparation = Preparation(
+        assignments, commands, checkout() if commands else None, project.folder
+    )
     if not request.test:
         tests = Tests(skipped="--no-tests")
     elif matches(table.items("test-skip"), name):

@@ -23,11 +23,13 @@ class Preparation:
         commands: For the shell, in order, by their key in `[tool.cibuildwheel]`.
         checkout: The user's own files. The commands see those that the sdist lacks, such as their
             own scripts; the backend does not.
+        origin: The folder that the sdist was made from, which holds the smoke test.
     """
 
     assignments: str = ""
     commands: Mapping[str, str] = field(default_factory=dict)
     checkout: Snapshot | None = None
+    origin: Path | None = None
 
     @property
     def cache_key(self) -> list[object]:

@@ -40,6 +40,11 @@ class Project:
         return survey(self.folder, self.config)
 
     @property
+    def origin(self) -> Path:
+        """The user's own folder, where a release builds from an sdist that may lack the tests."""
+        return self.preparation.origin or self.folder
+
+    @property
     def uses_rust(self) -> bool:
         """Whether its build needs cargo and rustc."""
         inside = self.folder.relative_to(self.snapshot.root)

@@ -52,5 +52,5 @@ def compile_job(job: Job) -> Compiled:
         cuda = choose_cuda(job, options.cuda)
         wheel = compile_wheel(with_cuda(job, cuda))
         check_kernels(wheel, cuda, job.project.name)
-    check = partial(gate.check, wheel, job.target, job.series, options, job.project.folder)
+    check = partial(gate.check, wheel, job.target, job.series, options, job.project.origin)
     return Compiled(wheel, [wheel], check)
