@@ -56,6 +56,23 @@ def replace_kernels() -> None:
     layers.check_cpu_sgl_kernel = lambda *sizes: False
 
 
+class Faults:
+    """For `--worker-extension-cls`: `/collective_rpc` then calls its methods in each worker."""
+
+    def fail_after_the_next_pull(self) -> None:
+        from ferrule import store
+
+        subscriber: Any = store.Subscriber
+        pull = subscriber.pull
+
+        def fail(*args: Any) -> None:
+            subscriber.pull = pull
+            pull(*args).get()
+            raise store.StoreError("The lab has cut this pull short.")
+
+        subscriber.pull = fail
+
+
 def _requests(states: Any, starts: Any) -> Iterator[tuple[int, int, int]]:
     """Each request of a batch: its row in the runner's state, and the span of its tokens."""
     for state, span in zip(states.tolist(), pairwise(starts.tolist()), strict=False):

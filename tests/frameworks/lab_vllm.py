@@ -100,9 +100,16 @@ def ask(url, route, **body):
         return error.code, error.read().decode()
 
 
-def put_altered(key, drop=None, prefix=""):
-    weights = store.get("policy").get()
-    store.put(key, {prefix + name: value for name, value in weights.items() if name != drop}).get()
+def put_altered(key, drop=None, prefix="", widen=None):
+    weights = {prefix + name: value for name, value in store.get("policy").get().items()}
+    weights.pop(drop, None)
+    if widen:
+        weights[widen] = weights[widen].repeat(2, 1)
+    store.put(key, weights).get()
+
+
+def cut_the_next_pull(url):
+    assert ask(url, "collective_rpc", method="fail_after_the_next_pull")[0] == 200
 
 
 def update_during_generation(url, prompt, version):

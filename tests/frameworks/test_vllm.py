@@ -5,12 +5,15 @@ import re
 import shlex
 import sys
 from contextlib import contextmanager
+from dataclasses import replace
 from importlib.metadata import version as installed
 from pathlib import Path
 
 import lab_vllm as lab
+import lab_vllm_ranks as ranks
 import pytest
 from huggingface_hub import snapshot_download
+from tokenizers import Tokenizer
 
 from ci.bootstrap import ROOT
 from ci.labs.client import Client
@@ -27,6 +30,8 @@ newest_only = pytest.mark.skipif(
     not installed("vllm").startswith(TESTED[-1]), reason="each start of vLLM takes a minute"
 )
 START, PUBLISH, UPDATE = re.split(r"\n+# .*\n", block("vllm.md", "update_servers(URL").text)
+SHOWN = block("README.md", "both say")
+V_PROJ = "model.layers.1.self_attn.v_proj.weight"
 LOADED = re.compile(r"version (\d+) of 'policy': (\d+) bytes by the load plan and (\d+) by")
 
 
@@ -54,10 +59,11 @@ class Job:
             network.hosts[0],
             *arguments,
             "--enable-prompt-tokens-details",
+            "--worker-extension-cls=ci.labs.vllm_cpu.Faults",
             *options,
             env=variables | key_file | env,
         )
-        self.url, self.last = self.server.url, None
+        self.url, self.last, self.said = self.server.url, None, []
 
     def start_trainers(self):
         env = vllm_environ(self.network.client, *PATH) | self.key_file
@@ -78,6 +84,7 @@ class Job:
         prompt, self.last = self.call(lab.expected)
         assert self.call(lab.complete, self.url, prompt) == (self.last, 0)
         assert self.call(lab.complete, self.url, prompt) == (self.last, BLOCK_SIZE)
+        self.said.append(self.last)
         assert self.call(lab.ask, self.url, "weight_info")[1] == {"weight_version": str(version)}
 
     def sync_to_other_tokens(self, learning_rate):
@@ -91,6 +98,15 @@ class Job:
         """For each rank, the bytes that went by the load plan and by load_weights."""
         found = [tuple(map(int, each)) for each in LOADED.findall(self.server.output())]
         return [sizes for number, *sizes in found if number == version]
+
+    def refuses(self, named, **fault):
+        """The next version, altered, is refused, and the server goes on with the last."""
+        prompt, tokens = self.call(lab.expected)
+        self.call(lab.step, 1e-2)
+        self.call(lab.put_altered, "wrong", **fault)
+        reason = self.call(lab.failed_update, self.url, "wrong")[self.url]
+        assert named in reason and reason.endswith("The weights were not changed.")
+        assert not self.is_paused() and self.call(lab.complete, self.url, prompt)[0] == tokens
 
     def is_paused(self):
         return self.call(lab.ask, self.url, "is_paused")[1]["is_paused"]
@@ -109,15 +125,15 @@ def running(network, key_file, model, *options, env={}):  # noqa: B006
         job.client.close()
 
 
-def prove(job, ranks, learning_rate):
+def prove(job, size, learning_rate):
     assert job.size < job.sync_to_other_tokens(learning_rate) < 1.1 * job.size
     job.sync_to_other_tokens(learning_rate)
     assert job.sync(1e-7) < job.size / 10
 
-    assert len(job.loads(3)) == ranks
+    assert len(job.loads(3)) == size
     for planned, unplanned in job.loads(3):
         if HAS_PLAN:
-            assert planned == pytest.approx(job.size / ranks, rel=0.01) and unplanned == 0
+            assert planned == pytest.approx(job.size / size, rel=0.01) and unplanned == 0
         else:
             assert planned == 0 and unplanned >= 0.99 * job.size
 
@@ -160,14 +176,23 @@ class TestQwen3AtSize2:
 
     @pytest.mark.parametrize(
         ("fault", "named"),
-        [({"drop": "model.norm.weight"}, "model.norm.weight"), ({"prefix": "module."}, "module")],
-        ids=["missing", "renamed"],
+        [
+            ({"drop": "model.norm.weight"}, "nothing for model.norm.weight."),
+            ({"drop": V_PROJ}, f"nothing for {V_PROJ}."),
+            ({"widen": V_PROJ}, f"{V_PROJ} is (128, 64) where the model needs (64, 64)."),
+            ({"prefix": "module."}, "has nothing named 'module'"),
+        ],
+        ids=["missing", "part", "wide", "renamed"],
     )
-    def test_wrong_weights_pause_it_until_an_update_succeeds(self, job, fault, named):
+    def test_wrong_weights_leave_it_serving_the_old_ones(self, job, fault, named):
+        job.sync(1e-2)
+        job.refuses(named, **fault)
+
+    def test_a_pull_that_fails_pauses_it_until_an_update_succeeds(self, job):
         job.call(lab.step, 1e-2)
-        job.call(lab.put_altered, "wrong", **fault)
-        reason = job.call(lab.failed_update, job.url, "wrong")[job.url]
-        assert named in reason and "paused until an update succeeds" in reason
+        job.call(lab.cut_the_next_pull, job.url)
+        reason = job.call(lab.failed_update, job.url)[job.url]
+        assert "cut this pull short" in reason and "paused until an update succeeds" in reason
         assert "must not generate" in job.call(lab.ask, job.url, "resume", any=1)[1]
         assert job.is_paused()
         job.sync(1e-2)
@@ -207,13 +232,18 @@ class TestQwen3AtSize2:
         example = job.network.client.start(*command, env=env, stdout=-1, text=True)
         output = example.communicate()[0]
         assert example.returncode == 0 and output.count("vLLM and transformers both say") == 2
-        assert block("README.md", "both say").shows(output), output
+        # The README's words are SmolLM2's, whose own test compares them.
+        assert replace(SHOWN, text=re.sub("say .*", "say ...", SHOWN.text)).shows(output), output
 
 
 @newest_only
 def test_smollm2_at_size_1(network, key_file, smol):
     with running(network, key_file, smol) as job:
         prove(job, 1, 2e-4)
+    # Its first two steps are the example's.
+    words = Tokenizer.from_file(f"{smol}/tokenizer.json")
+    shown = [line.partition("both say ")[2] for line in SHOWN.lines]
+    assert [repr(words.decode(tokens)) for tokens in job.said[:2]] == shown
 
 
 @newest_only
@@ -224,6 +254,7 @@ def test_a_model_with_no_plan_and_no_weights_of_its_own(network, key_file, qwen3
         assert job.sync(1e-7) < job.size / 10
         assert job.loads(2) == [[0, pytest.approx(job.size, rel=0.01)]]
         assert "passes whole tensors to load_weights" in job.server.output()
+        job.refuses(f"nothing for {V_PROJ}.", drop=V_PROJ)
 
 
 @newest_only
@@ -235,6 +266,71 @@ def test_an_llm_in_the_trainers_process_gets_the_bits_that_it_would_from_disk(
     with Client(network.client, env=env) as client:
         code = block("vllm.md", "update_servers(llm").text
         assert client.call(lab.run_offline, qwen3, code, ON_CPU) == [[], []]
+
+
+class TestWhatFitsOneRank:
+    """vLLM's own models and loaders, built as one rank of a larger server would build them."""
+
+    @pytest.fixture(scope="class")
+    @classmethod
+    def call(cls, network, tmp_path_factory):
+        with Client(network.client, env=vllm_environ(network.client, *PATH)) as client:
+            client.call(ranks.start, tmp_path_factory.mktemp("models"))
+            yield client.call
+
+    @pytest.mark.parametrize("layout", ranks.LAYOUTS)
+    def test_the_checkpoint_fits_and_no_entry_that_it_reads_may_be_missing(self, call, layout):
+        assert call(ranks.verdict, layout) is None
+        read = call(ranks.entries_read, layout)
+        verdicts = call(ranks.without_each, layout)
+        # The other stage's layer, or the other rank's two experts. 0.32 has no o_proj.bias.
+        unread = [name for name in verdicts.keys() - read if "o_proj.bias" not in name]
+        assert len(unread) == {"pipeline": 14, "parallel experts": 6}.get(layout, 0)
+        for name, verdict in verdicts.items():
+            if name in read:
+                assert f"nothing for {name}." in str(verdict)
+            else:
+                assert verdict is None
+
+    @pytest.mark.parametrize("layout", ranks.LAYOUTS)
+    def test_no_entry_that_it_reads_may_have_another_shape(self, call, layout):
+        for name, shape, due, verdict in call(ranks.resized_each, layout):
+            assert f"{name} is {shape} where the model needs {due}" in str(verdict)
+
+    def test_a_quantised_model(self, call):
+        assert call(ranks.verdict, "int8") is None
+        for name in V_PROJ, f"{V_PROJ}_scale", "model.layers.1.mlp.down_proj.weight":
+            assert f"nothing for {name}" in call(ranks.verdict, "int8", without=name)
+        assert f"{V_PROJ} is (128, 64) where" in call(ranks.doubled, "int8", V_PROJ)
+
+    def test_a_state_space_model(self, call):
+        assert call(ranks.verdict, "state space") is None
+        for leaf in "D", "in_proj.weight":
+            name = f"backbone.layers.1.mixer.{leaf}"
+            assert f"nothing for {name}." in call(ranks.verdict, "state space", without=name)
+            assert f"{name} is (" in call(ranks.doubled, "state space", name)
+
+    def test_all_experts_may_not_be_missing(self, call):
+        verdict = call(ranks.verdict, "experts", without=".experts.")
+        assert "nothing for model.layers.0.block_sparse_moe.experts.0.w1.weight, " in verdict
+
+    def test_a_tied_head_need_not_be_sent_even_after_a_reload_that_failed(self, call):
+        verdict, reason = call(ranks.after_a_failed_load)
+        assert "had come to model.norm.weight, of shape (64,): AssertionError()" in reason
+        assert verdict is None
+
+    def test_a_loader_that_needs_values_gets_a_warning(self, call):
+        assert "cannot check that 'policy' is complete" in call(ranks.with_a_loader_of_values)
+
+    def test_transformers_names_for_experts_are_refused_and_the_manual_mends_them(self, call):
+        verdict = call(ranks.as_transformers_has_it, "weights = model.state_dict()")
+        assert "has nothing named 'layers.0.mlp'" in verdict
+        for way in block("vllm.md", "revert_weight_conversion("), block("vllm.md", "sparse_moe"):
+            assert call(ranks.as_transformers_has_it, way.text) is None
+
+    def test_experts_that_the_cpu_backend_packs_are_refused(self, call):
+        assert "packs a mixture's experts only when it starts" in call(ranks.found, "experts")
+        assert call(ranks.found, "tied") is None
 
 
 def test_an_untested_release_gets_a_warning(monkeypatch, recwarn):

@@ -15,7 +15,7 @@ from ferrule.store import MissingKeyError
 
 @pytest.fixture
 def faulty():
-    """A server that answers every request with `.status`, and records it."""
+    """A server that answers every request with `.status` and `.body`, and records it."""
 
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
@@ -23,7 +23,7 @@ def faulty():
             server.requests.append((self.path, self.headers["Authorization"], body))
             self.send_response(server.status)
             self.end_headers()
-            self.wfile.write(b"out of \x1b[2J memory")
+            self.wfile.write(server.body)
 
         def log_message(self, *details):
             pass
@@ -35,10 +35,22 @@ def faulty():
         server.shutdown()
 
 
+WRAPPED = {
+    "error": {"message": "Call to collective_rpc method failed: No \x1b[2J 'w'.", "code": 500}
+}
+
+
 @pytest.mark.parametrize(
-    ("status", "reason"), [(404, "VLLM_SERVER_DEV_MODE=1"), (500, "status 500: out of")]
+    ("status", "answer", "reason"),
+    [
+        (404, "", "VLLM_SERVER_DEV_MODE=1"),
+        (500, "out of \x1b[2J memory", "status 500: out of"),
+        (500, json.dumps(WRAPPED), r"status 500: No .*'w'\.$"),
+        (400, '{"error": "busy"}', 'status 400: {"error": "busy"}'),
+    ],
 )
-def test_a_servers_refusal_is_explained(store, faulty, monkeypatch, status, reason):
+def test_a_servers_refusal_is_explained(store, faulty, monkeypatch, status, answer, reason):
+    faulty.body = answer.encode()
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     store.put("policy", {"w": np.ones(2)})
     faulty.status, url, key = status, f"{faulty.url}/v1/", secrets.token_hex(32)

@@ -11,7 +11,8 @@
 # A map of this package, by the process that each module runs in:
 #   any of vLLM's       _plugin: the entry point; _versions: which vLLMs are known
 #   the engine core     _core: keeps the ranks, the scheduler and the caches in step with an update
-#   each worker         _worker: the engine; _loading: from the store into the model
+#   each worker         _worker: the engine; _loading: from the store into the model;
+#                       _checks: whether a state dict fits, by _layers' rules, tried on _stand_ins
 #   the trainer         _servers: tells servers to pull; _trainer: the engine for vLLM's factory
 
 from __future__ import annotations

@@ -133,5 +133,6 @@ def _end_session(worker: Any) -> None:
 def _values(outcomes: list[_Outcome], effect: str) -> list[Any]:
     for rank, outcome in enumerate(outcomes):
         if outcome.error is not None:
-            raise FerruleError(f"On rank {rank}: {outcome.error.rstrip('.')}.{effect}")
+            stop = "" if outcome.error.endswith((".", "?")) else "."
+            raise FerruleError(f"On rank {rank}: {outcome.error}{stop}{effect}")
     return [outcome.value for outcome in outcomes]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from fnmatch import fnmatchcase
 from typing import Any
 
 import torch
@@ -11,7 +10,9 @@ from vllm.distributed.weight_transfer.base import ParamMeta
 from vllm.model_executor.model_loader import reload
 
 from ferrule import store
+from ferrule._errors import FerruleError
 from ferrule.integrations._staging import Batch, Piece, batches, subscribe
+from ferrule.integrations.vllm._checks import check_fit, check_updatable, check_written
 from ferrule.integrations.vllm._core import logger
 from ferrule.integrations.vllm._versions import has
 
@@ -99,18 +100,26 @@ class Loader:
         self._routes: _Routes | None = None
         #: What `find` last found.
         self._wholes: list[Piece] = []
+        #: The last layout that was found to fit the model.
+        self._fitting: list[Piece] = []
+        #: The entry that was last staged.
+        self._staged = ""
         #: The bytes of the last load that went by vLLM's plan, and by `load_weights`.
         self.planned_bytes = self.unplanned_bytes = 0
         self._moved = 0
 
     def find(self, version: int | None) -> int:
-        """Checks that the version, or the newest, is there, and returns its number."""
+        """Checks that the version, or the newest, is there and fits. Returns its number."""
+        check_updatable(self._model)
         if version is None:
             version = store.latest(self.key, store_name=self._store_name).get()
         entries = store.describe(self.key, version, store_name=self._store_name).get()
         self._wholes = [Piece.whole(self.key, name, entry) for name, entry in entries.items()]
         if not self._wholes:
             raise store.MismatchError(f"{self.key!r} holds no tensor. Put the model's state dict.")
+        if self._wholes != self._fitting:
+            check_fit(self._model, self._config, self._wholes)
+            self._fitting = self._wholes
         return version
 
     def load(self, version: int) -> int:
@@ -138,7 +147,7 @@ class Loader:
         else:
             reload.finalize_layerwise_reload(model, self._config.model_config)
         if loaded is not None:
-            self._check_complete(loaded)
+            check_written(model, self._config, self.key, loaded)
         return self._moved
 
     def _write(self, routes: _Routes, version: int) -> set[str] | None:
@@ -154,33 +163,23 @@ class Loader:
         if not routes.unplanned_batches:
             return routes.planned_parameters
         stream = self._stream(routes.unplanned_batches, version)
-        loaded = self._model.load_weights((piece.name, tensor) for piece, tensor in stream)
+        try:
+            loaded = self._model.load_weights((piece.name, tensor) for piece, tensor in stream)
+        except FerruleError:
+            raise
+        except Exception as error:
+            # vLLM's own often name no entry, and its assertions have no text.
+            raise FerruleError(
+                f"vLLM's load_weights failed when it had come to {self._staged}: {error!r}"
+            ) from error
         return None if loaded is None else routes.planned_parameters | set(loaded)
 
     def _stream(self, batches: list[Batch], version: int) -> Iterator[tuple[Piece, torch.Tensor]]:
         for batch in batches:
             self._moved += batch.pull(version).get().bytes_moved
-            yield from batch.tensors(self._device)
-
-    def _check_complete(self, loaded: set[str]) -> None:
-        """vLLM checks this only when it reloads directly, and started from real weights."""
-        model_config = self._config.model_config
-        if model_config.quantization is not None or self._config.lora_config is not None:
-            return  # Their parameters are not the checkpoint's.
-        parameters = dict(self._model.named_parameters(remove_duplicate=False))
-        written = {id(parameters[name]) for name in loaded & parameters.keys()}
-        frozen = getattr(model_config, "sleep_preserve_parameter_names", None) or ()
-        missing = [
-            name
-            for name, parameter in parameters.items()
-            if name.endswith((".weight", ".bias")) and id(parameter) not in written
-            if not any(fnmatchcase(name, pattern) for pattern in frozen)
-        ]
-        if missing:
-            raise store.MismatchError(
-                f"{self.key!r} has nothing for {len(missing)} of the model's parameters, such as "
-                f"{', '.join(missing[:3])}. Put the whole state dict, with the checkpoint's names."
-            )
+            for piece, tensor in batch.tensors(self._device):
+                self._staged = f"{piece.name}, of shape {piece.shape}"
+                yield piece, tensor
 
     def close(self) -> None:
         if self._routes is not None:

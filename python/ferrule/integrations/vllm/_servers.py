@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from functools import partial
 from typing import Any
 from urllib.parse import urlsplit
@@ -20,6 +21,14 @@ class UpdateError(FerruleError, RuntimeError):
 
     #: The reason for each server that failed, by its URL or client.
     failures: dict[Any, Exception]
+
+
+def _reason(body: bytes) -> str:
+    """The message in the body of an error, without vLLM's wrapping."""
+    text = body.decode(errors="replace")
+    with suppress(ValueError, LookupError, TypeError):
+        text = str(json.loads(text)["error"]["message"])
+    return printable(text.removeprefix("Call to collective_rpc method failed: ")[:4096])
 
 
 class _HTTPClient:
@@ -41,7 +50,7 @@ class _HTTPClient:
                 response.read()
         except HTTPError as error:
             with error:
-                reason = printable(error.read(4096).decode(errors="replace"))
+                reason = _reason(error.read(1 << 20))
             if error.code == 404:
                 reason = "vLLM offers it only if it is started with VLLM_SERVER_DEV_MODE=1."
             raise FerruleError(f"/{route} gave status {error.code}: {reason}") from None
@@ -138,7 +147,7 @@ def update_servers(
         if failures:
             failed = UpdateError(
                 f"{len(failures)} of {len(clients)} servers did not load version {number} of "
-                f"{key!r}. Call update_servers() again once they are ready."
+                f"{key!r}. Mend the cause below, and call update_servers() again."
                 + "".join(f"\n  {server}: {error}" for server, error in failures.items())
             )
             failed.failures = failures
