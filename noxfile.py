@@ -105,7 +105,7 @@ def torch_matrix(session: nox.Session) -> None:
 @nox.session
 def labs(session: nox.Session) -> None:
     """Test against real verbs, sshd, Slurm and Ray. Arguments go to pytest."""
-    pytest(session, *(session.posargs or ["tests/labs", "--numprocesses=2", "--dist=loadfile"]))
+    pytest(session, *(session.posargs or ["tests/labs"]))
 
 
 @nox.session

@@ -39,7 +39,8 @@ def start_ray(network: Network, nodes: Sequence[Host], python: Path) -> dict[str
     client = network.client
     environ = {
         "RAY_USAGE_STATS_ENABLED": "0",
-        # From 2.61 on, no node starts without one.
+        # From 2.61 on, that is the default, and no node starts without a token.
+        "RAY_AUTH_MODE": "token",
         "RAY_AUTH_TOKEN": secrets.token_hex(32),
         # Each host's own: nodes that start together in one folder pick the same socket's name.
         "RAY_TMPDIR": client.environ["HOME"],
