@@ -192,13 +192,13 @@ def test_any_number_of_cores_gives_the_same_findings(cores, tmp_path):
 
 @pytest.mark.parametrize("name", [MODULE, f"demo/{5 << 20}", "demo/1"])
 def test_damage_is_found_on_whichever_thread_and_leaves_none(cores, name, tmp_path):
-    wheel, threads = large_wheel(tmp_path), threading.active_count()
+    wheel, threads = large_wheel(tmp_path), set(threading.enumerate())
     data = bytearray(wheel.read_bytes())
     data[data.rindex(name.encode() + b"PK\1\2") - 30] ^= 1  # the entry's CRC
     wheel.write_bytes(data)
     with pytest.raises(UsageError, match=f"{name} does not match its size or checksum"):
         audit_wheel(wheel)
-    assert threading.active_count() == threads
+    assert set(threading.enumerate()) <= threads
 
 
 def test_a_large_library_is_streamed(tmp_path):
