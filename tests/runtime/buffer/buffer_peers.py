@@ -290,6 +290,9 @@ class Agent:
             return self.read_with_warnings(handle, 2)
 
     def allocate_under(self, kind, limit, size):
+        if kind == resource.RLIMIT_AS:
+            # Beyond what is mapped, so that the interpreter itself has room.
+            limit += int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
         with limited(kind, limit):
             buffer.allocate(size)
 

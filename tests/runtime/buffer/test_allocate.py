@@ -94,7 +94,7 @@ def test_memory_that_runs_out_midway_is_an_error_and_is_given_back(monkeypatch):
 )
 def test_a_limit_of_the_process_is_named(launch, kind, flag):
     with pytest.raises(ResourceLimitError, match=f"ulimit {flag}"):
-        launch().allocate_under(kind, 3, 1 << 20)
+        launch().allocate_under(kind, 16 << 20 if flag == "-v" else 3, 64 << 20)
 
 
 def test_its_memory_is_all_there_and_nobody_can_take_it_away():
