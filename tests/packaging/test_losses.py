@@ -5,6 +5,7 @@ import os
 import platform
 import subprocess
 import sys
+import uuid
 import zipfile
 from pathlib import Path
 
@@ -72,7 +73,8 @@ setup(name="demo", version="1", ext_modules=[
 
 @pytest.mark.slow
 def test_a_lost_extension_and_hidden_probes_are_named_and_fail_under_strict(build):
-    files = {"setup.py": HALF, "demo.c": module(), "fast.c": "int broken = ;"}
+    # The comment keeps an earlier run's wheel from being reused.
+    files = {"setup.py": HALF, "demo.c": module(), "fast.c": f"int broken = ; // {uuid.uuid4()}"}
     lost = [("extension", "pkg.fast"), ("probe", "lzma.h"), ("probe", "libzstd")]
     for reused in (False, True):
         result, said = build(files)
