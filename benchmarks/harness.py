@@ -2,8 +2,22 @@
 
 import statistics
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
+
+
+class OverStarts(float):
+    """The median of one figure from each start of a program, with the least and the greatest."""
+
+    low: float
+    high: float
+    starts: int
+
+    def __new__(cls, figures: Iterable[float]) -> "OverStarts":
+        each = sorted(figures)
+        median = super().__new__(cls, statistics.median(each))
+        median.low, median.high, median.starts = each[0], each[-1], len(each)
+        return median
 
 
 @dataclass(frozen=True)
