@@ -4,16 +4,16 @@ A request is a dataclass whose base names the type of its reply. A client sends 
 `Client.ask`, and the controller pairs it with a handler in `Controller.__init__`. mypy checks both
 ends against the class.
 
-A small call takes some 100 µs, and pickling a class by name adds several. So a request travels as
+A small call takes some 50 µs, and pickling a class by name adds several. So a request travels as
 its class's index and its fields, and the records of frequent ones as plain tuples. Only this module
-sees those.
+sees those, except for `HeldPart`.
 """
 
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
+from typing import Any, ClassVar, Generic, NamedTuple, TypeAlias, TypeVar
 
 R = TypeVar("R")
 
@@ -57,6 +57,16 @@ class StoredPart(NamedTuple):
     location: Location
     #: Which arrays lie where in the part. Only clients read it; see `_client/table.py`.
     table: bytes
+
+
+#: The fields of a `Location`, perhaps without `copies`.
+Place: TypeAlias = tuple[Any, ...]
+#: A `StoredPart` as it travels to a reader, which names its fields only if it has to plan.
+HeldPart: TypeAlias = tuple[Place, bytes]
+
+
+def stored_parts(held: list[HeldPart]) -> list[StoredPart]:
+    return [StoredPart(Location(*place), table) for place, table in held]
 
 
 class Claim(NamedTuple):
@@ -181,7 +191,7 @@ class _GivesSpare(Request[Location | None]):
 
 
 @dataclass
-class Open(Request[list[list[StoredPart]]]):
+class Open(Request[list[list[HeldPart]]]):
     """Holds one version of each key for reading. The reply has the parts of each."""
 
     ticket: int
@@ -192,13 +202,8 @@ class Open(Request[list[list[StoredPart]]]):
     def after(self, seconds: float) -> Open:
         return replace(self, wait=self.wait and max(self.wait - seconds, 0.0))
 
-    @staticmethod
-    def pack_reply(reply: list[list[StoredPart]]) -> Any:
-        return [[(tuple(location), table) for location, table in parts] for parts in reply]
-
-    @staticmethod
-    def unpack_reply(packed: Any) -> list[list[StoredPart]]:
-        return [[StoredPart(Location(*at), table) for at, table in parts] for parts in packed]
+    def pack(self) -> tuple[Any, ...]:
+        return self.ticket, self.keys, self.version, self.wait
 
 
 @dataclass
@@ -262,6 +267,9 @@ class CommitSpare(_GivesSpare):
     label: int | None
     nbytes: int
     table: bytes
+
+    def pack(self) -> tuple[Any, ...]:
+        return self.volume, self.segment, self.key, self.label, self.nbytes, self.table
 
 
 @dataclass

@@ -14,25 +14,19 @@ _CODES = {kind: code for code, kind in enumerate(KINDS)}
 
 
 def encode_request(
-    session: int, released: Collection[int], request: Request[Any] | None, number: int = 0
+    session: int, released: Collection[int], request: Request[Any], number: int
 ) -> bytes:
-    """`released` has the tickets that the client is done with. They may also travel alone.
+    """The body of a call of `Controller.request`.
 
-    `number` is 0 unless the request `changes` something.
+    `released` has the tickets that the client is done with. `number` is 0 unless the request
+    `changes` something.
     """
-    if request is None:
-        return dumps((session, released, 0, None, ()), 5)
-    return dumps((session, released, number, _CODES[type(request)], request.pack()), 5)
+    return dumps(((session, released, number, _CODES[type(request)], request.pack()), {}), 5)
 
 
-def decode_request(
-    message: bytes,
-) -> tuple[int, Collection[int], int, type[Request[Any]] | None, tuple[Any, ...]]:
-    """The session, the released tickets, and the request's number, class and fields."""
-    session, released, number, code, fields = loads(message)
-    if code is None:
-        return session, released, number, None, ()
-    return session, released, number, KINDS[code], KINDS[code].unpack(fields)
+def encode_release(session: int, released: Collection[int]) -> bytes:
+    """The body of a call of `Controller.release`."""
+    return dumps(((session, released), {}), 5)
 
 
 def encode_reply(

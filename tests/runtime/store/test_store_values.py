@@ -17,7 +17,7 @@ from ferrule.store import (
     VersionError,
 )
 from ferrule.store._client import client_for
-from ferrule.store._protocol import Open
+from ferrule.store._protocol import Location, Open
 
 GRID = np.arange(35.0).reshape(5, 7)
 Pair = collections.namedtuple("Pair", "left right")
@@ -343,9 +343,9 @@ def test_a_pickle_that_was_changed_in_the_volume_is_not_unpickled(any_store):
     any_store.put("k", {"name": "original"})
     client = client_for(any_store.name)
     ticket = client.new_ticket()
-    [[part]] = client.start(client.ask(Open(ticket, ["k"], None, None)), ["k"]).get(LONG)
+    [[(place, _)]] = client.start(client.ask(Open(ticket, ["k"], None, None)), ["k"]).get(LONG)
     client.release(ticket)
-    volume, segment, _, offset, _ = part.location
+    volume, segment, _, offset, _ = Location(*place)
     [memory] = client.store.volumes[volume].actor.expose.call_one([segment], None).get(LONG)
     stored = bytearray(64)
     memory.read_into(stored, offset).get(LONG)

@@ -35,22 +35,18 @@ _GONE = LookupError, BufferDroppedError
 
 
 def copy_at_once(
-    client: Client, local: LocalArray, place: Location, offset: int, write: bool
-) -> bool:
-    """Copies one whole array in its own dtype, if it is small and its segment is already mapped.
+    client: Client, view: bridge.View, memory: Mapped, offset: int, write: bool
+) -> None:
+    """Copies one small array, whole and in its own dtype, to or from a mapped segment.
 
-    `Access` would do the same, in a tenth more of a small call's time.
+    `Access` would do the same, in a third more of a small call's time.
     """
-    memory, view = client.memory.get(place.segment), local.view
-    if type(memory) is not Mapped or not local.direct or view.nbytes >= LONG_FROM:
-        return False
-    segment.copy([(view, memory.view, place.offset + offset, None)], write, False)
+    segment.copy([(view, memory.view, offset, None)], write, False)
     with client.lock:
         if write:
             client.bytes_written += view.nbytes
         else:
             client.bytes_read += view.nbytes
-    return True
 
 
 class Access:

@@ -135,14 +135,22 @@ def _dtype(format: Format) -> Any:
     return format.dtype if format.pickled_dtype is None else loads(format.pickled_dtype)
 
 
-def empty(format: Format, shape: Shape) -> LocalArray:
+def allocate(format: Format, shape: Shape) -> Any:
+    """A new tensor, array or bytearray."""
     if format.kind == TENSOR:
-        data = bridge.empty(shape, format.dtype)
-    elif format.kind == ARRAY:
-        data = _numpy().empty(shape, _dtype(format))
-    else:
-        data = bytearray(prod(shape))
-    local = LocalArray(data)
+        return bridge.empty(shape, format.dtype)
+    if format.kind == ARRAY:
+        return _numpy().empty(shape, _dtype(format))
+    return bytearray(prod(shape))
+
+
+def as_value(format: Format, allocated: Any) -> Any:
+    """What a get gives for memory from `allocate`, once that is filled."""
+    return bytes(allocated) if format.kind == "bytes" else allocated
+
+
+def empty(format: Format, shape: Shape) -> LocalArray:
+    local = LocalArray(allocate(format, shape))
     if local.view.nbytes >= _HUGE_PAGES_FROM:
         segment.prefer_huge_pages(local.view)
     return local

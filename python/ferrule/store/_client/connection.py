@@ -37,7 +37,7 @@ from ferrule.actor import SupervisionError, UnreachableError
 from ferrule.buffer import RDMABuffer, host_id
 from ferrule.store._client.guest import Heartbeats, accept, accept_volumes, visit
 from ferrule.store._client.requests import Exchange, Line, is_death
-from ferrule.store._client.runner import Operation, Work, background, until
+from ferrule.store._client.runner import Operation, Work, background, pause, until
 from ferrule.store._errors import NoStoreError, StoreError, no_answer
 from ferrule.store._protocol import ListVolumes, Location, Request
 from ferrule.store._registry import (
@@ -51,7 +51,7 @@ from ferrule.store._registry import (
 from ferrule.store._settings import COPY_THREADS, TIMEOUT
 from ferrule.store._tracker import Trace
 from ferrule.store._volume import SegmentMapping
-from ferrule.store._wire import decode_reply, encode_request
+from ferrule.store._wire import decode_reply, encode_release, encode_request
 
 T = TypeVar("T")
 
@@ -229,18 +229,22 @@ class Client:
 
         Later calls on `keys` wait for its end if it `changes` them, and else for its first message.
         """
-        call = None
+        call: _Call[T] | None = None
         try:
             with self.lock:
                 last = self.last_calls
                 earlier = [last[key] for key in keys if key in last] if last else []
                 if not self._session:
                     earlier.append(self._connecting)
-                call = _Call(self, work, keys, changes, tickets, earlier)
-                if changes or earlier:
-                    last.update(dict.fromkeys(keys, call.sent or call))
-            if call.start_after:
-                call.start_after()
+                if earlier:
+                    call = queued = _QueuedCall(self, work, keys, changes, tickets, earlier)
+                    last.update(dict.fromkeys(keys, queued.sent or call))
+                elif changes:
+                    call = _Call(self, work, keys, tickets)
+                    for key in keys:
+                        last[key] = call
+                else:
+                    call = _Call(self, work, (), tickets)
             call.start()
         except BaseException:
             if call is None:
@@ -309,7 +313,7 @@ class Client:
             if released:
                 self._released.difference_update(released)
             reply = exchange.reply
-            await until(reply, timeout)
+            await pause(reply, exchange.sent_at + timeout)
             if succeeded(reply):
                 answer = reply.get()
             else:
@@ -381,16 +385,47 @@ class Client:
         # interrupt loses none. The controller does not mind getting one twice.
         released = tuple(self._released.copy())
         if released and self._session and not self.closed:
-            message = encode_request(self._session, released, None)
-            self._line.link.tell("release", message)
+            message = encode_release(self._session, released)
+            self._line.release(message)
             self.count_messages(trace, len(message), 0)
         self._released.difference_update(released)
 
 
 class _Call(Operation[T]):
-    """An operation that waits for `earlier` calls, and that later ones may have to wait for."""
+    """An operation that later calls on `keys` wait for."""
 
-    __slots__ = ("_cancelled", "_client", "_keys", "_tickets", "sent", "start_after")
+    __slots__ = ("_client", "_keys", "_tickets")
+
+    def __init__(
+        self,
+        client: Client,
+        work: Work[T],
+        keys: Sequence[str],
+        tickets: Sequence[int],
+        ready: Future[None] | None = None,
+    ) -> None:
+        Operation.__init__(self, work, ready)
+        self._client, self._keys, self._tickets = client, keys, tickets
+
+    def cancel(self) -> None:
+        """After an interrupt in `Client.start`. The call ends in its turn, and unless it has
+        begun it does nothing, since later calls may not know that they must wait for it."""
+        if getcoroutinestate(self._work) == CORO_CREATED:
+            self._work.close()
+        self.recover()
+
+    def _on_end(self, failed: bool) -> None:
+        if failed:
+            for ticket in self._tickets:
+                self._client.release(ticket)
+        if self._keys:
+            self._client.unblock(self._keys, self)
+
+
+class _QueuedCall(_Call[T]):
+    """A call that begins once the `earlier` ones have ended."""
+
+    __slots__ = ("_cancelled", "_earlier", "_ready", "sent")
 
     def __init__(
         self,
@@ -401,21 +436,20 @@ class _Call(Operation[T]):
         tickets: Sequence[int],
         earlier: list[Future[Any]],
     ) -> None:
-        ready: Future[None] | None = Future() if earlier else None
-        super().__init__(work, ready)
-        self._client, self._tickets, self._cancelled = client, tickets, False
-        self._keys = keys if changes or earlier else ()
-        #: Arranges for the call to begin once the earlier ones have ended.
-        self.start_after = None if ready is None else partial(_settle_after, earlier, ready)
-        #: For a read that has to wait its turn: later changes must not overtake its request.
-        self.sent: Future[None] | None = Future() if earlier and not changes else None
+        self._ready: Future[None] = Future()
+        super().__init__(client, work, keys, tickets, self._ready)
+        self._earlier, self._cancelled = earlier, False
+        #: For a read: later changes must not overtake its request.
+        self.sent: Future[None] | None = None if changes else Future()
+
+    def start(self) -> None:
+        _settle_after(self._earlier, self._ready)
+        super().start()
 
     def cancel(self) -> None:
-        """After an interrupt in `Client.start`. The call ends in its turn, and unless it has
-        begun it does nothing, since later calls may not know that they must wait for it."""
+        # A worker may be about to begin it, so that worker is the one to give it up.
         self._cancelled = True
-        if self.start_after:
-            self.start_after()
+        _settle_after(self._earlier, self._ready)
         self.recover()
 
     def _step(self) -> None:
@@ -432,12 +466,8 @@ class _Call(Operation[T]):
             set_result(sent, None)
 
     def _on_end(self, failed: bool) -> None:
-        if failed:
-            for ticket in self._tickets:
-                self._client.release(ticket)
-        if self._keys:
-            self._client.unblock(self._keys, self)
-        self.start_after = None
+        super()._on_end(failed)
+        self._earlier = []
 
 
 def _settle_after(

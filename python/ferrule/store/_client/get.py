@@ -12,15 +12,17 @@ from math import prod
 from typing import Any, TypeVar
 
 from ferrule._future import Future
+from ferrule._native.tensor import describe
 from ferrule._torch import tensors
 from ferrule.store._checks import checked_version, checked_wait
 from ferrule.store._client.access import LONG_FROM, Access, copy_at_once
-from ferrule.store._client.arrays import ARRAY, TENSOR, cut, empty, over
-from ferrule.store._client.connection import Client
+from ferrule.store._client.arrays import ARRAY, TENSOR, allocate, as_value, cut, empty, over
+from ferrule.store._client.connection import Client, Mapped
 from ferrule.store._client.runner import long_work, until
+from ferrule.store._client.table import lone_array
 from ferrule.store._client.unpacking import Fetch, KeyRead
 from ferrule.store._errors import SegmentGoneError, VolumeLostError
-from ferrule.store._protocol import SMALL, Location, Open
+from ferrule.store._protocol import SMALL, HeldPart, Location, Open
 from ferrule.store._tracker import Trace, active
 
 T = TypeVar("T")
@@ -50,11 +52,12 @@ def start_get(
     name, for the tracker.
     """
     trace = Trace(call, keys) if active else None
-    request = Open(client.new_ticket(), keys, checked_version(version), checked_wait(wait))
-    get = _Get(client, trace, request, make_reads)
+    if version is not None or wait is not None:
+        version, wait = checked_version(version), checked_wait(wait)
+    get = _Get(client, trace, Open(client.new_ticket(), keys, version, wait), make_reads)
     if trace:
         trace.end("planning")
-    return client.start(get.run(copy, finish), keys, tickets=get.tickets)
+    return client.start(get.run(copy, finish), keys, False, get.tickets)
 
 
 class _ViewLease:
@@ -81,7 +84,9 @@ class _Get:
         self._lazy_access: Access | None = None
         #: Set if views have taken over the ticket.
         self._lease: _ViewLease | None = None
-        by_torch = [tensor for read in reads for tensor in read.by_torch]
+        by_torch = []
+        for read in reads:
+            by_torch += read.by_torch
         self._streams = tensors.Streams(by_torch) if by_torch else None
 
     @property
@@ -93,8 +98,12 @@ class _Get:
     async def run(self, copy: bool, finish: Callable[[list[Any]], T]) -> T:
         attempts = 1
         while True:
+            trace, request = self._trace, self._request
             try:
-                return await self._attempt(copy, finish)
+                versions = await self._client.ask(request, trace, request.wait or 0.0)
+                if copy and not trace and (value := self._read_at_once(versions)) is not None:
+                    return finish([value])
+                return await self._read(versions, copy, finish)
             except SegmentGoneError:
                 # A new controller did not know that this get held the version, and has freed it.
                 if attempts == _MOST_ATTEMPTS or self._lease is not None:
@@ -111,9 +120,39 @@ class _Get:
             await long_work()
             self._reads, self._lazy_access, attempts = self._make_reads(), None, attempts + 1
 
-    async def _attempt(self, copy: bool, finish: Callable[[list[Any]], T]) -> T:
+    def _read_at_once(self, versions: list[list[HeldPart]]) -> Any:
+        """The short cut for one small, whole array in a mapped segment. Gives the value, or `None`.
+
+        It refuses nothing itself. A destination that does not fit is left to `_read`.
+        """
+        if len(versions) != 1 or len(versions[0]) != 1:
+            return None
+        [[(place, table)]], [read], client = versions, self._reads, self._client
+        segment, start = place[1], place[3]
+        memory, lone, into = client.memory.get(segment), lone_array(table), read.into
+        if lone is None or type(memory) is not Mapped or not read.is_plain:
+            return None
+        format, shape, offset, nbytes = lone
+        if not 0 < nbytes < LONG_FROM or _MODULES.get(format.kind, "sys") not in sys.modules:
+            return None
+        if into is None:
+            data = allocate(format, shape)
+            copy_at_once(client, describe(data), memory, start + offset, False)
+            value = as_value(format, data)
+        elif into.shape == shape and into.format.dtype == format.dtype:
+            if into.view.is_tensor:
+                tensors.mark_written((into.data,))
+            copy_at_once(client, into.view, memory, start + offset, False)
+            value = read.target
+        else:
+            return None
+        client.release(self._request.ticket, None, nbytes <= SMALL)
+        return value
+
+    async def _read(
+        self, versions: list[list[HeldPart]], copy: bool, finish: Callable[[list[Any]], T]
+    ) -> T:
         trace, request, reads = self._trace, self._request, self._reads
-        versions = await self._client.ask(request, trace, request.wait or 0.0)
         if trace:
             trace.end("metadata")
         has_skeletons = needs_torch = False
@@ -129,7 +168,7 @@ class _Get:
         if not copy:
             await long_work()
             await self._make_views()
-        nbytes = self._read_at_once() or await self._read_arrays()
+        nbytes = await self._read_arrays()
         if self._lease is None:
             self._client.release(request.ticket, trace, lazily=nbytes <= SMALL)
         if needs_torch:
@@ -160,33 +199,6 @@ class _Get:
         await self._transfer(fresh=True)
         await long_work()  # Unpickling may import.
         return pickles
-
-    def _read_at_once(self) -> int:
-        """The short cut for a get of one small, whole array. Returns its size, or else 0."""
-        if len(self._reads) != 1 or len(self._reads[0].fetches) != 1 or self._trace:
-            return 0
-        [read] = self._reads
-        [fetch] = read.fetches
-        format, into = fetch.format, fetch.into
-        nbytes = prod(fetch.shape) * format.itemsize
-        if len(fetch.reads) != 1 or nbytes >= LONG_FROM:
-            return 0
-        [(part, offset, _, block)] = fetch.reads
-        if block is not None or _MODULES.get(format.kind, "sys") not in sys.modules:
-            return 0
-        if into is None:
-            local = empty(format, fetch.shape)
-        elif into.format.dtype == format.dtype and into.outer is None:
-            local = into
-            if into.view.is_tensor:
-                tensors.mark_written((into.data,))
-        else:
-            return 0
-        if not copy_at_once(self._client, local, read.locations[part], offset, write=False):
-            return 0
-        if into is None:
-            fetch.value = local.data
-        return nbytes
 
     async def _read_arrays(self) -> int:
         access, allocated, must_import = self._access, 0, False

@@ -14,7 +14,7 @@ from ferrule._future import Future
 from ferrule._torch import tensors
 from ferrule.store._checks import checked_version
 from ferrule.store._client.access import LONG_FROM, Access, copy_at_once
-from ferrule.store._client.connection import Client
+from ferrule.store._client.connection import Client, Mapped
 from ferrule.store._client.packing import Cast, OutgoingPart, PackedValue, has_dtensor
 from ferrule.store._client.runner import long_work
 from ferrule.store._errors import DegradedWarning, PutAgainError, SegmentGoneError, VolumeLostError
@@ -88,12 +88,17 @@ def _note_failure(client: Client, keys: list[str]) -> None:
 
 def _write_at_once(client: Client, part: OutgoingPart, location: Location) -> bool:
     """The short cut for a part that is one small array, as it is. Says whether it was taken."""
-    if len(part.arrays) != 1 or part.formats[0] is not part.arrays[0].format:
+    if len(part.arrays) != 1 or part.nbytes >= LONG_FROM:
         return False
-    for copy in location.copies:
-        if not copy_at_once(client, part.arrays[0], copy, 0, write=True):
+    [local] = part.arrays
+    if part.formats[0] is not local.format or not local.direct:
+        return False
+    for copy in (*location.copies, location):
+        memory = client.memory.get(copy.segment)
+        if type(memory) is not Mapped:
             return False
-    return copy_at_once(client, part.arrays[0], location, 0, write=True)
+        copy_at_once(client, local.view, memory, copy.offset, True)
+    return True
 
 
 class _Put:

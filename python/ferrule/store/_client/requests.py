@@ -6,7 +6,6 @@ When the controller is restarted, they are all sent to the new one, in their ord
 from __future__ import annotations
 
 from collections.abc import Callable
-from pickle import dumps
 from threading import RLock
 from time import monotonic
 from typing import Any
@@ -17,7 +16,7 @@ from ferrule.actor import ActorMesh, ActorStartError, SupervisionError
 from ferrule.store._protocol import Request
 from ferrule.store._wire import encode_request
 
-_REQUEST_HEAD = make_head("request")
+_REQUEST_HEAD, _RELEASE_HEAD = make_head("request"), make_head("release")
 
 
 class Exchange:
@@ -32,8 +31,8 @@ class Exchange:
         self.request, self.number, self.sent_at = request, number, monotonic()
 
     def send(self, link: Link, message: bytes) -> None:
-        """`Link.ask("request", message)`, without the work that is the same for every call."""
-        ticket = link.conn.call(_REQUEST_HEAD, 0, dumps(((message,), {}), 5), None, UNLIMITED)
+        """`Link.ask("request", ...)`, with arguments that `encode_request` has pickled."""
+        ticket = link.conn.call(_REQUEST_HEAD, 0, message, None, UNLIMITED)
         assert ticket is not None
         self.reply = Reply(ticket, link, "request")
         self.link = link
@@ -58,6 +57,10 @@ class Line:
         self._dead = ""
         #: Held while requests are sent again. It is the first of a client's locks.
         self._lock = RLock()
+
+    def release(self, message: bytes) -> None:
+        """`Link.tell("release", ...)`, with arguments that `encode_release` has pickled."""
+        self.link.conn.post(_RELEASE_HEAD, 0, message, None, UNLIMITED)
 
     def watch(self) -> None:
         """Follows the controller even while no request is under way."""

@@ -2,9 +2,10 @@
 
 An asyncio loop on a thread of its own would be less code, but every call would then cross two
 threads. That makes a 4 KiB put or get about 40% slower, as `benchmarks/bench_store` shows. These
-coroutines are not asyncio's, and may await only each other and these two:
+coroutines are not asyncio's, and may await only each other and these:
 
 - `until(future, timeout)`, to wait for a reply, a transfer or any other future;
+- `pause(future, deadline)`, one round of that, for a caller that looks at the future itself;
 - `long_work()`, before anything that may take more than about a millisecond.
 
 | Thread | Runs |
@@ -61,6 +62,14 @@ _DEADLINE_RESOLUTION = 0.05
 #: Without the GIL, an object is freed only once the thread that made it runs again. A view that a
 #: sleeping worker made would hold its version for ever, so there the workers wake regularly.
 _IDLE_WAKEUP = 1.0 if "t" in sys.abiflags else None
+#: `RLock` itself is a function that picks this class.
+_RunLock = type(RLock())
+
+
+@coroutine
+def pause(future: Future[Any], deadline: float) -> Generator[_Pause, None, None]:
+    """Suspends the call until `future` is settled or `deadline` has come, or for less."""
+    yield future, deadline
 
 
 @coroutine
@@ -180,6 +189,10 @@ def _after_fork() -> None:
 os.register_at_fork(after_in_child=_after_fork)
 
 
+def _inherited() -> StoreError:
+    return StoreError("This future was inherited through fork(). Make the call again here.")
+
+
 class StoreFuture(Future[T]):
     """A future that asyncio also takes for a coroutine, since TorchStore's calls are coroutines.
 
@@ -217,14 +230,16 @@ class Operation(StoreFuture[T]):
     __slots__ = ("_background", "_in_background", "_interrupted", "_pause", "_run_lock", "_work")
 
     def __init__(self, work: Work[T], ready: Future[None] | None = None) -> None:
-        super().__init__()
+        # Future.__init__ is spelled out, since this runs for every call.
+        self._done = self._interrupted = False
+        self._error = None
+        self._callbacks = []
         self._work, self._background = work, background()
         self._pause: _Pause = ready, None
         #: Held by the thread that runs `_work`. It is an RLock because that knows its owner.
-        self._run_lock = RLock()
+        self._run_lock = _RunLock()
         #: Once this is set, only the workers run the call.
         self._in_background = ready is not None
-        self._interrupted = False
 
     def start(self) -> None:
         """Runs the call up to its first `await`. If this raises, call `recover`."""
@@ -274,10 +289,11 @@ class Operation(StoreFuture[T]):
         self._pause = None, None
 
     def _wait(self, timeout: float | None) -> bool:
-        self._check_process()
-        deadline = deadline_after(timeout)
+        if self._background is not _background:
+            raise _inherited()
+        deadline = None if timeout is None else monotonic() + timeout
         try:
-            self._background.pending.pop(self, None)
+            _background.pending.pop(self, None)
             if not self._in_background and self._run_lock.acquire(False):
                 self._run(deadline, timeout is None)
                 self._run_lock.release()
@@ -289,13 +305,10 @@ class Operation(StoreFuture[T]):
         return self._done or super()._wait(time_left(deadline))
 
     def _watch(self) -> None:
-        self._check_process()
+        if self._background is not _background:
+            raise _inherited()
         if not self._in_background:
             self._submit()
-
-    def _check_process(self) -> None:
-        if self._background is not _background:
-            raise StoreError("This future was inherited through fork(). Make the call again here.")
 
     def _submit(self, _: object = None) -> None:
         self._in_background = True

@@ -7,15 +7,19 @@ quickly and which the garbage collector does not track. Only this module knows i
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import lru_cache
+from math import prod
 from pickle import dumps, loads
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from ferrule.store._client.arrays import Format
-from ferrule.store._protocol import StoredPart
+from ferrule.store._protocol import HeldPart, StoredPart
 from ferrule.store._regions import Copy, Region, Shape, plan, shape_of, whole
 
 #: The number under which the pickle of everything but a value's arrays is stored.
 SKELETON = -1
+#: A longer table is not searched for a lone array, nor remembered.
+_MOST_LONE_BYTES = 512
 
 #: The index of a part, a packed block's offset in that part, the block's shape, and what to copy
 #: of it. `None` is all.
@@ -84,7 +88,33 @@ def read_names(parts: Sequence[StoredPart]) -> dict[int, str]:
     return {n: name for _, table in parts for n, name in (loads(table)[2] or {}).items()}
 
 
-def read_tables(parts: Sequence[StoredPart]) -> dict[int, StoredArray]:
+class LoneArray(NamedTuple):
+    """A part that is all of a value: one array, with nothing around it."""
+
+    format: Format
+    shape: Shape
+    offset: int
+    nbytes: int
+
+
+def lone_array(table: bytes) -> LoneArray | None:
+    return _lone_array(table) if len(table) <= _MOST_LONE_BYTES else None
+
+
+@lru_cache(1024)
+def _lone_array(table: bytes) -> LoneArray | None:
+    """Values of one type and shape have equal tables, whatever their keys and versions."""
+    arrays = read_tables([((), table)])
+    if arrays.keys() != {0}:
+        return None
+    array = arrays[0]
+    (_, offset, region), *more = array.pieces()
+    if region is not None or more:
+        return None
+    return LoneArray(array.format, array.shape, offset, prod(array.shape) * array.format.itemsize)
+
+
+def read_tables(parts: Sequence[HeldPart]) -> dict[int, StoredArray]:
     """A version's arrays, by number."""
     arrays: dict[int, StoredArray] = {}
     for part, (_, table) in enumerate(parts):

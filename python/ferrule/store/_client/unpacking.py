@@ -11,7 +11,7 @@ from typing import Any
 from ferrule._errors import FerruleValueError, SerializationError
 from ferrule._native.tensor import is_tensor
 from ferrule._torch import tensors
-from ferrule.store._client.arrays import BYTES, TENSOR, LocalArray, is_array
+from ferrule.store._client.arrays import TENSOR, LocalArray, as_value, is_array
 from ferrule.store._client.filling import (
     PASS_THE_MODULE,
     extra_state_root,
@@ -40,7 +40,7 @@ from ferrule.store._errors import (
     StoreError,
     listing,
 )
-from ferrule.store._protocol import Location, StoredPart
+from ferrule.store._protocol import HeldPart, Location
 from ferrule.store._regions import Region, box, shape_of
 from ferrule.store._slices import LocalShard, TensorSlice
 
@@ -74,7 +74,7 @@ class KeyRead:
         self._module = None
         if must_be_dict and is_module(target):
             self._module, target = target, target.state_dict()
-        self.key, self._target, self._spec = key, target, spec
+        self.key, self.target, self._spec = key, target, spec
         self._strict, self._must_be_dict = strict, must_be_dict
         #: The entries of the target.
         self._leaves: dict[Path, Any] = {}
@@ -85,23 +85,14 @@ class KeyRead:
         self.by_torch: list[Any] = []
         #: Whether `result` has torch copy values, which may take long.
         self.needs_torch = self._module is not None
+        #: Whether a lone array needs no planning: it is wanted whole, in new memory or in `into`.
+        self.is_plain = spec is None and not must_be_dict
+        self.into: LocalArray | None = None
         if target is not None:
             self._describe_target()
-        #: Of the version's parts.
-        self.locations: list[Location] = []
-        self._arrays: dict[int, StoredArray] = {}
-        self.skeleton: StoredArray | None = None
-        self._tree: Any = None
-        self.fetches: list[Fetch] = []
-        #: Paths whose array is tied to an earlier one, which alone is fetched.
-        self._aliases: dict[Path, Fetch] = {}
-        #: What goes at each path of the result, unless that path is in `opaque`, which it fills.
-        self._values: dict[Path, Any] = {}
-        #: The `_extra_state`s that are replaced whole, since they differ from the target's.
-        self._replaced: set[Path] = set()
 
     def _describe_target(self) -> None:
-        key, target = self.key, self._target
+        key, target = self.key, self.target
         if self._spec is not None:
             self.destinations[()] = describe(key, (), LocalShard(target, self._spec), True, None)
         elif isinstance(target, (dict, list, tuple)):
@@ -121,6 +112,9 @@ class KeyRead:
                 self.by_torch.append(local.data)
             if local.wrapper is not None:
                 self.needs_torch = True
+        into = self.into = self.destinations.get(())
+        if not (into and into.direct and into.region is into.outer is into.wrapper is None):
+            self.is_plain = False
         for path, tensor in self.opaque.items():
             self.by_torch.append(tensor)
             self.needs_torch = True
@@ -129,24 +123,33 @@ class KeyRead:
                     f"The destination of {self._name(path)} is a meta tensor, which has no memory."
                 )
 
-    def set_parts(self, parts: list[StoredPart]) -> None:
-        self.locations = [part.location for part in parts]
+    def set_parts(self, parts: list[HeldPart]) -> None:
+        #: Of the version's parts.
+        self.locations = [Location(*place) for place, _ in parts]
         self._arrays = read_tables(parts)
         self.skeleton = self._arrays.pop(SKELETON, None)
+        self._tree: Any = None
+        self.fetches: list[Fetch] = []
+        #: Paths whose array is tied to an earlier one, which alone is fetched.
+        self._aliases: dict[Path, Fetch] = {}
+        #: What goes at each path of the result, unless that path is in `opaque`, which it fills.
+        self._values: dict[Path, Any] = {}
+        #: The `_extra_state`s that are replaced whole, since they differ from the target's.
+        self._replaced: set[Path] = set()
 
     def match(self, pickled: bytearray | None) -> None:
         """Fills `fetches`. `pickled` is the skeleton's bytes, if there is one."""
         self._tree = Placeholder if pickled is None else unpickle(self.key, self.skeleton, pickled)
         if self._must_be_dict and not isinstance(self._tree, dict):
             raise MismatchError(f"{self.key!r} is not a state dict. Fetch it with get().")
-        if pickled is None and (self._target is None or () in self.destinations):
+        if pickled is None and (self.target is None or () in self.destinations):
             self.fetches.append(self._fetch((), self._arrays[0], self.destinations.get(())))
         elif self._spec is not None or () in self.destinations:
             raise MismatchError(
                 f"{self.key!r} is a {type(self._tree).__name__}, not a dense tensor or array, so "
                 "it can be neither sliced nor read into one. Fetch it with get(key)."
             )
-        elif self._target is not None:
+        elif self.target is not None:
             self._match_target()
         elif self._arrays:
             paths = enumerate(find_arrays(self._tree))
@@ -298,7 +301,7 @@ class KeyRead:
 
     def _in_module_state(self, path: Path) -> bool:
         """Whether the entry is in a module's `state_dict()`, of a module that is not at hand."""
-        containers = along(self._target, path[:-1])
+        containers = along(self.target, path[:-1])
         return self._module is None and any(hasattr(node, "_metadata") for node in containers)
 
     def _warn(self, message: str) -> None:
@@ -327,13 +330,12 @@ class KeyRead:
         values = self._values
         for fetch in self.fetches:
             if fetch.value is not None:
-                is_bytes = fetch.format.kind == BYTES[bytes]
-                values[fetch.path] = bytes(fetch.value) if is_bytes else fetch.value
+                values[fetch.path] = as_value(fetch.format, fetch.value)
             elif fetch.into is not None and fetch.into.wrapper is not None:
                 fill(self._name(fetch.path), fetch.into.wrapper, fetch.into.data)
         for path, fetch in self._aliases.items():
             values[path] = values[fetch.path]
-        if self._target is None:
+        if self.target is None:
             return assign(self._tree, values) if values else self._tree
         for path, destination in self.opaque.items():
             if path in values:
@@ -343,7 +345,7 @@ class KeyRead:
         for path in list(values):
             if _can_fill_array(self._leaves.get(path), values[path]):
                 self._leaves[path][...] = values.pop(path)
-        result = assign(self._target, values) if values else self._target
+        result = assign(self.target, values) if values else self.target
         if self._module is not None:
             load_into(self.key, self._module, result)
         return result

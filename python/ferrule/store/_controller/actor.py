@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Collection
+from functools import partial
 from itertools import count
 from math import inf
 from threading import Condition, RLock
@@ -34,10 +35,10 @@ from ferrule.store._controller.versions import Session
 from ferrule.store._controller.volumes import Volumes
 from ferrule.store._controller.waitlist import NotYet, Waitlist
 from ferrule.store._errors import NoStoreError, StoreError, exit_for_restart
-from ferrule.store._protocol import Request, ReservedSlots
+from ferrule.store._protocol import KINDS, Request, ReservedSlots
 from ferrule.store._settings import POOL_SECONDS
 from ferrule.store._volume import VolumeInfo
-from ferrule.store._wire import decode_request, encode_reply
+from ferrule.store._wire import encode_reply
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -212,9 +213,8 @@ class Controller(Actor):
             return {"name": self._store_name, **self._stats(None)}
 
     @endpoint
-    def release(self, message: bytes) -> None:
+    def release(self, client: int, released: Collection[int]) -> None:
         """Takes released tickets that had no request to travel with."""
-        client, released, *_ = decode_request(message)
         with self._lock:
             self._release(self._directory.sessions.get(client), released)
             self._apply_changes()
@@ -227,14 +227,22 @@ class Controller(Actor):
                     self._directory.journal.append(((OUTCOMES, session.id), ticket, None))
                     continue
                 self._directory.close(session, ticket)
-                self._intake.abort(session, ticket)
+                if ticket in session.writes:
+                    self._intake.abort(session, ticket)
                 self._waitlist.cancel(session.id, ticket)
 
     @endpoint(explicit_response_port=True)
-    def request(self, port: Port[bytes], message: bytes) -> None:
+    def request(
+        self,
+        port: Port[bytes],
+        client: int,
+        released: Collection[int],
+        number: int,
+        code: int,
+        packed: tuple[Any, ...],
+    ) -> None:
         """Both sides pickle for themselves, so that a client can count its messages' bytes."""
-        client, released, number, kind, fields = decode_request(message)
-        assert kind is not None
+        kind = KINDS[code]
         with self._lock:
             session = self._directory.sessions.get(client)
             self._release(session, released)
@@ -243,8 +251,8 @@ class Controller(Actor):
                 outcome = session.outcomes[number]
                 self._reply(session, port, kind, None if outcome is True else outcome)
             else:
-                handler = self._handlers[kind]
-                self._answer(session, port, kind, number, lambda: handler(session, *fields))
+                work = partial(self._handlers[kind], session, *kind.unpack(packed))
+                self._answer(session, port, kind, number, work)
             self._apply_changes()
 
     def _answer(
@@ -263,10 +271,8 @@ class Controller(Actor):
             outcome = work()
             kept: Exception | bool = type(outcome) is not ReservedSlots
         except NotYet as wait:
-            retry = wait.retry
-            self._waitlist.add(
-                session.id, wait, lambda: self._answer(session, port, kind, number, retry)
-            )
+            resume = partial(self._answer, session, port, kind, number, wait.retry)
+            self._waitlist.add(session.id, wait, resume)
             self._wake_timer_by(wait.deadline)
             return
         except StoreError as error:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import chain
 from time import monotonic
 from typing import Any
 
@@ -23,7 +22,7 @@ from ferrule.store._errors import (
     WaitTimeoutError,
     listing,
 )
-from ferrule.store._protocol import StoredPart
+from ferrule.store._protocol import HeldPart
 
 
 def _loss(lost: list[tuple[str, Version]]) -> str:
@@ -68,7 +67,7 @@ class Directory:
         #: Is called when a volume has come or gone.
         self.on_volumes: Callable[[], None] | None = None
         #: With a folder: `Reloading.await_versions`.
-        self.on_lost: Callable[..., list[list[StoredPart]]] | None = None
+        self.on_lost: Callable[..., list[list[HeldPart]]] | None = None
         #: Whether any version came from a damaged file.
         self.has_damage = False
 
@@ -150,11 +149,12 @@ class Directory:
         session: Session,
         ticket: int,
         keys: list[str],
-        version: int | None,
+        number: int | None,
         wait: float | None,
-    ) -> list[list[StoredPart]]:
+    ) -> list[list[HeldPart]]:
         """Holds one version of each key for a reader, until `close`."""
-        return self._open(session, ticket, keys, version, wait, deadline_after(wait), 0)
+        deadline = None if wait is None else monotonic() + wait
+        return self._open(session, ticket, keys, number, wait, deadline, 0)
 
     def _open(
         self,
@@ -165,21 +165,24 @@ class Directory:
         wait: float | None,
         deadline: float | None,
         first: int,
-    ) -> list[list[StoredPart]]:
+    ) -> list[list[HeldPart]]:
         """A retry starts at `first`, the key that was missing, so a batch's wait costs O(keys)."""
-        found = []
-        for index in chain(range(first, len(keys)), range(first)):
+        versions = []
+        # A negative index counts from the end, so this goes round from `first`.
+        for index in range(first - len(keys), first):
             key = keys[index]
             version = self._find(key, number, None)
             if version is not None:
-                found.append(version)
+                versions.append(version)
             elif deadline is not None and monotonic() < deadline:
-                retry = partial(self._open, session, ticket, keys, number, wait, deadline, index)
+                at = index % len(keys)
+                retry = partial(self._open, session, ticket, keys, number, wait, deadline, at)
                 raise NotYet(ticket, key, number or 0, deadline, retry)
             else:
                 what = f"key {key!r}" if number is None else f"version {number} of {key!r}"
                 raise self._missing(key, what, wait)
-        versions = found[-first:] + found[:-first]
+        if first:
+            versions = versions[-first:] + versions[:-first]
         if self.ledger.deaths or self.has_damage:
             self.check_damage(keys, versions)
             if lost := [pair for pair in zip(keys, versions, strict=True) if pair[1].is_lost()]:
@@ -189,16 +192,13 @@ class Directory:
                 return self.on_lost(ticket, lost, _loss(lost), retry)
         return self.hold(session, ticket, versions)
 
-    def hold(
-        self, session: Session, ticket: int, versions: list[Version]
-    ) -> list[list[StoredPart]]:
+    def hold(self, session: Session, ticket: int, versions: list[Version]) -> list[list[HeldPart]]:
+        held = []
         for version in versions:
             version.holders += 1
+            held.append([(part.place_for(session), part.table) for part in version.parts])
         session.reads[ticket] = versions
-        return [
-            [StoredPart(part.location_for(session), part.table) for part in version.parts]
-            for version in versions
-        ]
+        return held
 
     def check_damage(self, keys: list[str], versions: list[Version]) -> None:
         for key, version in zip(keys, versions, strict=True):

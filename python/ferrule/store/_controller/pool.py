@@ -10,7 +10,7 @@ from itertools import count
 from time import monotonic
 
 from ferrule.store._controller.process import ClientProcess
-from ferrule.store._protocol import Location, round_up, size_class
+from ferrule.store._protocol import Location, Place, round_up, size_class
 
 #: A multiple of every page size.
 _GRAIN = 64 << 10
@@ -67,12 +67,12 @@ class Slot:
         #: False if a process that the controller has given up on may still be using it.
         self.reusable = True
 
-    def location_for(self, client: ClientProcess) -> Location:
+    def place_for(self, client: ClientProcess) -> Place:
         """Where the slot is. `client` will be told when its segment is freed."""
         segment = self.segment
         segment.users.add(client)
         client.segments.add(segment.id)
-        return Location(*self.place)
+        return self.place
 
     def free(self) -> None:
         self.segment.pool.give_back(self)
@@ -80,10 +80,11 @@ class Slot:
 
 def location_of(slots: list[Slot], client: ClientProcess) -> Location:
     """The first slot's location, with the others as its copies."""
-    first = slots[0].location_for(client)
+    first = slots[0].place_for(client)
     if len(slots) == 1:
-        return first
-    return Location(*first[:4], tuple(slot.location_for(client) for slot in slots[1:]))
+        return Location(*first)
+    copies = tuple(Location(*slot.place_for(client)) for slot in slots[1:])
+    return Location(*first)._replace(copies=copies)
 
 
 class Pool:

@@ -24,8 +24,8 @@ from ferrule.store._protocol import (
     PutItem,
     ReservedSlots,
     SaveOrder,
-    StoredPart,
     VersionToSave,
+    stored_parts,
 )
 
 #: Topics of the waitlist: there is something to save, and a save has reached a mark.
@@ -143,7 +143,7 @@ class Saving:
     def _to_save(self, session: Session, version: Version) -> VersionToSave:
         if version.is_lost():
             return self.reloading.describe(version)
-        parts = [StoredPart(part.location_for(session), part.table) for part in version.parts]
+        parts = stored_parts([(part.place_for(session), part.table) for part in version.parts])
         return VersionToSave(version.number, self.reloading.id_of(version), parts)
 
     def count_flushes(self, session: Session) -> int:

@@ -13,7 +13,7 @@ from operator import attrgetter
 from ferrule.store._controller.directory import Directory
 from ferrule.store._controller.versions import Session, Version
 from ferrule.store._controller.waitlist import NotYet
-from ferrule.store._protocol import OpenedVersion, Peer, StoredPart
+from ferrule.store._protocol import HeldPart, OpenedVersion, Peer, stored_parts
 
 #: How many hosts each host serves. One more may come when another host fails.
 _FAN_OUT = 2
@@ -38,9 +38,9 @@ class _Subscribed:
         #: The sessions of relays that another has given up on.
         self.failed: set[int] = set()
 
-    def opened(self, parts: list[StoredPart], known: list[bytes]) -> OpenedVersion:
+    def opened(self, held: list[HeldPart], known: list[bytes]) -> OpenedVersion:
         # Shards commit in any order. Sorted, the tables are the same from version to version.
-        parts = sorted(parts, key=attrgetter("table"))
+        parts = sorted(stored_parts(held), key=attrgetter("table"))
         tables = [part.table for part in parts]
         self.digest = self.digest or sha256(b"".join(tables)).digest()[:16]
         locations = [part.location for part in parts]
@@ -72,7 +72,7 @@ class Subscriptions:
         wait: float | None,
         known: list[bytes],
     ) -> OpenedVersion:
-        def attempt(open: Callable[[], list[list[StoredPart]]]) -> OpenedVersion:
+        def attempt(open: Callable[[], list[list[HeldPart]]]) -> OpenedVersion:
             try:
                 [parts] = open()
             except NotYet as later:

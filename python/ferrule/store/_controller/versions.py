@@ -13,7 +13,7 @@ from ferrule.store._controller.process import ClientProcess
 from ferrule.store._controller.rounds import Rounds
 from ferrule.store._controller.tiling import Tiling
 from ferrule.store._errors import VersionError
-from ferrule.store._protocol import Claim, Location, Offer, Sharding
+from ferrule.store._protocol import Claim, Offer, Place, Sharding
 
 #: What identifies a writer of shards: its rank, or its process where there are no ranks.
 WriterId: TypeAlias = int | ClientProcess
@@ -77,15 +77,15 @@ class Part:
     def is_lost(self) -> bool:
         return self.slots[0].segment.pool.lost and not self.living_slots()
 
-    def location_for(self, reader: ClientProcess) -> Location:
+    def place_for(self, reader: ClientProcess) -> Place:
         """A copy on the reader's host comes first. Other readers divide between the copies."""
         if len(self.slots) == 1:
-            return self.slots[0].location_for(reader)
+            return self.slots[0].place_for(reader)
         slots = self.living_slots()
         turn = reader.id % len(slots)
         slots = slots[turn:] + slots[:turn]
         slots.sort(key=lambda slot: slot.segment.pool.job_host != reader.job_host)
-        return location_of(slots, reader)
+        return tuple(location_of(slots, reader))
 
     def free(self) -> None:
         for slot in self.slots:

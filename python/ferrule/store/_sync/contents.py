@@ -18,7 +18,7 @@ from ferrule.store._client.runner import long_work
 from ferrule.store._client.table import SKELETON, StoredArray, read_tables
 from ferrule.store._client.tree import Path, Placeholder, flatten, format_path
 from ferrule.store._client.unpacking import unpickle
-from ferrule.store._protocol import Open
+from ferrule.store._protocol import Open, stored_parts
 
 T = TypeVar("T")
 
@@ -114,8 +114,9 @@ def describe(
     request = Open(client.new_ticket(), [key], version, wait)
 
     async def run() -> dict[str, Entry]:
-        [parts] = await client.ask(request, None, wait or 0.0)
+        [held] = await client.ask(request, None, wait or 0.0)
         await long_work()
+        parts = stored_parts(held)
         arrays, numbers = read_tables(parts), {key: 0}
         if skeleton := arrays.get(SKELETON):
             [(part, offset, shape, _)] = skeleton.reads(None)
