@@ -57,6 +57,8 @@ class PeerHost:
         self.lost = ""
         #: Whether every address answered with a refusal, such as for the wrong key.
         self.refused = True
+        #: Each address that did, and why.
+        self.refusals: list[str] = []
         self._conns: set[Conn] = set()
         self._lock = RLock()
         self._failures: list[str] = []
@@ -79,6 +81,8 @@ class PeerHost:
         self.refused &= kind == REFUSED
         if kind != REPLY:
             self._failures.append(f"{format_address(address)}: {reason}")
+            if kind == REFUSED:
+                self.refusals.append(self._failures[-1])
             if len(self._failures) == len(self._probes):
                 self._lose(f"{self._label} cannot be reached ({'; '.join(self._failures)})")
             return

@@ -95,6 +95,18 @@ def test_no_key_a_wrong_key_and_a_wrong_name_are_refused(store, new_store, monke
         guest.connect(address, KEY)
 
 
+def test_a_wrong_key_is_named_though_another_address_has_no_listener(store):
+    address = store.address("127.0.0.1:0", KEY)
+    with socket.socket() as silent:
+        silent.bind(("127.0.0.1", 0))
+        both = f"127.0.0.1:{silent.getsockname()[1]},{address}"
+        for tried in address, both:
+            with pytest.raises(NoStoreError, match=f"{address}: it holds another key") as raised:
+                Store("stranger").connect(tried, new_key(), wait=float("inf"))
+            assert "FERRULE_KEY_FILE" in str(raised.value)
+            assert "cannot be reached" not in str(raised.value)
+
+
 def test_connect_waits_for_a_job_that_does_not_listen_yet(store, monkeypatch):
     guest = Store("early")
     with socket.socket() as taken:

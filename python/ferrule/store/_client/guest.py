@@ -52,12 +52,17 @@ def _reach(remote: RemoteStore, wait: float) -> PeerHost:
             gateway = PeerHost("", route, remote.secret)
             if gateway.wait():
                 return gateway
-            failure = f"Cannot connect to the store: {gateway.lost}. "
-            if gateway.refused:
+            # One is enough. A name may also stand for addresses at which nothing listens.
+            if gateway.refusals:
                 raise NoStoreError(
-                    f"{failure}Both jobs need the same key file, and the same version of Ferrule."
+                    f"The connection to the store was refused ({'; '.join(gateway.refusals)}). "
+                    "Both jobs need the same key file, from key= or else FERRULE_KEY_FILE, and "
+                    "the same version of Ferrule."
                 )
-            failure += "Is that job running, and is this what its store.address() gave?"
+            failure = (
+                f"Cannot connect to the store: {gateway.lost}. Is that job running, and is this "
+                "what its store.address() gave?"
+            )
         left = time_left(deadline)
         if left == 0:
             raise NoStoreError(failure)
