@@ -1,12 +1,12 @@
 """The store.
 
-One client and one volume on one host, with float32 tensors. memcpy is libc's, on one thread,
-between memory that has been touched; the store's copy uses every core. Each figure is a median,
-taken in turns with its floor (at 4 KiB, with Ray). The state dict has the shapes of GPT-2's 148
-parameters, each cut in two. A first touch is a memcpy into a new memfd. Ray has its zero-copy
-setting on, so its get is a view and a `copy_` into place; its small get is the view alone. DCP is
-`torch.distributed.checkpoint` on tmpfs. All run in a network namespace of their own. Over a third
-of the time for 30,000 tensors is Python's garbage collector, which Ferrule leaves on.
+One client and one volume on one host, with float32 tensors. Each figure is the median of three
+starts of all the processes, taken in turns with its floor (at 4 KiB, with Ray). memcpy is libc's,
+on one thread, between memory that has been touched; the store's copy uses every core. A first touch
+is a memcpy into a new memfd. The state dict has the shapes of GPT-2's 148 parameters, each cut in
+two. Ray has its zero-copy setting on, so its get is a view and a `copy_` into place; its small get
+is the view alone. DCP is `torch.distributed.checkpoint` on tmpfs, and is too slow to run for 30,000
+tensors. About a third of the store's time for those is Python's garbage collector.
 """
 
 import json
@@ -17,12 +17,18 @@ import tempfile
 from collections.abc import Iterable
 from pathlib import Path
 
+from benchmarks.bench_store.figures import Figures, row_of
 from benchmarks.harness import Row
 
+STARTS = 3
 ISOLATED = ["unshare", "-rn", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
 
 
 def run() -> Iterable[Row]:
+    return map(row_of, zip(*(_start() for _ in range(STARTS)), strict=True))
+
+
+def _start() -> list[Figures]:
     command = [*ISOLATED, sys.executable, "-m", "benchmarks.bench_store.cases"]
     with tempfile.TemporaryDirectory(prefix="bench") as home:
         # Without this file Ray asks cloud metadata addresses at start, even with statistics off.
@@ -36,10 +42,5 @@ def run() -> Iterable[Row]:
             "RAY_ENABLE_ZERO_COPY_TORCH_TENSORS": "1",
         }
         root = Path(__file__).parents[2]
-        with subprocess.Popen(command, cwd=root, env=environ, stdout=subprocess.PIPE) as cases:
-            assert cases.stdout is not None
-            for line in cases.stdout:
-                if line.startswith(b"{"):
-                    yield Row(**json.loads(line))
-    if cases.returncode:
-        raise subprocess.CalledProcessError(cases.returncode, command)
+        printed = subprocess.check_output(command, cwd=root, env=environ)
+    return [Figures(**json.loads(line)) for line in printed.splitlines() if line.startswith(b"{")]

@@ -1,4 +1,4 @@
-"""Prints one row for each case, as JSON. With `--alone` the peers are left out."""
+"""One start: prints the figures of each case, as JSON. With `--alone` the peers are left out."""
 
 import json
 import os
@@ -13,8 +13,9 @@ from typing import Any
 import torch
 
 from benchmarks.bench_store import peers, values
+from benchmarks.bench_store.figures import Figures
 from benchmarks.bench_store.values import LARGE
-from benchmarks.harness import Row, interleaved, median_seconds
+from benchmarks.harness import interleaved, median_seconds
 from ferrule import store
 from ferrule.actor import Actor, Future, endpoint, this_host
 
@@ -28,17 +29,17 @@ def beside(case: str, scale: float) -> dict[str, float]:
 
 
 def against(
-    floor: str, limit: float, cases: dict[str, tuple[str, Work]], work: Work, repeat: int = 15
-) -> Iterator[Row]:
+    floor: str, limit: float, cases: dict[str, tuple[str, Work]], work: Work, repeat: int = 9
+) -> Iterator[Figures]:
     works = {floor: work} | {case: run for case, (_, run) in cases.items()}
     seconds = interleaved(works, repeat=repeat, warmup=3)
     for case, (title, _) in cases.items():
         others = {floor: seconds[floor] * 1e3} | beside(case, 1e3)
-        met = seconds[case] <= limit * seconds[floor]
-        yield Row(title, "ms", seconds[case] * 1e3, others, f"{limit} times {floor}", met)
+        goal = f"{limit} times {floor}"
+        yield Figures(title, "ms", seconds[case] * 1e3, others, goal, limit, floor)
 
 
-def large() -> Iterator[Row]:
+def large() -> Iterator[Figures]:
     source, into = values.matrix(), values.matrix() * 0
     cases: dict[str, tuple[str, Work]] = {
         "large put": ("256 MiB, repeated put", lambda: store.put("k", source).get()),
@@ -48,7 +49,7 @@ def large() -> Iterator[Row]:
     assert torch.equal(into, source)
 
 
-def state_dict() -> Iterator[Row]:
+def state_dict() -> Iterator[Figures]:
     source = values.model()
     into = {key: tensor * 0 for key, tensor in source.items()}
     nbytes = sum(tensor.nbytes for tensor in source.values())
@@ -61,12 +62,12 @@ def state_dict() -> Iterator[Row]:
     assert all(torch.equal(into[key], source[key]) for key in source)
 
 
-def fresh() -> Iterator[Row]:
+def fresh() -> Iterator[Figures]:
     """Each segment is freed before the next is made: in a virtual machine, pages that the guest
     has never used cost seven times more, on both sides, and would hide the difference."""
     source, pid = values.matrix(), store.stats().get()["volumes"][0]["pid"]
     floors, puts = [], []
-    for _ in range(9):
+    for _ in range(5):
         start = time.perf_counter()
         with values.first_touch(source):
             floors.append(time.perf_counter() - start)
@@ -77,10 +78,10 @@ def fresh() -> Iterator[Row]:
     floor, put = median(floors[2:]) * 1e3, median(puts[2:]) * 1e3
     title, others = "256 MiB, put into memory never used before", beside("fresh put", 1e3)
     others = {"first touch": floor} | others
-    yield Row(title, "ms", put, others, "1.25 times first touch", put <= 1.25 * floor)
+    yield Figures(title, "ms", put, others, "1.25 times first touch", 1.25, "first touch")
 
 
-def small() -> Iterator[Row]:
+def small() -> Iterator[Figures]:
     source = values.small()
     works: dict[str, Work] = {
         "put": lambda: store.put("k", source).get(),
@@ -92,18 +93,16 @@ def small() -> Iterator[Row]:
         works |= peers.ray_small(source)
     # In turns of 200, since a wake-up's cost varies threefold with what else the machine does.
     turns = [
-        {name: median_seconds(work, repeat=200) for name, work in works.items()} for _ in range(11)
+        {name: median_seconds(work, repeat=200) for name, work in works.items()} for _ in range(5)
     ]
     micros = {name: median(turn[name] for turn in turns) * 1e6 for name in works}
-    for verb, factor, goal in ("put", 3, "3 times faster than Ray"), ("get", 1, "faster than Ray"):
-        ray = {"Ray": micros[f"Ray {verb}"]} if f"Ray {verb}" in micros else {}
-        met = micros[verb] * factor <= ray["Ray"] if ray else None
-        yield Row(
-            f"4 KiB, {verb}", "µs", micros[verb], ray | beside(f"small {verb}", 1e6), goal, met
-        )
     for verb in "put", "get":
-        title = f"4 KiB, {verb}, run by a background thread"
-        yield Row(title, "µs", micros[f"{verb} in the background"], {"its caller": micros[verb]})
+        others = {"Ray": micros[f"Ray {verb}"]} if f"Ray {verb}" in micros else {}
+        others |= beside(f"small {verb}", 1e6)
+        goal = "3 times faster than Ray"
+        yield Figures(f"4 KiB, {verb}", "µs", micros[verb], others, goal, 1 / 3, "Ray")
+    for verb in "put", "get":
+        yield Figures(f"4 KiB, {verb}, with a callback", "µs", micros[f"{verb} in the background"])
 
 
 def _in_background(call: Future[Any]) -> None:
@@ -112,7 +111,7 @@ def _in_background(call: Future[Any]) -> None:
     call.get()
 
 
-def reshard() -> Iterator[Row]:
+def reshard() -> Iterator[Figures]:
     whole = values.matrix().cumsum(1)
     rows, columns = whole.shape
     for index, half in enumerate(whole.chunk(2)):
@@ -130,7 +129,7 @@ def reshard() -> Iterator[Row]:
     assert torch.equal(torch.cat(shards, 1), whole)
 
 
-def many() -> Iterator[Row]:
+def many() -> Iterator[Figures]:
     def both(tensors: int) -> Work:
         state = values.many(tensors)
 
@@ -141,23 +140,23 @@ def many() -> Iterator[Row]:
         return work
 
     works = {str(tensors): both(tensors) for tensors in (3000, 30000)}
-    seconds, trips = interleaved(works, repeat=5, warmup=2), {}
+    trips = {}
     for name, work in works.items():
         with store.LatencyTracker() as tracker:
             work()
         trips[name] = sum(record.round_trips for record in tracker.records)
-    others = {
-        name: {peer: (t[f"{name} put"] + t[f"{name} get"]) * 1e3 for peer, t in PEERS.items()}
-        for name in works
-    }
-    few, lots = seconds["3000"] * 1e3, seconds["30000"] * 1e3
-    yield Row("3,000 tensors of 1 KiB, put and get", "ms", few, others["3000"])
-    title, goal = "30,000 tensors of 1 KiB, put and get", "linear: 10 times 3,000, within 25%"
-    yield Row(title, "ms", lots, {"3,000": few} | others["30000"], goal, lots <= 12.5 * few)
-    met = trips["30000"] <= trips["3000"]
-    yield Row(
-        "Those 30,000", "round trips", trips["30000"], {"3,000": trips["3000"]}, "no more", met
-    )
+    seconds = interleaved(works, repeat=3, warmup=1)
+    for name in works:
+        puts, gets = beside(f"{name} put", 1e3), beside(f"{name} get", 1e3)
+        others = {peer: puts[peer] + gets[peer] for peer in puts}
+        yield Figures(
+            f"{int(name):,} tensors of 1 KiB, put and get", "ms", seconds[name] * 1e3, others
+        )
+    title, growth = "30,000 tensors against 3,000", seconds["30000"] / seconds["3000"]
+    goal = "linear: 10, within 25%"
+    yield Figures(f"{title}, time", "times", growth, {}, goal, 12.5, on_page=False)
+    growth = trips["30000"] / trips["3000"]
+    yield Figures(f"{title}, round trips", "times", growth, {}, "no more", 1, on_page=False)
 
 
 class Reader(Actor):
@@ -170,8 +169,8 @@ class Reader(Actor):
             seen = int(store.get("k", into, wait=60).get()[0, 0])
 
 
-def memory() -> Iterator[Row]:
-    pid, source, most, steps = store.stats().get()["volumes"][0]["pid"], values.matrix(), 0, 40
+def memory() -> Iterator[Figures]:
+    pid, source, most, steps = store.stats().get()["volumes"][0]["pid"], values.matrix(), 0, 20
     with this_host().spawn_procs() as procs:
         reader = procs.spawn("reader", Reader)
         reader.initialized.get()
@@ -182,7 +181,7 @@ def memory() -> Iterator[Row]:
             most = max(most, _segment_bytes(pid))
         following.get()
     title = "Memory under steady overwriting of 256 MiB, with one reader"
-    yield Row(title, "versions", most / LARGE, {}, "at most 3", most <= 3 * LARGE)
+    yield Figures(title, "versions", most / LARGE, {}, "at most 3", 3)
 
 
 def _segment_bytes(pid: int) -> int:
@@ -200,7 +199,7 @@ def _segment_bytes(pid: int) -> int:
     return sum(sizes.values())
 
 
-def measure(case: Callable[[], Iterator[Row]]) -> list[Row]:
+def measure(case: Callable[[], Iterator[Figures]]) -> list[Figures]:
     store.initialize().get()
     rows = list(case())
     store.shutdown().get()
@@ -210,15 +209,17 @@ def measure(case: Callable[[], Iterator[Row]]) -> list[Row]:
 def main(*args: str) -> None:
     everything = [large, state_dict, fresh, small, reshard, many, memory]
     cases = [case for case in everything if case.__name__ in args] or everything
-    rows: dict[object, list[Row]] = {}
+    rows: dict[object, list[Figures]] = {}
     if "--alone" not in args:
-        PEERS["DCP"] = peers.checkpoint_times()
+        states = peers.state_dicts()
+        PEERS["DCP"] = peers.checkpoint_times(states)
         if find_spec("ray") is None:
             print("Ray is not installed, so its figures are left out.", file=sys.stderr)
         else:
             with peers.ray_running():
                 rows[small] = measure(small)
-                PEERS["Ray"] = peers.ray_times()
+                PEERS["Ray"] = peers.ray_times(states)
+        del states
     for case in cases:
         for row in rows.get(case) or measure(case):
             print(json.dumps(asdict(row)), flush=True)

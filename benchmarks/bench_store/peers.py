@@ -14,9 +14,11 @@ from benchmarks.bench_store import values
 from benchmarks.harness import median_seconds
 
 Times = dict[str, float]
+#: By case: a state dict, and how often to time it.
+States = dict[str, tuple[dict[str, Any], int]]
 
 
-def _state_dicts() -> dict[str, tuple[dict[str, Any], int]]:
+def state_dicts() -> States:
     return {
         "large": ({"w": values.matrix()}, 5),
         "model": (values.model(), 5),
@@ -49,13 +51,13 @@ def ray_small(tensor: Any) -> dict[str, Callable[[], object]]:
     return {"Ray put": lambda: ray.put(tensor), "Ray get": lambda: ray.get(ref)}
 
 
-def ray_times() -> Times:
+def ray_times(states: States) -> Times:
     import ray
 
     matrix, kept = values.matrix(), []
     times = {"fresh put": median_seconds(lambda: kept.append(ray.put(matrix)), repeat=3, warmup=0)}
     kept.clear()
-    for name, (state, repeat) in _state_dicts().items():
+    for name, (state, repeat) in states.items():
         if name != "small":
             times.update(_ray_pair(ray, name, state, repeat))
     rows = [ray.put(half) for half in matrix.chunk(2)]
@@ -84,10 +86,11 @@ def _ray_pair(ray: Any, name: str, state: dict[str, Any], repeat: int) -> Times:
     }
 
 
-def checkpoint_times() -> Times:
+def checkpoint_times(states: States) -> Times:
     times = {}
-    for name, (state, repeat) in _state_dicts().items():
-        times.update(_checkpoint_pair(name, state, min(repeat, 3)))
+    for name, (state, repeat) in states.items():
+        if name != "30000":  # That alone would take 18 s of each start.
+            times.update(_checkpoint_pair(name, state, min(repeat, 3)))
     times["fresh put"] = times["large put"]
     return times
 
