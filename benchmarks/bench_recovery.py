@@ -1,10 +1,8 @@
 """Restarts and the timeline.
 
-A restart is timed from SIGKILL to the first reply of the restarted actor, through its old handle,
-with `max_restarts`. It takes turns with spawning a proc and an actor on the same agent. The round
-trips are those of the actors' benchmark, in jobs with and without `trace`, which take turns. One
-start of a job can be a quarter slower than the next, so the figure is the median of 15 starts of
-each. The mean includes the time in which events are collected.
+A restart is timed from SIGKILL to the first reply of the restarted actor, through its old handle.
+Beside it is spawning a proc and an actor on a host that is already in use. The timeline's cost is a
+mean, so that it includes the time in which events are collected.
 """
 
 import os
@@ -17,8 +15,8 @@ from time import perf_counter
 from unittest.mock import patch
 
 import ferrule.actor
-from benchmarks.bench_actors.cases import FERRULE, Job
-from benchmarks.harness import Row
+from benchmarks.bench_actors.jobs import FERRULE, Job
+from benchmarks.harness import OverStarts, Row
 from ferrule.actor import Actor, endpoint
 from ferrule.alloc import ProcessAllocator
 
@@ -44,7 +42,7 @@ def _restart() -> Row:
                 while (reply := echo.pid.call_one()).exception() or reply.get() == pid:
                     pass
                 restarts.append(perf_counter() - start)
-    spawn, restart = (statistics.median(seen) * 1e3 for seen in (spawns, restarts))
+    spawn, restart = (OverStarts(seen).times(1e3) for seen in (spawns, restarts))
     case, goal = "From a kill to the restarted actor's first reply", "within 100 ms of a spawn"
     return Row(case, "ms", restart, {"a fresh spawn": spawn}, goal, restart <= spawn + 100)
 
@@ -68,9 +66,10 @@ def _tracing() -> Iterable[Row]:
     averages: dict[str, Callable[[list[float]], float]]
     averages = {"median": statistics.median, "mean": statistics.fmean}
     for name, average in averages.items():
-        off, on = (statistics.median(map(average, starts[traced])) * 1e6 for traced in starts)
+        off, on = (OverStarts(map(average, starts[traced])).times(1e6) for traced in starts)
         case = f"Round trip with the timeline on, {name}"
-        yield Row(case, "µs", on, {"off": off}, "under 15% more", on < 1.15 * off)
+        goal, met = "under 15% more", on < 1.15 * off
+        yield Row(case, "µs", on, {"with it off": off}, goal, met, on_page=name == "mean")
 
 
 def run() -> Iterable[Row]:

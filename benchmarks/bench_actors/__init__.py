@@ -1,34 +1,47 @@
 """Actors.
 
-One program, whose actor class is in `__main__`, runs on Ferrule and on Monarch by changing its
-import. The floor is `pickle` over a Unix socket between bare interpreters; "with asyncio" it has
-an event loop at each end. They take turns, and each figure is a median. Pipelined calls are made
-2,000 at a time (200 for the floor, whose sockets would fill). An idle worker's memory is its
-resident size; a mesh's is the sum of its procs' proportional sizes. With Monarch installed, all
-run in a network namespace of their own.
+A job is a script that calls actors in other processes of its host. One script runs on Ferrule and
+on Monarch by changing its import. Ray runs the call as a compiled graph, and its start includes
+`ray.init`. xoscar runs on uvloop, and its calls are always awaited. The jobs start in turns.
+
+The floors are `pickle` over a Unix socket between bare interpreters, the same with an asyncio loop
+at each end, and iceoryx2, which passes one integer through shared memory while both ends poll
+without rest. Pipelined calls are made 2,000 at a time (Ray 10, the socket 200); xoscar's `batch`
+sends them all as one message. A worker's memory is its resident size, and a mesh's is the sum of
+its procs' proportional sizes.
 """
 
-import json
+import os
 import subprocess
 import sys
+import tempfile
 from collections.abc import Iterable
-from importlib.util import find_spec
 from pathlib import Path
 
+from benchmarks.bench_actors import released
 from benchmarks.harness import Row
 
+ISOLATED = ["unshare", "-rn", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
 
-def run() -> Iterable[Row]:
-    command = [sys.executable, "-m", "benchmarks.bench_actors.cases"]
-    if find_spec("monarch") is None:
-        print("Monarch is not installed, so its figures are left out.", file=sys.stderr)
-    else:
-        isolated = ["unshare", "-rn", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
-        command = [*isolated, *command]
-    root = Path(__file__).parents[2]
-    with subprocess.Popen(command, cwd=root, stdout=subprocess.PIPE, text=True) as cases:
-        assert cases.stdout is not None
-        for line in cases.stdout:
-            yield Row(**json.loads(line))
+
+def run(*groups: str) -> Iterable[Row]:
+    """Runs those groups of `cases.py`, or all, in a network namespace that has only loopback."""
+    command = [*ISOLATED, sys.executable, "-m", "benchmarks.bench_actors.cases", *groups]
+    with tempfile.TemporaryDirectory(prefix="bench") as home:
+        # Without this file Ray asks cloud metadata addresses at start, even with statistics off.
+        Path(home, "ray_bootstrap_config.yaml").write_text("{}\n")
+        environ = {
+            **os.environ,
+            "HOME": home,
+            "RAY_TMPDIR": home,
+            "RAY_USAGE_STATS_ENABLED": "0",
+            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+        }
+        if wheel := released.find():
+            released.unpack(wheel, Path(home, released.FOLDER))
+        root = Path(__file__).parents[2]
+        with subprocess.Popen(command, cwd=root, env=environ, stdout=subprocess.PIPE) as cases:
+            assert cases.stdout is not None
+            yield from map(Row.from_json, cases.stdout)
     if cases.returncode:
         raise subprocess.CalledProcessError(cases.returncode, command)

@@ -48,8 +48,9 @@ def awaited(count: int) -> list[float]:
         echo, times = procs.spawn(f"async{os.urandom(4).hex()}", AsyncEcho), []
         for number in range(count):
             start = perf_counter()
-            await echo.echo.call_one(number)
+            reply = await echo.echo.call_one(number)
             times.append(perf_counter() - start)
+            assert reply == number
         await echo.stop()
         return times
 

@@ -40,9 +40,6 @@ def round_trip(count: int) -> list[float]:
     return times
 
 
-awaited = round_trip
-
-
 def pipelined(count: int) -> list[float]:
     times, peer = [], peers[0]
     for _ in range(count * 10):
