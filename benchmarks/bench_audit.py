@@ -1,9 +1,8 @@
 """Auditing wheels.
 
-Whole commands, from start to exit, on wheels from the index. `auditwheel show` reads the ELF
-headers and symbol versions. The audit also verifies every hash in RECORD, so it cannot be faster
-than inflating the largest file, on one core: that floor is timed with ISA-L. Memory is the peak
-resident size. The last rows pad one of numpy's libraries to show that memory stays level.
+Whole commands, from start to exit, five times each. `auditwheel show` reads the ELF headers and
+symbol versions. `ferrule-tools audit` also verifies every hash in RECORD, so its floor is inflating
+the largest file, with ISA-L on one core. Memory is the peak resident size.
 """
 
 import os
@@ -15,7 +14,7 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
 
-from benchmarks.harness import Row, interleaved
+from benchmarks.harness import Row, commands_in_turns
 from ferrule_tools.audit.archive import Archive
 from ferrule_tools.cache import cached
 
@@ -78,17 +77,16 @@ def run() -> Iterator[Row]:
             "auditwheel show": partial(_run, SHOW, wheel),
             "inflating the largest file": partial(_inflate_largest, wheel),
         }
-        times = interleaved(works, repeat=5)
+        times = commands_in_turns(works, repeat=5)
         seconds = times.pop("ferrule")
         ours, theirs = ours + seconds, theirs + times["auditwheel show"]
-        yield Row(name, "s", seconds, times, "5x faster", 5 * seconds <= times["auditwheel show"])
+        met = 5 * seconds <= times["auditwheel show"]
+        yield Row(f"Audit {name}", "s", seconds, times, "5x faster", met)
         peak, peer = _megabytes(AUDIT, wheel), {"auditwheel show": _megabytes(SHOW, wheel)}
-        yield Row(f"{name}, memory", "MB", peak, peer, "500 MB", peak <= 500)
-    yield Row(
-        "Both wheels", "s", ours, {"auditwheel show": theirs}, "5x faster", 5 * ours <= theirs
-    )
+        yield Row(f"Audit {name}, memory", "MB", peak, peer, "500 MB", peak <= 500)
+    peer, met = {"auditwheel show": theirs}, 5 * ours <= theirs
+    yield Row("Both wheels", "s", ours, peer, "5x faster", met, on_page=False)
     with tempfile.TemporaryDirectory() as folder:
         small, large = (_megabytes(AUDIT, _padded(wheel, n, folder)) for n in (100, 1000))
-    yield Row(
-        "Memory for a 1 GB library", "MB", large, {"100 MB": small}, "level", large < 1.2 * small
-    )
+    case, beside = "Audit a 1 GB library, memory", {"a 100 MB library": small}
+    yield Row(case, "MB", large, beside, "level", large < 1.2 * small)

@@ -1,10 +1,8 @@
 """Compiled code.
 
 Each project is built from PyPI's sdist with the default compiler, and timed beside PyPI's own
-wheel of the same release. The two take turns, in processes of their own, and each figure is the
-least CPU time of 175 calls in 7 rounds. The rebuild is the wall time of `ferrule-tools wheel` on
-bottleneck after one line of one C file has changed, beside the same build with an empty compiler
-cache.
+wheel of the same release. A start gives the least CPU time of 25 calls. The rebuild is
+`ferrule-tools wheel` on bottleneck, after a change to one C file.
 """
 
 import json
@@ -17,7 +15,7 @@ import uuid
 from collections.abc import Iterator
 from pathlib import Path
 
-from benchmarks.harness import Row
+from benchmarks.harness import OverStarts, Row
 from ci.published import published_sdist
 from ferrule_tools.progress import step
 from ferrule_tools.sources.archive import unpack
@@ -69,7 +67,7 @@ def _speeds(scratch: Path, requirement: str) -> Iterator[Row]:
     theirs = _install(scratch / "theirs", requirement)
     for case, *code in _CASES[requirement]:
         rounds = [[_milliseconds(site, *code) for site in (ours, theirs)] for _ in range(7)]
-        own, other = map(min, zip(*rounds, strict=True))
+        own, other = map(OverStarts, zip(*rounds, strict=True))
         yield Row(case, "ms", own, {"PyPI's wheel": other}, "at most 1.1x", own <= 1.1 * other)
 
 

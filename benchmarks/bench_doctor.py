@@ -1,8 +1,8 @@
 """The doctor.
 
-The whole command, from start to exit, on a sound environment: PyPI's torch 2.8 with its NVIDIA
-libraries, and packages for vision, audio, data and notebooks. The files are in the page cache.
-Beside it are `import torch`, and `ldd -r`, which has the real loader link each extension module.
+`ferrule-tools doctor` from start to exit, three times, on a sound environment in the page cache:
+PyPI's torch 2.8 with its NVIDIA libraries, and packages for vision, audio, data and notebooks.
+`ldd -r` has the real loader link each extension module.
 """
 
 import subprocess
@@ -12,7 +12,7 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks.bench_audit import INSTALLED
-from benchmarks.harness import Row, interleaved
+from benchmarks.harness import Row, commands_in_turns
 from ferrule_tools.toolchain.python import install_python
 from ferrule_tools.venvs import cached_venv
 
@@ -46,6 +46,7 @@ def run() -> Iterator[Row]:
         ),
         "ldd -r": partial(subprocess.run, ["ldd", "-r", *modules], capture_output=True),
     }
-    times = interleaved(works, repeat=3)
+    times = commands_in_turns(works, repeat=3)
     seconds = times.pop("ferrule")
-    yield Row(f"{count} packages", "s", seconds, times, "10 s", count >= 100 and seconds < 10)
+    met = count >= 100 and seconds < 10
+    yield Row(f"Check an environment of {count} packages", "s", seconds, times, "10 s", met)

@@ -1,18 +1,16 @@
 """Copies and saving.
 
-One client on one host, with the store benchmark's float32 tensors. Each figure is a median, taken
-in turns with what is beside it. A save lasts from the end of a put until `flush` returns, so it has
-the checksum, the manifest and every `fsync`. `save_file` is the safetensors library's, which has
-neither checksum nor sync; on disk it is also timed with an `fsync`. For the puts during a save
-the client copies on one thread, which leaves a core free, and the saver is never idle. The
-controller is killed with 1,000 keys in the store.
+One client on one host, with float32 tensors. A save lasts from the end of a put until `flush`
+returns, so it has the checksum, the manifest and every `fsync`. `save_file` is the safetensors
+library's, which has neither checksum nor sync. For the puts during a save the client copies on one
+thread, and the saver is never idle. The controller is killed with 1,000 keys in the store.
 """
 
 import os
 import signal
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from statistics import median
 from typing import Any
@@ -22,38 +20,50 @@ from safetensors.torch import save_file
 
 import ferrule.actor
 from benchmarks.bench_store import values
-from benchmarks.harness import Row, median_seconds
+from benchmarks.harness import OverStarts, Row, median_seconds
 from ferrule import store
 from ferrule._native.segment import set_copy_threads
+
+STARTS = 3
+
+
+def _over_starts(start: Callable[[], Mapping[str, float]]) -> dict[str, OverStarts]:
+    """Each call of `start` starts its own stores, and gives seconds by name."""
+    starts = [start() for _ in range(STARTS)]
+    return {name: OverStarts(each[name] for each in starts) for name in starts[0]}
 
 
 def _put(name: str, value: Any) -> None:
     store.put("k", value, store_name=name).get()
 
 
-def _copies() -> Iterator[Row]:
-    for replicas in 1, 2:
-        store.initialize(replicas=replicas, store_name=f"{replicas}").get()
-    cases = [("256 MiB", values.matrix(), "ms", 1e3, 1), ("4 KiB", values.small(), "µs", 1e6, 200)]
-    for title, value, unit, scale, puts in cases:
-        turns = [
-            [median_seconds(partial(_put, name, value), repeat=puts, warmup=0) for name in "12"]
-            for _ in range(18)
-        ]
-        one, two = (median(times) * scale for times in zip(*turns[3:], strict=True))
-        goal = "2.2 times one copy"
-        yield Row(f"{title}, put with two copies", unit, two, {"one": one}, goal, two <= 2.2 * one)
+def _time_copies(value: Any, puts: int) -> dict[str, float]:
+    for name in "12":
+        store.initialize(replicas=int(name), store_name=name).get()
+    turns = [
+        [median_seconds(partial(_put, name, value), repeat=puts, warmup=0) for name in "12"]
+        for _ in range(10)
+    ]
     for name in "12":
         store.shutdown(name).get()
+    return dict(zip("12", map(median, zip(*turns[3:], strict=True)), strict=True))
 
 
-def _saving(where: str, root: str | None) -> Iterator[Row]:
-    state = values.model()
-    title = f"State dict of {sum(t.nbytes for t in state.values()) / values.MIB:.0f} MiB"
+def _copies() -> Iterator[Row]:
+    cases = [("256 MiB", values.matrix(), "ms", 1e3, 1), ("4 KiB", values.small(), "µs", 1e6, 200)]
+    for title, value, unit, scale, puts in cases:
+        one, two = (
+            s.times(scale) for s in _over_starts(partial(_time_copies, value, puts)).values()
+        )
+        case, goal = f"{title}, put with two copies", "2.2 times one copy"
+        yield Row(case, unit, two, {"one copy": one}, goal, two <= 2.2 * one)
+
+
+def _time_saving(state: dict[str, Any], root: str | None) -> dict[str, float]:
     with tempfile.TemporaryDirectory(prefix="bench", dir=root) as path:
         store.initialize(path=f"{path}/store").get()
         times: dict[str, list[float]] = {"save": [], "save_file": [], "save_file and fsync": []}
-        for _ in range(9):
+        for _ in range(5):
             _put("store", state)
             start = time.perf_counter()
             store.flush().get()
@@ -75,18 +85,22 @@ def _saving(where: str, root: str | None) -> Iterator[Row]:
         loaded = store.get("k").get()
         assert all(torch.equal(loaded[name], state[name]) for name in state)
         store.shutdown().get()
-    peers = {name: median(seen[2:]) * 1e3 for name, seen in times.items()}
-    saving, peer = peers.pop("save"), "save_file" if root else "save_file and fsync"
-    peers = {"save_file": peers["save_file"], peer: peers[peer]}
-    met = saving <= 1.3 * peers[peer]
+    return {"load": loading, **{name: median(seen[2:]) for name, seen in times.items()}}
+
+
+def _saving(where: str, root: str | None) -> Iterator[Row]:
+    state = values.model()
+    title = f"State dict of {sum(t.nbytes for t in state.values()) / values.MIB:.0f} MiB"
+    ms = {n: s.times(1e3) for n, s in _over_starts(partial(_time_saving, state, root)).items()}
+    saving, peer = ms["save"], "save_file" if root else "save_file and fsync"
+    peers, met = {"save_file": ms["save_file"], peer: ms[peer]}, saving <= 1.3 * ms[peer]
     yield Row(f"{title}, saved to {where}", "ms", saving, peers, f"1.3 times {peer}", met)
     if root is None:
-        yield Row("A new store on that folder, from the page cache", "ms", loading * 1e3)
+        yield Row(f"{title}, loaded by a new store from the page cache", "ms", ms["load"])
 
 
-def _puts_while_saving() -> Iterator[Row]:
-    source = values.matrix()
-    set_copy_threads(1)
+def _time_puts_while_saving(source: Any) -> dict[str, float]:
+    names = "plain", "saving"
     with tempfile.TemporaryDirectory(prefix="bench") as path:
         store.initialize(store_name="plain").get()
         store.initialize(path=path, store_name="saving").get()
@@ -97,11 +111,17 @@ def _puts_while_saving() -> Iterator[Row]:
             store.flush(store_name="saving").get()
             return seconds
 
-        turns = [(burst("plain"), burst("saving")) for _ in range(7)]
-        for name in "plain", "saving":
+        turns = [list(map(burst, names)) for _ in range(5)]
+        for name in names:
             store.shutdown(name).get()
+    return dict(zip(names, map(median, zip(*turns[2:], strict=True)), strict=True))
+
+
+def _puts_while_saving() -> Iterator[Row]:
+    set_copy_threads(1)
+    seconds = _over_starts(partial(_time_puts_while_saving, values.matrix()))
     set_copy_threads(min(len(os.sched_getaffinity(0)), 8))
-    plain, saving = (median(times) * 1e3 for times in zip(*turns[2:], strict=True))
+    plain, saving = seconds["plain"].times(1e3), seconds["saving"].times(1e3)
     title, goal = "256 MiB, put during a save", "under 10% slower"
     yield Row(title, "ms", saving, {"with no folder": plain}, goal, saving < 1.1 * plain)
 
@@ -115,7 +135,7 @@ def _restart() -> Iterator[Row]:
         os.kill(store.stats().get()["controller"]["pid"], signal.SIGKILL)
         times.append(median_seconds(lambda: store.get("k0").get(), repeat=1, warmup=0))
         store.shutdown().get()
-    yield Row("From the controller's death to the next get", "ms", median(times) * 1e3)
+    yield Row("From the controller's death to the next get", "ms", OverStarts(times).times(1e3))
 
 
 def run() -> Iterator[Row]:

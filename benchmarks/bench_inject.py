@@ -1,7 +1,7 @@
 """Injecting the runtime.
 
-Whole commands, each into a new environment with no pip, with the wheel of cloudpickle at hand.
-Only `inject` also audits the wheels and imports the result.
+Whole commands, seven times each, into a new environment with no pip. Only `ferrule-tools inject`
+also audits the wheels and imports the result.
 """
 
 import os
@@ -15,7 +15,7 @@ from pathlib import Path
 
 from uv import find_uv_bin
 
-from benchmarks.harness import Row, interleaved
+from benchmarks.harness import Row, commands_in_turns
 
 REPEAT = 7
 INJECT = (sys.executable, "-m", "ferrule_tools", "inject")
@@ -44,7 +44,7 @@ def run() -> Iterator[Row]:
 
         pip = [sys.executable, "-m", "pip", "--python"]
         uv = [find_uv_bin(), "pip", "install", "--no-index", "--no-cache", "--python"]
-        times = interleaved(
+        times = commands_in_turns(
             {
                 "given": into_new(lambda python: [*INJECT, *wheels, "--python", python]),
                 "fetched": into_new(lambda python: [*INJECT, runtime, "--python", python]),
@@ -55,6 +55,7 @@ def run() -> Iterator[Row]:
             repeat=REPEAT,
         )
     given, fetched, first = times.pop("given"), times.pop("fetched"), times.pop("first")
-    yield Row("The runtime and cloudpickle", "s", given, times, "1 s", given < 1)
-    yield Row("The same, cloudpickle from the day's download", "s", fetched, {}, "1 s", fetched < 1)
-    yield Row("The same, downloading cloudpickle from the index", "s", first)
+    case = "Inject the runtime and cloudpickle"
+    yield Row(f"{case}, both at hand", "s", given, times, "1 s", given < 1)
+    yield Row(f"{case}, which is cached", "s", fetched, {}, "1 s", fetched < 1, on_page=False)
+    yield Row(f"{case}, which is downloaded", "s", first)

@@ -1,10 +1,8 @@
 """Releasing.
 
-`ferrule-tools release` of markupsafe 3.0.4 for six Pythons on two CPUs, after one run that fills
-the cache with the toolchain and the Pythons. Each timed run sets a new variable and turns ccache
-off, so every wheel is compiled again. Beside it is `pip wheel` of the same sdist with the machine's
-compiler, for one Python and CPU, with pip's cache warm: the median of three runs just before. The
-release is run once, and its time is divided by its twelve wheels.
+`ferrule-tools release` of markupsafe 3.0.4 for six Pythons on two CPUs, divided by its twelve
+wheels. The toolchain and the Pythons are cached, and every wheel is compiled. `pip wheel` builds
+the same sdist once, with the machine's compiler, and neither audits nor tests it.
 """
 
 import itertools
@@ -16,14 +14,17 @@ from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
-from benchmarks.harness import Row, median_seconds
+from benchmarks.harness import Row, commands_in_turns, median_seconds
 from ci.published import published_sdist
 from ferrule_tools.sources.archive import unpack
 
 PYTHONS = "3.10,3.11,3.12,3.13,3.14,3.14t"
 WHEELS = 12
 GOAL = 3
-CASES = {"A wheel, built and tested": [], "A wheel, with `--no-tests`": ["--no-tests"]}
+CASES = {
+    "Release a wheel, with its tests": [],
+    "Release a wheel, with `--no-tests`": ["--no-tests"],
+}
 
 
 def run() -> Iterator[Row]:
@@ -47,6 +48,6 @@ def run() -> Iterator[Row]:
 
         release()
         for case, options in CASES.items():
-            pip = median_seconds(pip_wheel, repeat=3)
+            pip = commands_in_turns({"pip": pip_wheel}, repeat=3)["pip"]
             each = median_seconds(partial(release, *options), repeat=1, warmup=0) / WHEELS
             yield Row(case, "s", each, {"pip wheel": pip}, f"at most {GOAL}x", each <= GOAL * pip)

@@ -1,22 +1,20 @@
 """Ten times the size.
 
-Each case runs at two sizes, and gives the CPU time of one item: the same figure at both means that
-the cost is linear. The writers are processes, all alive at once, and each puts its row of 30
-arrays; the time is the controller's, up to a get of the whole. Each waiting get wants another
-version of one key; the time is the client's and the controller's. The actors share one proc; the
-time is the client's and that proc's. The small size is the median of three runs.
+Each case gives the CPU time of one item at two sizes: the same figure at both means that the cost
+is linear. The writers are processes that each put a row of 30 arrays, and the time is the store's
+controller's. Each waiting get wants another version of one key. The actors share one proc. For the
+gets and the actors, the time is that of both ends.
 """
 
 import os
 import time
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from statistics import median
 from typing import Any, NoReturn
 
 import numpy as np
 
-from benchmarks.harness import Row
+from benchmarks.harness import OverStarts, Row
 from ferrule import store
 from ferrule.actor import Actor, this_host
 from ferrule.store._client import client_for
@@ -135,7 +133,7 @@ def run() -> Iterable[Row]:
         ("actors, stopped with their proc", proc_stopping, 500),
     ]
     for title, work, few in cases:
-        small = median(work(few) for _ in range(3)) / few * 1e6
+        small = OverStarts(work(few) / few * 1e6 for _ in range(3))
         large = work(10 * few) / (10 * few) * 1e6
         goal, met = f"at most {_ALLOWED} times", large <= _ALLOWED * small
-        yield Row(f"{10 * few:,} {title}", "µs each", large, {f"of {few:,}:": small}, goal, met)
+        yield Row(f"{10 * few:,} {title}", "µs each", large, {"a tenth as many": small}, goal, met)

@@ -1,9 +1,8 @@
 """Torch extensions.
 
-The project is the tests' small one on the C++ ABI, built for torch 2.7 and 2.10. A load is the
-best of 40 forks of a process that has imported torch, through the selector or straight from the
-build's own file. A release's cost is the time of `ferrule-tools wheel` with torch cached and the
-compiler cache off, less that of the project's own backend, which the command reports.
+A small extension on the C++ ABI is built for torch 2.7 and 2.10 into one wheel, whose selector
+loads the right build. A load is the best of 40, each in a fork of a process that has imported
+torch. A build is `ferrule-tools wheel` with torch cached and the compiler cache off.
 """
 
 import json
@@ -81,7 +80,7 @@ def run() -> Iterator[Row]:
         with environment(cells.select("2.10/3.12")[0], [wheel]) as made:
             command = [str(made.executable), "-c", _LOADS]
             times = json.loads(subprocess.check_output(command, env=made.variables(), cwd=scratch))
-    for key, case in (("import", "`import`"), ("path", "`torch.ops.load_library`")):
+    for key, case in (("import", "Load by `import`"), ("path", "Load by `torch.ops.load_library`")):
         ours, direct = (1e3 * each for each in times[key])
         yield Row(case, "ms", ours, {"no selector": direct}, "under 5 ms more", ours - direct < 5)
     ours, direct = (1e9 * each for each in times["call"])
@@ -89,4 +88,11 @@ def run() -> Iterator[Row]:
     yield Row("A call through ctypes", "ns", ours, {"no selector": direct}, goal, times["same"])
     ours, direct = seconds / len(RELEASES), own / len(RELEASES)
     beside = {"the project's backend": direct}
-    yield Row("Building one release", "s", ours, beside, "at most 15 s more", ours - direct <= 15)
+    yield Row(
+        "Build for one release of torch",
+        "s",
+        ours,
+        beside,
+        "at most 15 s more",
+        ours - direct <= 15,
+    )

@@ -1,9 +1,9 @@
 """Procs from a template.
 
-A job is timed from its interpreter's start until an actor in each proc has replied, so the agent's
-start and the template's import are included. Memory is the sum of the proportional sizes of the
-procs and their template, with no other torch running. An actor that uses torch adds two tensors,
-and so does the bare interpreter beside it. They take turns, and each figure is a median of 5.
+With `preload`, procs are forked from a template process that has imported those modules. A job is
+timed from its interpreter's start until an actor in each proc has replied, so the template's start
+is included. Memory is the sum of the proportional sizes of the procs and their template. Each actor
+that uses torch adds two tensors, and so does the one interpreter beside them.
 """
 
 import subprocess
@@ -11,22 +11,21 @@ import sys
 from collections.abc import Iterable, Mapping, Sequence
 from importlib.util import find_spec
 from pathlib import Path
-from statistics import median
 from time import perf_counter
 from typing import NamedTuple
 
-from benchmarks.harness import Row
+from benchmarks.harness import OverStarts, Row
 
 FORKED, AFRESH, ALONE = "forked", "without `preload`", "one `import torch`"
 _ALONE = "import os, torch; torch.ones(4) + 1; print(os.getpid(), flush=True); input()"
 
 
 class Cost(NamedTuple):
-    seconds: float
-    mib: float
+    seconds: OverStarts
+    mib: OverStarts
 
 
-def _once(arguments: Sequence[str]) -> Cost:
+def _once(arguments: Sequence[str]) -> tuple[float, float]:
     start, pipe = perf_counter(), subprocess.PIPE
     with subprocess.Popen([sys.executable, *arguments], stdin=pipe, stdout=pipe, text=True) as job:
         assert job.stdout is not None
@@ -36,13 +35,13 @@ def _once(arguments: Sequence[str]) -> Cost:
         job.communicate("\n")
     if job.returncode:
         raise subprocess.CalledProcessError(job.returncode, job.args)
-    return Cost(seconds, sum(int(page.split("\nPss:")[1].split()[0]) for page in pages) / 1024)
+    return seconds, sum(int(page.split("\nPss:")[1].split()[0]) for page in pages) / 1024
 
 
 def _in_turns(jobs: Mapping[str, Sequence[str]], repeat: int) -> dict[str, Cost]:
     turns = [{name: _once(job) for name, job in jobs.items()} for _ in range(repeat)]
     return {
-        name: Cost(median(t[name].seconds for t in turns), median(t[name].mib for t in turns))
+        name: Cost(OverStarts(t[name][0] for t in turns), OverStarts(t[name][1] for t in turns))
         for name in jobs
     }
 
@@ -54,8 +53,8 @@ def _meshes(procs: int, *modules: str) -> dict[str, list[str]]:
 
 def bare(procs: int = 128, repeat: int = 5) -> Iterable[Row]:
     costs = _in_turns(_meshes(procs), repeat)
-    ms = {name: cost.seconds * 1e3 / procs for name, cost in costs.items()}
-    mib = {name: cost.mib / procs for name, cost in costs.items()}
+    ms = {name: cost.seconds.times(1e3 / procs) for name, cost in costs.items()}
+    mib = {name: cost.mib.times(1 / procs) for name, cost in costs.items()}
     case, ours = f"{procs} procs with `preload=[]`", ms.pop(FORKED)
     yield Row(f"{case}, start time for each", "ms", ours, ms, "under 5 ms", ours < 5)
     yield Row(f"{case}, memory for each", "MiB", mib.pop(FORKED), mib)

@@ -1,13 +1,10 @@
 """Weight sync.
 
-The hosts are network namespaces of one machine, and share its cores. Each reader is a job of its
-own that joins with `store.connect`. Bytes are counted at the readers' network interfaces, with all
-headers and messages. "AdamW" is consecutive steps of SmolLM2-135M-Instruct at a learning rate of
-1e-6, on this manual's text, with fp32 weights that are published in bf16. A checkpoint starts on
-exact bf16 values, which hides changes, so the fp32 weights first get random low bits. The XOR under
-zstd (level 3) is of the same steps, with no headers. The other rows use random 16-bit weights, of
-which a share moves by one. Finding and applying include the checksum, and use every core; memcpy is
-on one thread. It needs root.
+Readers pull what changed in a trainer's weights. The hosts are network namespaces of one machine,
+and bytes are counted at their interfaces. "AdamW" is three steps of SmolLM2-135M-Instruct at a
+learning rate of 1e-6, published in bf16 from fp32 weights that were given random low bits, as they
+have during training. The other rows use random 16-bit weights, of which a share moves by one.
+Finding and applying include the checksum and use every core, and memcpy uses one. It needs root.
 """
 
 import statistics
@@ -57,9 +54,9 @@ def _adamw() -> Iterator[Row]:
             assert reader.call(on_host.held_digest) == step.digest
             changed, theirs = changed + step.changed, theirs + step.xor_under_zstd
     yield Row("AdamW: elements that change in a step", "%", 100 * changed / STEPS / elements)
-    others = {"XOR under zstd": theirs / changed, "an index and a value": 6.0}
+    others = {"XOR under zstd -3": theirs / changed, "an index and a value": 6.0}
     each = ours / changed
-    yield Row("AdamW: bytes for each of them", "B", each, others, "at most 2", each <= 2)
+    yield Row("AdamW: bytes for each changed element", "B", each, others, "at most 2", each <= 2)
 
 
 def _compare(
@@ -98,17 +95,19 @@ def _links() -> Iterator[Row]:
         extra = (_peak_memory(host) - before >> 20) - 2 * MEBIBYTES
         case = f"Peak memory of a reader and its relay, beyond the shared copy of {MEBIBYTES} MiB"
         yield Row(case, "MiB", extra, {}, "under 256", extra < 256)
-        for link, rate, repeat in ("1 Gb/s", "1gbit", 3), ("no limit", None, 7):
+        for link, rate, repeat in ("1 Gb/s", "1gbit", 3), ("unlimited link", None, 7):
             limit_rate(network.client, rate)
             pull, _, get, _ = _compare(host, trainer, reader, 0.02, repeat)
-            case, whole = f"{MEBIBYTES} MiB, {link}, 2% changed", {"whole get": 1e3 * get}
+            case, whole = f"Pull {MEBIBYTES} MiB, {link}, 2% changed", {"whole get": 1e3 * get}
             goal = ("10 times faster", pull * 10 <= get) if rate else ("", None)
             yield Row(case, "ms", 1e3 * pull, whole, *goal)
             pull, pull_bytes, get, get_bytes = _compare(host, trainer, reader, 1, repeat)
-            case, whole = f"{MEBIBYTES} MiB, {link}, all changed", {"whole get": 1e3 * get}
+            case, whole = f"Pull {MEBIBYTES} MiB, {link}, all changed", {"whole get": 1e3 * get}
             yield Row(case, "ms", 1e3 * pull, whole, "within 15%", pull <= 1.15 * get)
         whole, met = {"whole get": get_bytes / 1e6}, pull_bytes <= 1.02 * get_bytes
-        yield Row("The same, in bytes", "MB", pull_bytes / 1e6, whole, "within 2%", met)
+        yield Row(
+            f"{case}, in bytes", "MB", pull_bytes / 1e6, whole, "within 2%", met, on_page=False
+        )
 
 
 def _many() -> Iterator[Row]:
@@ -117,7 +116,7 @@ def _many() -> Iterator[Row]:
         trainer.call(on_host.make_weights, 32)
         trainer.call(on_host.step, 0)
         on_each(readers, on_host.subscribe, address)
-        for what, share in ("32 MiB whole", 0), ("2% of that changed", 0.02):
+        for what, share in ("32 MiB whole", 0), ("32 MiB, 2% changed", 0.02):
             digest = trainer.call(on_host.step, share)
             before = [traffic(host)[1] for host in hosts]
             copy = max(moved for _, moved in on_each(readers, on_host.pull))
