@@ -123,7 +123,7 @@ def frameworks(session: nox.Session) -> None:
 
 @nox.session
 def bench(session: nox.Session) -> None:
-    """Measure speed and memory beside the peers. `-- --write` updates docs/performance.md."""
+    """Measure speed and memory beside the peers. `-- --write` updates the manual's figures."""
     built = build(session)
     python = environment(session, "bench", built)
     session.run(python, "-m", "benchmarks", *session.posargs, env={"FERRULE_WHEEL": str(built)})

@@ -1,7 +1,8 @@
 """`python -m benchmarks [SUBJECT...] [--write]`.
 
 A subject is a module or package `bench_<subject>` here, with `run() -> Iterable[Row]`.
-Its docstring is the method: a title line, then text, printed above its table.
+Its docstring is the method: a title line, then text, printed above its table. The output has
+each goal and whether it is met. `--write` keeps the figures, and rewrites the pages that show them.
 """
 
 import argparse
@@ -10,28 +11,29 @@ import os
 import pkgutil
 import platform
 import re
+import sys
 from pathlib import Path
 
-from benchmarks import chart
+from benchmarks import page
+from benchmarks.figures import Section, number, save, spread
 from benchmarks.harness import Row
 
-PAGE = Path(__file__).parent.parent / "docs" / "performance.md"
 HEAD = """\
 | Case | Ferrule | Beside it (Ferrule's figure over that one) | Goal | |
 |---|---|---|---|---|"""
 
 
-def _number(value: float) -> str:
-    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+def _figure(figure: float) -> str:
+    return number(figure) + (f" [{spread(figure)}]" if spread(figure) else "")
 
 
 def line(row: Row) -> str:
     others = "; ".join(
-        f"{name} {_number(value)}" + (f" ({_number(row.ferrule / value)}x)" if value else "")
+        f"{name} {_figure(value)}" + (f" ({number(row.ferrule / value)}x)" if value else "")
         for name, value in row.others.items()
     )
     verdict = {True: "met", False: "**missed**", None: ""}[row.met]
-    return f"| {row.case} | {_number(row.ferrule)} {row.unit} | {others} | {row.goal} | {verdict} |"
+    return f"| {row.case} | {_figure(row.ferrule)} {row.unit} | {others} | {row.goal} | {verdict} |"
 
 
 def _hardware() -> str:
@@ -40,27 +42,15 @@ def _hardware() -> str:
     return f"{len(os.sched_getaffinity(0))} cores of {cpu}, Python {platform.python_version()}"
 
 
-def _measure(subject: str) -> str:
+def _measure(subject: str) -> Section:
     module = importlib.import_module(f"benchmarks.bench_{subject}")
     title, _, method = (module.__doc__ or subject).strip().partition("\n")
-    lines = [
-        f"## {title.rstrip('.')}\n\n{method.strip()}\n",
-        f"`ci/nox -s bench -- {subject}`, on {_hardware()}.\n",
-        HEAD,
-    ]
-    print(*lines, sep="\n", flush=True)
+    section = Section(subject, title.rstrip("."), method.strip(), _hardware(), [])
+    print(f"## {section.title}\n\n{section.method}\n\nOn {section.hardware}.\n\n{HEAD}", flush=True)
     for row in module.run():
-        lines.append(line(row))
-        print(lines[-1], flush=True)
-    return "\n".join(lines)
-
-
-def _write(subject: str, section: str) -> None:
-    start, end = f"<!-- {subject} -->", f"<!-- /{subject} -->"
-    before, _, rest = PAGE.read_text().partition(start)
-    after = rest.partition(end)[2] or "\n"
-    PAGE.write_text(f"{before.rstrip()}\n\n{start}\n{section}\n{end}{after}")
-    PAGE.with_suffix(".svg").write_text(chart.draw(PAGE.read_text()))
+        section.rows.append(row)
+        print(line(row), flush=True)
+    return section
 
 
 def main() -> None:
@@ -68,15 +58,20 @@ def main() -> None:
     subjects = [m.name.removeprefix("bench_") for m in modules if m.name.startswith("bench_")]
     parser = argparse.ArgumentParser(prog="python -m benchmarks")
     parser.add_argument("subjects", nargs="*", metavar="SUBJECT", help=", ".join(subjects))
-    parser.add_argument("--write", action="store_true", help="update docs/performance.md")
+    parser.add_argument("--write", action="store_true", help="update the manual and the README")
     args = parser.parse_args()
     if unknown := sorted(set(args.subjects) - set(subjects)):
         parser.error(f"no benchmark of {', '.join(unknown)}; choose from {', '.join(subjects)}")
     for subject in args.subjects or subjects:
         section = _measure(subject)
         if args.write:
-            _write(subject, section)
+            save(section, page.ROOT / page.MEASURED)
         print()
+    if args.write:
+        try:
+            page.write(page.ROOT)
+        except page.PageError as error:
+            sys.exit(f"The figures are kept. {error}")
 
 
 if __name__ == "__main__":
