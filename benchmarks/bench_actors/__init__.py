@@ -2,7 +2,8 @@
 
 A job is a script that calls actors in other processes of its host. One script runs on Ferrule and
 on Monarch by changing its import. Ray runs the call as a compiled graph, and its start includes
-`ray.init`. xoscar runs on uvloop, and its calls are always awaited. The jobs start in turns.
+`ray.init`. xoscar runs on uvloop, and its calls are always awaited. torch is installed, and
+the workers of Ray and xoscar then import it, which counts in their memory and start.
 
 The floors are `pickle` over a Unix socket between bare interpreters, the same with an asyncio loop
 at each end, and iceoryx2, which passes one integer through shared memory while both ends poll
@@ -24,9 +25,9 @@ from benchmarks.harness import Row
 ISOLATED = ["unshare", "-rn", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
 
 
-def run(*groups: str) -> Iterable[Row]:
-    """Runs those groups of `cases.py`, or all, in a network namespace that has only loopback."""
-    command = [*ISOLATED, sys.executable, "-m", "benchmarks.bench_actors.cases", *groups]
+def run() -> Iterable[Row]:
+    """Runs `cases.py` in a network namespace that has only loopback."""
+    command = [*ISOLATED, sys.executable, "-m", "benchmarks.bench_actors.cases"]
     with tempfile.TemporaryDirectory(prefix="bench") as home:
         # Without this file Ray asks cloud metadata addresses at start, even with statistics off.
         Path(home, "ray_bootstrap_config.yaml").write_text("{}\n")

@@ -1,4 +1,7 @@
-"""`cases.py [GROUP...]` runs the jobs in turn, and prints each row as a line of JSON."""
+"""Runs the jobs in turns, and prints each row as a line of JSON.
+
+Run it on an idle machine. Beside other work the peers' calls slow down far more than Ferrule's.
+"""
 
 import subprocess
 import sys
@@ -181,6 +184,5 @@ if __name__ == "__main__":
     for absent in (system for system in (*PEERS, ICEORYX) if not installed(system)):
         print(f"{absent} is not installed, so its figures are left out.", file=sys.stderr)
     for group in GROUPS:
-        if not sys.argv[1:] or group.__name__ in sys.argv[1:]:
-            for row in group():
-                print(row.to_json(), flush=True)
+        for row in group():
+            print(row.to_json(), flush=True)
