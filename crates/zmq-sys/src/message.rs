@@ -7,6 +7,9 @@ use crate::{Result, check, ffi};
 
 pub struct Message(pub(crate) ffi::Message);
 
+// SAFETY: libzmq itself passes frames between threads, and what a frame keeps alive is `Send`.
+unsafe impl Send for Message {}
+
 impl Message {
     pub fn empty() -> Self {
         let mut raw = ffi::Message([0; 64]);

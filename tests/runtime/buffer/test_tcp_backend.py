@@ -9,6 +9,7 @@ import socket
 import struct
 import threading
 import zlib
+from pathlib import Path
 
 import pytest
 from buffer_peers import LARGE, PATIENCE, container, endless, is_pinned, pattern, wait_until
@@ -90,8 +91,6 @@ def test_a_large_transfer_uses_several_connections(launch, configure):
     configure(tcp_streams=2)
     owner = launch("tcp")
     handle, memory = owner.offer(LARGE), bytearray(LARGE)
-    handle.read_into(bytearray(100)).get()
-    assert len(_sockets(_endpoint(handle)[1], "01")) == 1
     handle.read_into(memory).get()
     handle.write_from(pattern(LARGE, 1)).get()
     assert len(_sockets(_endpoint(handle)[1], "01")) == 2
@@ -99,6 +98,21 @@ def test_a_large_transfer_uses_several_connections(launch, configure):
         True,
         zlib.crc32(pattern(LARGE, 1)),
     )
+
+
+def _thread_names(pid):
+    return [comm.read_text().strip() for comm in Path(f"/proc/{pid}/task").glob("*/comm")]
+
+
+def test_libzmq_starts_only_for_several_streams_and_works_with_a_plain_owner(launch):
+    owner, reader = launch("tcp"), launch()
+    handle = owner.offer(16 << 20)
+    for streams in (1, 2):
+        reader.configure(tcp_streams=streams)
+        reader.write(handle, pattern(16 << 20, streams))
+        assert reader.read(handle) == owner.contents(handle) == pattern(16 << 20, streams)
+        started = ["ZMQbg" in "".join(_thread_names(peer.pid)) for peer in (owner, reader)]
+        assert started == [False, streams == 2]
 
 
 def test_many_transfers_share_a_few_connections(launch):
@@ -174,22 +188,24 @@ def test_a_transfer_is_repeated_only_once():
         relayed.read_into(bytearray(20_000)).get()
 
 
-def test_too_few_descriptors_give_an_error_that_passes(launch):
+@pytest.mark.parametrize(("kind", "needed"), [("tcp", 1), ("curve", 3)])
+def test_too_few_descriptors_give_an_error_that_passes(launch, kind, needed):
     """With one more at each attempt, every step of starting and of connecting runs short."""
     reader = launch()
     for _ in ("starting", "connecting"):
-        handle = launch("tcp").offer(1)
+        handle = launch(kind).offer(1)
         for spare in range(40):
             try:
                 assert reader.read_with_spare_descriptors(handle, spare) == pattern(1)
                 break
             except TransferError as error:
                 assert "ulimit -n" in str(error)
-        assert 3 <= spare < 39
+        assert needed <= spare < 39
 
 
-def test_idle_connections_leave_descriptors_for_the_program(launch):
-    owner, reader = launch("tcp"), launch()
+@pytest.mark.parametrize("kind", ["tcp", "curve"])
+def test_idle_connections_leave_descriptors_for_the_program(launch, kind):
+    owner, reader = launch(kind), launch()
     reader.limit_descriptors(100)
     for host in range(1, 41):
         owner.configure(buffer_address=f"127.0.0.{host}")
@@ -204,8 +220,8 @@ def test_what_is_kept_for_an_owner_goes_once_it_is_unused(launch, tracing):
     reader.read(handle)
     reader.drop(handle)
     descriptors, threads = reader.resources()[0], reader.threads()
-    # A lease table and a connection's four; the threads that move and that tidy.
-    wait_until(lambda: reader.resources()[0] <= descriptors - 5 and reader.threads() <= threads - 2)
+    # A lease table and a connection; the threads that move and that tidy.
+    wait_until(lambda: reader.resources()[0] <= descriptors - 2 and reader.threads() <= threads - 2)
     assert reader.read(owner.offer(100)) == pattern(100)
 
 
@@ -345,6 +361,65 @@ def test_a_reader_that_stops_reading_makes_the_drop_time_out():
         assert is_pinned(memory)
     handle.drop().get()
     assert not is_pinned(memory)
+
+
+@pytest.mark.parametrize("ending", ["drop", "abandon"])
+def test_a_write_that_stalls_halfway_delays_nobody_and_can_be_cut_off(ending):
+    half, memory = 100_000, bytearray(200_000)
+    with (
+        TCPBuffer(memory) as handle,
+        contextlib.closing(Dealer(handle)) as writer,
+        contextlib.closing(Dealer(handle)) as other,
+    ):
+        writer._send(1, writer.header(True, 0, 2 * half))
+        writer.socket.sendall(struct.pack(">BQ", 2, 2 * half) + b"\1" * half)
+        wait_until(lambda: memory[half - 1] == 1)
+        assert other.ask(other.header(False, half - 1, 2)) == (b"", b"\1\0")
+        if ending == "drop":
+            handle.drop().get()
+        else:
+            assert other.ask(struct.pack("<BQBQ", 1, 8, 3, 7)) == (b"", b"")
+        writer.socket.sendall(b"\1" * half)
+        assert (b"dropped" in writer._receive()) == (ending == "drop")
+        assert memory == b"\1" * half + bytes(half)
+
+
+def test_a_large_write_is_checked_before_any_of_it_lands(launch):
+    owner, size = launch("tcp"), 100_000
+    for readonly, offset, sent, complaint in [
+        (True, 0, size, b"read-only"),
+        (False, 1, size, b"outside"),
+        (False, 0, size + 1, b"malformed"),
+    ]:
+        handle = owner.offer(size, margin=50, readonly=readonly)
+        with contextlib.closing(Dealer(handle)) as dealer:
+            assert complaint in dealer.ask(dealer.header(True, offset, size), b"\1" * sent)[0]
+        assert owner.contents(handle) == bytes(50) + pattern(size) + bytes(50)
+
+
+def test_a_reader_that_asks_far_ahead_gets_every_reply_in_order(launch):
+    handle, size, count = launch("tcp").offer(100_000), 30_000, 500
+    expected = pattern(100_000)
+    with contextlib.closing(Dealer(handle)) as dealer:
+        dealer.socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 20)
+        for offset in range(count):
+            dealer.send(dealer.header(False, offset, size))
+        handle.read_into(bytearray(1)).get()
+        for offset in range(count):
+            assert (dealer._receive(), dealer._receive()) == (b"", expected[offset:][:size])
+
+
+def test_an_owner_that_runs_out_of_descriptors_serves_again_once_it_has_some(launch):
+    owner = launch("tcp")
+    handle = owner.offer(10)
+    owner.limit_descriptors(64)
+    with contextlib.ExitStack() as crowd:
+        for _ in range(64):
+            crowd.enter_context(socket.create_connection(_endpoint(handle)))
+        with pytest.raises(TransferTimeoutError):
+            handle.read_into(bytearray(10), timeout=0.1).get()
+    handle.read_into(memory := bytearray(10)).get()
+    assert memory == pattern(10)
 
 
 def test_a_broken_connection_to_a_live_owner_is_replaced(launch):

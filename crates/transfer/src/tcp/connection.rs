@@ -8,11 +8,12 @@ use std::net::SocketAddr;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use ferrule_zmq_sys::{Ending, KeyPair, Kind as SocketKind, Message, Monitor, Setting};
+use ferrule_zmq_sys::{Ending, Message};
 
+use super::link::{Driver, Link, Place, Reply};
+use super::peer_timeout;
 use super::spin::AdaptiveSpin;
-use super::wire::{self, Request};
-use super::{context, new_socket, peer_timeout};
+use super::wire::Request;
 use crate::error::no_descriptor;
 use crate::process::{descriptor_limit, has_other_loopback, random};
 use crate::reaper::{self, Cache, IDLE};
@@ -23,7 +24,7 @@ const SLICE_MS: i32 = 20;
 /// The most that one slice adds to the peer's silence. A longer one means that this process was
 /// suspended, which says nothing about the peer.
 const LONGEST_SLICE: Duration = Duration::from_millis(250);
-/// One for TCP, and one for each of three ZMQ sockets.
+/// The most that a connection takes: one for TCP, and one for each of three ZMQ sockets.
 const DESCRIPTORS_EACH: usize = 4;
 /// The most owners whose abandoned writes are remembered. A dead owner's entry is never cleared,
 /// so the oldest is evicted.
@@ -31,7 +32,7 @@ const ABANDONING_OWNERS: usize = 4096;
 
 #[derive(Default)]
 struct Pool {
-    idle: HashMap<(u128, SocketAddr), Vec<Connection>>,
+    idle: HashMap<(u128, SocketAddr, Driver), Vec<Connection>>,
     /// By owner: the connections that were closed with writes in flight, and when the last was.
     abandoned: HashMap<u128, (Vec<u64>, Instant)>,
 }
@@ -74,7 +75,7 @@ static CACHE: Cache = Cache {
 
 fn close_idle() -> bool {
     let mut pool = lock(pool());
-    pool.retain(|connection| connection.last_used.elapsed() < IDLE && connection.is_open());
+    pool.retain(|connection| connection.last_used.elapsed() < IDLE && connection.link.is_open());
     !pool.idle.is_empty()
 }
 
@@ -87,7 +88,8 @@ pub fn retry_if_closed<T>(
 ) -> Result<T> {
     match first {
         Err(error) if error.closed_by_peer => {
-            lock(pool()).idle.remove(&(owner.id, owner.address));
+            lock(pool())
+                .retain(|idle| (idle.owner.id, idle.owner.address) != (owner.id, owner.address));
             again()
         }
         outcome => outcome,
@@ -100,7 +102,7 @@ fn pool() -> &'static Mutex<Pool> {
 }
 
 pub struct Connection {
-    monitor: Monitor,
+    link: Link,
     owner: Arc<Owner>,
     id: u64,
     last_used: Instant,
@@ -109,22 +111,22 @@ pub struct Connection {
 
 impl Connection {
     /// An idle, open connection, unless an abandoned write to this owner must be cancelled first.
-    pub fn ready(owner: &Owner) -> Option<Self> {
+    pub fn ready(owner: &Owner, driver: Driver) -> Option<Self> {
         let mut pool = lock(pool());
         if pool.abandoned.contains_key(&owner.id) {
             return None;
         }
-        let idle = pool.idle.get_mut(&(owner.id, owner.address))?;
+        let idle = pool.idle.get_mut(&(owner.id, owner.address, driver))?;
         // One that has broken unseen is found out by its first request, which is then repeated.
         let recent = |connection: &Self| connection.last_used.elapsed() < Duration::from_millis(5);
-        std::iter::from_fn(|| idle.pop()).find(|it| recent(it) || it.is_open())
+        std::iter::from_fn(|| idle.pop()).find(|it| recent(it) || it.link.is_open())
     }
 
-    pub fn get(owner: &Arc<Owner>, context: &Context) -> Result<Self> {
-        if let Some(connection) = Self::ready(owner) {
+    pub fn get(owner: &Arc<Owner>, driver: Driver, context: &Context) -> Result<Self> {
+        if let Some(connection) = Self::ready(owner, driver) {
             return Ok(connection);
         }
-        let connection = Self::open(owner)?;
+        let mut connection = Self::open(owner, driver)?;
         // A write that timed out may still wait in the owner's queues. It must not land on top
         // of a later one that succeeded (invariant 2).
         let abandoned = lock(pool()).abandoned.get(&owner.id).cloned();
@@ -133,7 +135,7 @@ impl Connection {
             .flat_map(|(connections, _)| connections)
         {
             connection.send(&Request::Abandon(id), Message::empty())?;
-            connection.reply(context)??;
+            connection.reply(context, &|_| None)??;
             if let Entry::Occupied(mut left) = lock(pool()).abandoned.entry(owner.id) {
                 left.get_mut().0.retain(|other| *other != id);
                 if left.get().0.is_empty() {
@@ -144,7 +146,7 @@ impl Connection {
         Ok(connection)
     }
 
-    fn open(owner: &Arc<Owner>) -> Result<Self> {
+    fn open(owner: &Arc<Owner>, driver: Driver) -> Result<Self> {
         if owner.address.ip().is_loopback() && has_other_loopback(&owner.host) {
             let message = format!(
                 "The buffer's owner is on another host or in another container, and listens only \
@@ -155,17 +157,9 @@ impl Connection {
             return Err(Error::new(Kind::Unavailable, message));
         }
         lock(pool()).evict_oldest();
-        let socket = new_socket(SocketKind::Dealer, owner.address)?;
-        if let Some(server_key) = &owner.server_key {
-            socket.encrypt_as_client(&KeyPair::generate()?, server_key)?;
-        }
-        let monitor = Monitor::new(context()?, socket)?;
-        monitor
-            .socket
-            .connect(&format!("tcp://{}", owner.address))?;
         let id = u64::from_le_bytes(random());
         Ok(Self {
-            monitor,
+            link: Link::open(owner, driver)?,
             owner: owner.clone(),
             id,
             last_used: Instant::now(),
@@ -173,16 +167,12 @@ impl Connection {
         })
     }
 
-    fn is_open(&self) -> bool {
-        matches!(self.monitor.ended(), Ok(None))
-    }
-
     /// Keeps a connection whose requests have all been answered.
     pub fn release(mut self) {
         self.last_used = Instant::now();
         lock(pool())
             .idle
-            .entry((self.owner.id, self.owner.address))
+            .entry((self.owner.id, self.owner.address, self.link.driver()))
             .or_default()
             .push(self);
         reaper::watch(&CACHE);
@@ -193,32 +183,18 @@ impl Connection {
         lock(pool()).abandon(self.owner.id, self.id);
     }
 
-    pub fn send(&self, request: &Request, payload: Message) -> Result<()> {
-        let socket = &self.monitor.socket;
-        if socket.send(Message::owning(request.encode(self.id))?, true)?
-            && socket.send(payload, false)?
-        {
-            return Ok(());
+    pub fn send(&mut self, request: &Request, payload: Message) -> Result<()> {
+        match self.link.send(request.encode(self.id), payload)? {
+            true => Ok(()),
+            false => Err(self.closed()),
         }
-        Err(self.closed())
     }
 
-    /// The next reply, if it comes in time. The inner error is the owner's.
-    pub fn poll(&self, milliseconds: i32) -> Result<Option<Result<Message>>> {
-        let socket = &self.monitor.socket;
-        socket.set(Setting::ReceiveTimeout, milliseconds)?;
-        let Some(header) = socket.receive()? else {
-            return Ok(None);
-        };
-        // The frames of a message arrive together; only a signal can come between them.
-        while header.more() {
-            match socket.receive()? {
-                Some(payload) if payload.more() => break,
-                Some(payload) => return Ok(Some(wire::decode_status(&header).map(|()| payload))),
-                None => self.check_open(Duration::ZERO)?,
-            }
-        }
-        Err(wire::malformed())
+    /// The reply to a request that moves `bytes`, if it comes within about a millisecond. The inner
+    /// error is the owner's.
+    pub fn reply_soon(&mut self, bytes: usize, place: Place) -> Result<Option<Result<Reply>>> {
+        self.spin
+            .wait(bytes, |milliseconds| self.link.receive(milliseconds, place))
     }
 
     fn closed(&self) -> Error {
@@ -232,7 +208,7 @@ impl Connection {
     /// Fails if the connection has ended. After a long `silence` the cause is this host's own
     /// keepalive timeout, so a retry would be pointless.
     fn check_open(&self, silence: Duration) -> Result<()> {
-        match self.monitor.ended()? {
+        match self.link.ended()? {
             None => Ok(()),
             Some(Ending::NoSocket) => Err(no_descriptor("connect to the buffer's owner")),
             Some(Ending::Unreachable) => Err(self.owner.unreachable(
@@ -248,12 +224,12 @@ impl Connection {
     }
 
     /// Waits for the next reply. The inner error is the owner's.
-    pub fn reply(&self, context: &Context) -> Result<Result<Message>> {
+    pub fn reply(&mut self, context: &Context, place: Place) -> Result<Result<Reply>> {
         let (mut silence, mut milliseconds) = (Duration::ZERO, 2);
         loop {
             context.check()?;
             let slice = Instant::now();
-            if let Some(reply) = self.poll(milliseconds)? {
+            if let Some(reply) = self.link.receive(milliseconds, place)? {
                 return Ok(reply);
             }
             silence += slice.elapsed().min(LONGEST_SLICE);
@@ -270,12 +246,12 @@ pub fn ask(
     payload: &[u8],
     context: &Context,
 ) -> Result<Message> {
-    let attempt = || {
-        let connection = Connection::get(owner, context)?;
+    let attempt = || -> Result<_> {
+        let mut connection = Connection::get(owner, Driver::new(owner, 1), context)?;
         connection.send(request, Message::copy_of(payload)?)?;
-        let reply = connection.reply(context)?;
+        let reply = connection.reply(context, &|_| None)?;
         connection.release();
-        reply
+        Ok(reply?.payload)
     };
     retry_if_closed(owner, attempt(), attempt)
 }

@@ -10,8 +10,9 @@ use std::time::{Duration, Instant};
 use ferrule_zmq_sys::Message;
 
 use super::connection::Connection;
+use super::link::Reply;
 use super::wire::{self, Range, Request};
-use super::zero_copy::lend;
+use super::zero_copy::{Destination, lend};
 use crate::chunks::{Chunker, Piece};
 use crate::{Context, Item, Result};
 
@@ -26,6 +27,20 @@ struct InFlight {
     pieces: Vec<Piece>,
     writes: bool,
     sent: Instant,
+}
+
+impl InFlight {
+    /// Where a reply of `len` bytes may go as it arrives, if it answers one large read.
+    fn destination(&self, items: &[Item], len: usize) -> Option<Destination> {
+        let [piece] = self.pieces[..] else {
+            return None;
+        };
+        let item = &items[piece.item];
+        if item.is_write() || piece.len != len {
+            return None;
+        }
+        Destination::new(item.local(), item.local_layout(), piece.start, len, ())
+    }
 }
 
 pub struct Exchange {
@@ -64,7 +79,8 @@ impl Exchange {
             let Some(oldest) = self.in_flight.front() else {
                 return Ok(());
             };
-            let reply = self.connections[oldest.connection].reply(context)?;
+            let place = |len| oldest.destination(items, len);
+            let reply = self.connections[oldest.connection].reply(context, &place)?;
             self.accept(items, reply)?;
         }
     }
@@ -72,11 +88,9 @@ impl Exchange {
     /// Sends a transfer of one chunk, and says whether it was done within a millisecond.
     pub fn try_finish(&mut self, items: &[Item]) -> Result<bool> {
         self.fill_window(items)?;
-        let connection = &mut self.connections[0];
-        let mut spin = connection.spin;
-        let reply = spin.wait(|milliseconds| connection.poll(milliseconds))?;
-        connection.spin = spin;
-        match reply {
+        let place = |len| self.in_flight[0].destination(items, len);
+        let bytes = items.iter().map(Item::len).sum();
+        match self.connections[0].reply_soon(bytes, &place)? {
             Some(reply) => self.accept(items, reply).map(|()| true),
             None => Ok(false),
         }
@@ -130,14 +144,20 @@ impl Exchange {
     }
 
     /// Takes the reply to the oldest chunk.
-    fn accept(&mut self, items: &[Item], reply: Result<Message>) -> Result<()> {
+    fn accept(&mut self, items: &[Item], reply: Result<Reply>) -> Result<()> {
         let chunk = self.in_flight.pop_front().expect("a reply was awaited");
         if self.sent == 1 {
             self.connections[0]
                 .spin
                 .note_round_trip(chunk.sent.elapsed());
         }
-        let reply = reply?;
+        let Reply {
+            payload: reply,
+            placed: false,
+        } = reply?
+        else {
+            return Ok(());
+        };
         let reads = || {
             chunk
                 .pieces

@@ -1,4 +1,4 @@
-//! Closes, in a forked child, the sockets that libzmq opened in the parent. A child that kept
+//! Closes, in a forked child, the sockets that this backend opened in the parent. A child that kept
 //! them, such as a data loader's worker, would hide the parent's death from its peers.
 
 use std::mem::ManuallyDrop;
@@ -10,7 +10,7 @@ use std::sync::OnceLock;
 /// probes. It has no other effect, as the retransmission timeout overrides it.
 pub const KEEPALIVE_MARK: libc::c_int = 113;
 
-/// A listening socket takes no such option, and is known by its address. The list has no lock,
+/// libzmq's listener takes no such option, and is known by its address. The list has no lock,
 /// since the fork may have come while another thread held it.
 struct Listener {
     address: SocketAddr,
@@ -61,7 +61,7 @@ fn is_listener(fd: libc::c_int, parent: u32) -> bool {
 ///
 /// # Safety
 /// The caller must be a forked child of `parent` that has not yet used a buffer. Its own sockets
-/// would carry the same mark, and be closed under libzmq.
+/// would carry the same mark, and be closed while in use.
 pub unsafe fn close_inherited(parent: u32) {
     let entries = std::fs::read_dir("/proc/self/fd")
         .into_iter()
@@ -69,8 +69,8 @@ pub unsafe fn close_inherited(parent: u32) {
         .flatten();
     for fd in entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()) {
         if is_marked(fd) || is_listener(fd, parent) {
-            // SAFETY: the descriptor belongs to the parent's libzmq context, which the child
-            // never uses.
+            // SAFETY: the descriptor belongs to the parent's threads, pool or libzmq context,
+            // which the child never uses.
             unsafe { libc::close(fd) };
         }
     }

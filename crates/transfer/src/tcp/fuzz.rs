@@ -19,7 +19,7 @@ const STARTS: [usize; 2] = [SIZE, 3 * SIZE];
 const MARGIN: u8 = 0xff;
 
 /// SplitMix64.
-struct Random(u64);
+pub struct Random(u64);
 
 impl Random {
     fn next(&mut self) -> u64 {
@@ -29,7 +29,7 @@ impl Random {
         mixed ^ mixed >> 31
     }
 
-    fn below(&mut self, limit: usize) -> usize {
+    pub fn below(&mut self, limit: usize) -> usize {
         (self.next() % limit as u64) as usize
     }
 
@@ -263,6 +263,16 @@ fn setting(name: &str) -> u64 {
             .unwrap_or_else(|_| panic!("{name} is a whole number"))
     };
     std::env::var(name).map_or(0, parse)
+}
+
+/// Runs another fuzzer's `case` at least `quick` times, under the same seed and time as this one.
+pub fn rounds(quick: u64, mut case: impl FnMut(&mut Random)) {
+    let (mut random, started) = (Random(setting("FERRULE_FUZZ_SEED")), Instant::now());
+    let (mut cases, seconds) = (0, setting("FERRULE_FUZZ_SECONDS"));
+    while cases < quick || started.elapsed().as_secs() < seconds {
+        case(&mut random);
+        cases += 1;
+    }
 }
 
 #[test]

@@ -3,12 +3,13 @@
 #![forbid(unsafe_code)]
 
 use std::collections::{HashSet, VecDeque};
+use std::sync::{PoisonError, RwLock};
 
 use ferrule_zmq_sys::Message;
 
 use super::wire::{self, Range, Request};
-use super::zero_copy::lend;
-use crate::{Result, events, registry};
+use super::zero_copy::{Destination, LARGE, lend};
+use crate::{Error, Result, events, registry};
 
 const ABANDONED_KEPT: usize = 1 << 16;
 
@@ -19,6 +20,14 @@ pub struct Handler {
 }
 
 impl Handler {
+    /// The two frames of the reply to a request.
+    pub fn answer(&mut self, header: &[u8], payload: &[u8]) -> (Vec<u8>, Message) {
+        match Error::catch(|| self.handle(header, payload)) {
+            Ok(reply) => (Vec::new(), reply),
+            Err(error) => (wire::encode_error(&error), Message::empty()),
+        }
+    }
+
     pub fn handle(&mut self, header: &[u8], payload: &[u8]) -> Result<Message> {
         let (connection, request) = Request::decode(header)?;
         if self.abandoned.contains(&connection) {
@@ -51,6 +60,32 @@ impl Handler {
         };
         Ok(Message::owning(reply)?)
     }
+}
+
+/// Where a request's payload of `len` bytes may go as it arrives, if it is one large, valid write.
+///
+/// While the destination lives, neither a drop nor an `Abandon` can end, so it is kept for one read
+/// that does not block. If one of those comes between reads, `handle` refuses the rest.
+pub fn destination<'a>(
+    handler: &'a RwLock<Handler>,
+    header: &[u8],
+    len: usize,
+) -> Option<impl AsMut<[u8]> + use<'a>> {
+    if len < LARGE {
+        return None;
+    }
+    let Ok((connection, Request::Move(ranges))) = Request::decode(header) else {
+        return None;
+    };
+    let handler = handler.read().unwrap_or_else(PoisonError::into_inner);
+    let [range] = &ranges[..] else { return None };
+    if !range.write || range.len != len || handler.abandoned.contains(&connection) {
+        return None;
+    }
+    let region = registry::lease(&range.key).ok()?;
+    region.admit(&range.layout, true).ok()?;
+    let keep = (region.clone(), handler);
+    Destination::new(region.memory(), &range.layout, range.start, len, keep)
 }
 
 /// Checks every range before it moves any (invariant 5).

@@ -1,4 +1,7 @@
 //! The `tcp` backend, over ZMQ. Its connections also carry drops, and other backends' set-up.
+//!
+//! libzmq runs both ends under CURVE, and the reader's end of a transfer on several connections.
+//! Everything else goes through `zmtp/`, which speaks the same protocol with no I/O threads.
 
 mod connection;
 pub mod control;
@@ -7,15 +10,17 @@ mod fork;
 #[cfg(test)]
 mod fuzz;
 mod handler;
+mod link;
 mod server;
 mod spin;
 mod wire;
 mod zero_copy;
+mod zmtp;
 
 use std::io;
 use std::net::SocketAddr;
 use std::sync::Mutex;
-use std::sync::atomic::{AtomicI32, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicI32, Ordering};
 use std::time::Duration;
 
 use ferrule_zmq_sys::{self as zmq, Setting};
@@ -26,6 +31,7 @@ use crate::{Attempt, Context, Error, Item, Kind, PerProcess, Result, Transport, 
 use connection::{Connection, ask, retry_if_closed};
 use exchange::{CHUNK, Exchange};
 pub use fork::close_inherited;
+use link::Driver;
 pub use server::listen;
 use wire::Request;
 
@@ -48,6 +54,11 @@ fn peer_timeout() -> Duration {
     Duration::from_millis(PEER_TIMEOUT_MS.load(Ordering::Relaxed) as u64)
 }
 
+/// How long a connection is quiet before the kernel starts to probe it.
+fn keepalive_idle(peer_timeout: Duration) -> Duration {
+    Duration::from_secs((peer_timeout.as_secs() / 2).clamp(1, 3600))
+}
+
 /// A stream keeps two cores busy at each end: one in the kernel or in CURVE, and one copying.
 pub fn default_streams() -> usize {
     (std::thread::available_parallelism().map_or(1, usize::from) / 2).clamp(1, 4)
@@ -62,6 +73,16 @@ impl From<zmq::Error> for Error {
     }
 }
 
+/// Each frame that is received is allocated. glibc would hand the freed ones back to the kernel
+/// and fault them in again, which doubles a transfer's time, until it has seen a block of this
+/// size freed: that raises its thresholds. The block is never touched.
+fn keep_freed_frames() {
+    static RAISED: AtomicBool = AtomicBool::new(false);
+    if !RAISED.swap(true, Ordering::Relaxed) {
+        drop(std::hint::black_box(Vec::<u8>::with_capacity(16 << 20)));
+    }
+}
+
 /// The process's ZMQ context. A failure is not kept: descriptors may be free by the next call.
 fn context() -> Result<&'static zmq::Context> {
     static CONTEXT: PerProcess<Mutex<Option<&'static zmq::Context>>> = PerProcess::new();
@@ -73,10 +94,7 @@ fn context() -> Result<&'static zmq::Context> {
     let threads = default_streams();
     let room: io::Result<Vec<_>> = (0..threads + 4).map(|_| io::pipe()).collect();
     drop(room.map_err(|_| no_descriptor("start ZMQ"))?);
-    // libzmq allocates each frame that it receives. glibc would hand the freed ones back to the
-    // kernel and fault them in again, which doubles a transfer's time, until it has seen a block
-    // of this size freed: that raises its thresholds. The block is never touched.
-    drop(std::hint::black_box(Vec::<u8>::with_capacity(16 << 20)));
+    keep_freed_frames();
     let context = zmq::Context::new(threads as i32, 32_000)?;
     Ok(known.insert(Box::leak(Box::new(context))))
 }
@@ -96,7 +114,10 @@ fn new_socket(kind: zmq::Kind, address: SocketAddr) -> Result<zmq::Socket> {
     for (setting, value) in [
         (Setting::Ipv6, address.is_ipv6().into()),
         (Setting::Keepalive, 1),
-        (Setting::KeepaliveIdle, (timeout / 2000).clamp(1, 3600)),
+        (
+            Setting::KeepaliveIdle,
+            keepalive_idle(peer_timeout()).as_secs() as i32,
+        ),
         (Setting::KeepaliveInterval, 1),
         (Setting::KeepaliveCount, fork::KEEPALIVE_MARK),
         (Setting::RetransmitTimeout, timeout),
@@ -116,7 +137,9 @@ pub struct Tcp {
 }
 
 fn exchange(items: &[Item], streams: usize, context: &Context) -> Result<()> {
-    let connections = (0..streams).map(|_| Connection::get(&items[0].remote().owner, context));
+    let owner = &items[0].remote().owner;
+    let driver = Driver::new(owner, streams);
+    let connections = (0..streams).map(|_| Connection::get(owner, driver, context));
     Exchange::new(connections.collect::<Result<_>>()?).finish(items, context)
 }
 
@@ -142,8 +165,16 @@ impl Transport for Tcp {
 
     fn try_now(&self, items: &[Item]) -> Attempt {
         let owner = &items[0].remote().owner;
-        let suits = is_small(items, SMALL) && scheduler::is_idle(owner.id);
-        let Some(connection) = suits.then(|| Connection::ready(owner)).flatten() else {
+        let driver = Driver::new(owner, 1);
+        // One run that needs no packing takes little more than the kernel's copy.
+        let one_run = matches!(items, [item] if item.local_layout().is_contiguous());
+        let most = if one_run && driver == Driver::Caller {
+            CHUNK
+        } else {
+            SMALL
+        };
+        let suits = is_small(items, most) && scheduler::is_idle(owner.id);
+        let Some(connection) = suits.then(|| Connection::ready(owner, driver)).flatten() else {
             return Attempt::Declined;
         };
         let mut begun = Exchange::new(vec![connection]);
