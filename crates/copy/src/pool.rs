@@ -3,14 +3,17 @@
 use std::any::Any;
 use std::collections::VecDeque;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::thread;
+use std::time::{Duration, Instant};
 
 use ferrule_process::{PerProcess, lock};
 
 /// A few cores saturate a socket's memory bandwidth; more only take CPU from the job.
 const DEFAULT_THREAD_LIMIT: usize = 8;
+/// How long a caller that has run out of tasks waits for its helpers before it sleeps.
+const SPIN: Duration = Duration::from_micros(30);
 
 static THREADS: AtomicUsize = AtomicUsize::new(0);
 static POOL: PerProcess<Pool> = PerProcess::new();
@@ -55,9 +58,15 @@ pub fn parallel_for(count: usize, work: impl Fn(usize) + Sync) {
         next: AtomicUsize::new(0),
         progress: Mutex::default(),
         finished: Condvar::new(),
+        ended: AtomicBool::new(false),
     });
     POOL.get(Pool::default).offer(&job, helpers);
     job.help();
+    // The helpers are in their last tasks, which may end sooner than a sleeping thread wakes.
+    let helped = Instant::now();
+    while !job.ended.load(Ordering::Relaxed) && helped.elapsed() < SPIN {
+        std::hint::spin_loop();
+    }
     let mut progress = lock(&job.progress);
     while progress.done < count {
         progress = job
@@ -78,6 +87,8 @@ struct Job {
     next: AtomicUsize,
     progress: Mutex<Progress>,
     finished: Condvar,
+    /// A hint that `progress` is complete, for a caller that spins.
+    ended: AtomicBool,
 }
 
 #[derive(Default)]
@@ -108,6 +119,8 @@ impl Job {
         progress.done += done;
         progress.panic = progress.panic.take().or(panic);
         if progress.done == self.count {
+            drop(progress);
+            self.ended.store(true, Ordering::Relaxed);
             self.finished.notify_one();
         }
     }

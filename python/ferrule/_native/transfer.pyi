@@ -58,6 +58,9 @@ class Remote:
         location: tuple[int, int, int] | None,
     ) -> Remote: ...
     def check_storage(self) -> None: ...
+    def copy_small(self, memory: object, write: bool, offset: int) -> bool:
+        """Makes a small, contiguous `local` transfer at once. It gives False for any other."""
+
     def drop(self, timeout: float | None) -> Operation | None: ...
 
 @final

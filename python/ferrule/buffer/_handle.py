@@ -14,7 +14,7 @@ from ferrule.buffer import _adapters, _memory, _owner, _settings
 from ferrule.buffer._errors import BufferDroppedError
 from ferrule.buffer._futures import JoinedFuture, NativeFuture
 from ferrule.buffer._peer import OwnerInfo
-from ferrule.buffer._start import check_timeout, start, start_one
+from ferrule.buffer._start import check_timeout, copy_small, start, start_one
 from ferrule.buffer._target import RegionInfo, Target
 
 Self = TypeVar("Self", bound="RDMABuffer")
@@ -97,6 +97,10 @@ class RDMABuffer:
         """
         self._target.check()
         check_timeout(timeout)
+        if copy_small(self._target, dst, False, offset):
+            if is_tensor(dst):
+                mark_written((dst,))
+            return resolved(None)
         block, finish = _memory.for_destination(dst)
         item = self._target.item(block, False, offset)
         if is_tensor(dst):
@@ -128,6 +132,8 @@ class RDMABuffer:
         """
         self._target.check()
         check_timeout(timeout)
+        if copy_small(self._target, src, True, offset):
+            return resolved(None)
         item = self._target.item(_memory.for_source(src), True, offset)
         return start_one(self._target, item, timeout, True)
 
@@ -215,7 +221,7 @@ class RDMABuffer:
 
 
 class TCPBuffer(RDMABuffer):
-    """A buffer whose bytes always move over ZMQ.
+    """A buffer whose bytes always move over tcp, in ZMQ's protocol.
 
     Args:
         data: A contiguous tensor, numpy array, `RawMemory` or other buffer-protocol object. It is

@@ -20,7 +20,7 @@ from ferrule._future import (
 from ferrule._native.transfer import Item
 from ferrule._timeline import TRACE, record_span
 from ferrule.buffer import _adapters, _process, _settings
-from ferrule.buffer._adapters import Adapter
+from ferrule.buffer._adapters import Adapter, Local
 from ferrule.buffer._errors import BufferRefusedError, UnavailableError
 from ferrule.buffer._futures import JoinedFuture
 from ferrule.buffer._memory import Finish
@@ -36,12 +36,23 @@ def check_timeout(timeout: object) -> None:
         raise FerruleValueError(f"timeout must be seconds from 0 up, or None, not {timeout!r}.")
 
 
+def copy_small(target: Target, memory: object, write: bool, offset: int) -> bool:
+    """The shortcut for a small `local` transfer. After False, take the general path."""
+    return (
+        target.local_under == (_settings.BACKEND.get(), len(_adapters.automatic))
+        and not TRACE.get()
+        and target.remote.copy_small(memory, write, offset)
+    )
+
+
 def start_one(target: Target, item: Item, timeout: float | None, write: bool) -> Future[None]:
     """`start` without the grouping, which is a good part of a small transfer's time."""
     try:
         adapter = target.peer.choose(target.forced, target.tickets, target.refused)
     except FerruleError as error:
         return failed(error.with_traceback(None))
+    is_local = isinstance(adapter, Local) and not target.peer.on_device
+    target.local_under = (_settings.BACKEND.get(), len(_adapters.automatic)) if is_local else None
     future = _attempt(target.peer, adapter, [(target, item)], timeout, None, ())
     if write and not is_settled(future):
         _process.current.finish_before_exit(future)

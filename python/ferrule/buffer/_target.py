@@ -26,7 +26,16 @@ class RegionInfo(NamedTuple):
 
 
 class Target:
-    __slots__ = ("_process", "forced", "peer", "refused", "region", "remote", "tickets")
+    __slots__ = (
+        "_process",
+        "forced",
+        "local_under",
+        "peer",
+        "refused",
+        "region",
+        "remote",
+        "tickets",
+    )
 
     def __init__(
         self, owner: OwnerInfo, region: RegionInfo, tickets: dict[str, Any], forced: str | None
@@ -39,6 +48,9 @@ class Target:
         self.region, self.tickets, self.forced = region, tickets, forced
         #: The reason of each backend that has refused this one buffer.
         self.refused: dict[str, str] = {}
+        #: If the last single read or write chose `local`, what the choice depended on: the setting
+        #: `buffer_backend`, and the number of backends.
+        self.local_under: tuple[str | None, int] | None = None
 
     def check(self) -> None:
         """Raises in a forked child, and in the owner if the tensor's storage was resized."""

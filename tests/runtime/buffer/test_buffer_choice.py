@@ -290,3 +290,13 @@ def test_bad_backends_are_refused(faulty):
     ]:
         with pytest.raises(buffer._errors.FerruleError, match=message):
             attempt()
+
+
+def test_a_backend_forced_later_applies_to_a_handle_in_use(launch, configure, tracing):
+    handle = launch().offer(10)
+    for _ in range(2):
+        handle.read_into(bytearray(10)).get()
+    # Only tcp refuses an owner that does not encrypt.
+    configure(buffer_backend="tcp", tcp_encrypt=True)
+    with pytest.raises(UnavailableError, match="in the clear"):
+        handle.read_into(bytearray(10)).get()

@@ -8,7 +8,14 @@ import pytest
 from buffer_peers import pattern
 
 from ferrule import FerruleError
-from ferrule.buffer import BufferDroppedError, RDMAAction, RDMABuffer, ReadOnlyError, stats
+from ferrule.buffer import (
+    BufferDroppedError,
+    RangeError,
+    RDMAAction,
+    RDMABuffer,
+    ReadOnlyError,
+    stats,
+)
 
 np = pytest.importorskip("numpy")
 
@@ -120,6 +127,31 @@ def test_a_tensor_over_a_read_only_mapping_is_never_written(torch, peer, registe
     for dst in (tensor, tensor.conj()):
         with pytest.raises(ReadOnlyError, match="dst is read-only"):
             handle.read_into(dst)
+
+
+@pytest.mark.filterwarnings("ignore:The given buffer is not writable")
+def test_a_handle_in_use_treats_small_tensors_as_a_new_one_does(torch, peer, tmp_path):
+    """After its first transfer, a handle on `local` takes a shortcut."""
+    (tmp_path / "file").write_bytes(bytes(64))
+    with open(tmp_path / "file", "rb") as file:
+        mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    values = torch.arange(8) * (1 + 2j)
+    with peer.offer(64) as handle:
+        handle.read_into(bytearray(1)).get()
+        handle.write_from(values.conj()).get()
+        for dst in (torch.zeros_like(values), torch.zeros_like(values).conj()):
+            version = dst._version
+            handle.read_into(dst).get()
+            assert torch.equal(dst, values.conj()) and dst._version > version
+        handle.read_into(transposed := torch.zeros(2, 4, dtype=values.dtype).T).get()
+        assert torch.equal(transposed.flatten(), values.conj())
+        with pytest.raises(ReadOnlyError, match="dst is read-only"):
+            handle.read_into(torch.frombuffer(memoryview(mapping), dtype=torch.uint8))
+        for offset in (1, -1):
+            with pytest.raises(RangeError):
+                handle.read_into(values, offset)
+    with pytest.raises(BufferDroppedError):
+        handle.read_into(values).get()
 
 
 def test_a_buffer_holds_its_tensors_storage(torch, peer, register):

@@ -3,8 +3,9 @@
 use std::sync::Arc;
 
 use ferrule_torch_bridge::errors::value_error;
-use ferrule_torch_bridge::{Device, View};
-use ferrule_transfer::{Direction, Item, Layout, Memory, is_writable};
+use ferrule_torch_bridge::{Access, Device, View, describe};
+use ferrule_transfer::local::{Local, is_copied_by_kernel};
+use ferrule_transfer::{Attempt, Direction, Item, Layout, Memory, Remote, Transport, is_writable};
 use pyo3::prelude::*;
 use pyo3::types::{PyByteArray, PyBytes};
 
@@ -112,6 +113,46 @@ impl Block {
     }
 }
 
+/// Makes a small `local` transfer of contiguous host memory in one call, and says whether it did.
+///
+/// The Python objects of the general path would take longer than the copy. That path handles all
+/// other memory, and reports every error, so this gives up on any.
+pub fn copy_small(
+    remote: &Arc<Remote>,
+    object: &Bound<'_, PyAny>,
+    write: bool,
+    offset: usize,
+) -> bool {
+    let access = Access {
+        writable: !write,
+        lazy: false,
+    };
+    let view = match describe(object, access) {
+        Ok(view) if view.device == Device::Cpu && view.contiguous => view,
+        _ => return false,
+    };
+    let (address, len) = (view.address, view.nbytes);
+    let writable = !write && len > 0 && (is_copied_by_kernel(remote) || is_writable(address));
+    // SAFETY: the view pins these bytes. If they have not been probed, only the kernel writes them.
+    let memory = unsafe { Memory::new(address, len, writable, None, Arc::new(view)) };
+    let (there, here) = (Layout::contiguous(offset, len), Layout::contiguous(0, len));
+    Item::new(direction(write), remote.clone(), there, memory, here).is_ok_and(|item| {
+        let items = std::slice::from_ref(&item);
+        matches!(
+            object.py().detach(|| Local.try_now(items)),
+            Attempt::Done(Ok(()))
+        )
+    })
+}
+
+fn direction(write: bool) -> Direction {
+    if write {
+        Direction::Write
+    } else {
+        Direction::Read
+    }
+}
+
 /// Fails if `memory` is a tensor's, whose storage has since been resized.
 pub fn check_storage(py: Python<'_>, memory: &Memory) -> PyResult<()> {
     let view = memory.keeper().downcast_ref::<Py<View>>();
@@ -147,13 +188,8 @@ impl PyItem {
             }
             None => Layout::contiguous(offset, local.layout.len()),
         };
-        let direction = if write {
-            Direction::Write
-        } else {
-            Direction::Read
-        };
         let (memory, here) = (local.memory.clone(), local.layout.clone());
-        Item::new(direction, remote.0.clone(), there, memory, here)
+        Item::new(direction(write), remote.0.clone(), there, memory, here)
             .map(Self)
             .or_raise(py)
     }

@@ -8,7 +8,7 @@ use ferrule_transfer::{Key, Location, Owner, Region, Remote, local, registry};
 use pyo3::prelude::*;
 
 use super::OrRaise;
-use super::block::{Block, check_storage};
+use super::block::{Block, check_storage, copy_small};
 use super::operation::{PyOperation, duration};
 
 #[pyclass(frozen, name = "Owner", module = "ferrule._native.transfer")]
@@ -96,6 +96,17 @@ impl PyRemote {
 
     fn check_storage(&self, py: Python<'_>) -> PyResult<()> {
         registry::lease(&self.0.key).map_or(Ok(()), |region| check_storage(py, region.memory()))
+    }
+
+    fn copy_small(
+        &self,
+        memory: &Bound<'_, PyAny>,
+        write: bool,
+        offset: &Bound<'_, PyAny>,
+    ) -> bool {
+        offset
+            .extract()
+            .is_ok_and(|offset| copy_small(&self.0, memory, write, offset))
     }
 
     fn drop(&self, py: Python<'_>, timeout: Option<f64>) -> PyResult<Option<PyOperation>> {

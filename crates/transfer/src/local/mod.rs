@@ -17,10 +17,12 @@ use peer::Peer;
 
 /// The share of a copy that one thread takes at a time.
 const CHUNK: usize = 1 << 20;
+/// The kernel copies this much in about the time that a helper thread takes to wake.
+const LEAST_CHUNK: usize = 256 << 10;
 /// The chunks that are planned at a time.
 const WAVE: usize = 1024;
-/// Up to this size a copy takes less time than waking a thread and being woken by it.
-const SMALL: usize = 256 << 10;
+/// Up to this size, waking a thread and being woken by it would add half to a copy's time.
+const SMALL: usize = 1 << 20;
 /// Local runs shorter than this are packed first: the kernel is slow to walk many ranges.
 const SHORT_RUN: usize = 256;
 
@@ -37,6 +39,12 @@ pub fn connect(owner: &Arc<Owner>, mapped: bool) -> Result<()> {
     }
     let peer = Peer::get(owner)?;
     if mapped { Ok(()) } else { peer.try_copying() }
+}
+
+/// Whether the kernel makes every copy between this buffer and contiguous host memory. Memory that
+/// does not allow the copy then gives an error, and no fault.
+pub fn is_copied_by_kernel(remote: &Remote) -> bool {
+    remote.location.is_none() && !remote.owner.is_this_process()
 }
 
 /// Under Yama's `ptrace_scope=1`, lets `pid` and its descendants copy this process's memory, in
@@ -271,7 +279,11 @@ fn transfer(items: &[Item], check: impl Fn() -> Result<()> + Sync) -> Result<()>
     for group in groups() {
         let access = Access::covering(group, total)?;
         let mut chunker = Chunker::default();
-        let mut chunks = std::iter::from_fn(|| chunker.next(group, CHUNK)).peekable();
+        let share = match access.mapped {
+            None => (total / 4).clamp(LEAST_CHUNK, CHUNK),
+            Some(_) => CHUNK,
+        };
+        let mut chunks = std::iter::from_fn(|| chunker.next(group, share)).peekable();
         while chunks.peek().is_some() {
             let wave: Vec<_> = chunks.by_ref().take(WAVE).collect();
             let failure = OnceLock::new();

@@ -14,6 +14,8 @@ use crate::{Error, Kind, Owner, PerProcess, Result, host_id, lock};
 
 /// The kernel's limit on the ranges in one call.
 const IOV_MAX: usize = 1024;
+/// The kernel hands out pids in turn, so it cannot come round to an ended owner's in this time.
+const PID_GRACE: Duration = Duration::from_micros(100);
 const ELSEWHERE: &str = "the owner is on another host, or in another container";
 
 pub struct Peer {
@@ -21,6 +23,8 @@ pub struct Peer {
     pub table: Table,
     pub row: usize,
     pub mappings: Mappings,
+    /// A time at which the owner was alive.
+    seen_alive: Mutex<Option<Instant>>,
 }
 
 fn unavailable(why: impl Into<String>) -> Error {
@@ -133,6 +137,7 @@ impl Peer {
             table,
             row,
             mappings: Mappings::default(),
+            seen_alive: Mutex::default(),
         })
     }
 
@@ -152,6 +157,17 @@ impl Peer {
             true => Ok(()),
             false => Err(self.owner.lost("its process has ended")),
         }
+    }
+
+    /// Fails if the owner's pid may have passed to another process. A copy finds out by itself if
+    /// no process has the pid, so a run of small ones need not ask for the owner's lock each time.
+    fn check_pid(&self) -> Result<()> {
+        let now = Instant::now();
+        if lock(&self.seen_alive).is_none_or(|seen| now - seen > PID_GRACE) {
+            self.check_alive()?;
+            *lock(&self.seen_alive) = Some(now);
+        }
+        Ok(())
     }
 
     /// Copies spans of local address, remote address and size, in as few calls as it can.
@@ -179,8 +195,7 @@ impl Peer {
                 extend(&mut there, remote, len);
                 total += len;
             }
-            // While the owner's lock stands, its pid has not passed to another process.
-            self.check_alive()?;
+            self.check_pid()?;
             let pid = libc::c_long::from(self.owner.pid);
             // SAFETY: the caller vouches for the local ranges, and the kernel checks the rest.
             let moved = unsafe {
