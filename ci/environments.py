@@ -1,10 +1,12 @@
 """`python -m ci.environments GROUP [WHEEL]`: makes `.nox/GROUP` and prints its interpreter.
 
-It holds that dependency group of pyproject.toml, the toolchain, and the wheel.
+It holds that dependency group of pyproject.toml, the toolchain, and the wheel. A group
+`GROUP-no-deps` is added without its packages' own dependencies.
 """
 
 import sys
 from pathlib import Path
+from typing import Any
 
 from ci.bootstrap import ROOT
 from ferrule_tools.cache import digest, remove_tree
@@ -18,8 +20,12 @@ from ferrule_tools.venvs import make_venv, uv
 TORCH = ("python=3.11", "pytorch ==2.13.0 cpu_generic*", "numpy")
 
 
+def _groups() -> dict[str, Any]:
+    return dict(read_toml(ROOT / "pyproject.toml")["dependency-groups"])
+
+
 def requirements(group: str) -> list[str]:
-    entries = read_toml(ROOT / "pyproject.toml")["dependency-groups"][group]
+    entries = _groups()[group]
     nested = [[e] if isinstance(e, str) else requirements(e["include-group"]) for e in entries]
     return [requirement for each in nested for requirement in each]
 
@@ -30,11 +36,14 @@ def make_environment(group: str, wheel: Path | None) -> Path:
     base = conda_environment(name, specs)
     folder = ROOT / ".nox" / group
     wanted = requirements(group)
-    stamp = folder / digest(folder, base, wanted)
+    bare = _groups().get(f"{group}-no-deps", [])
+    stamp = folder / digest(folder, base, wanted + bare)
     with step(f"prepare the {group} environment") as current:
         if not stamp.exists():
             remove_tree(folder)
-            make_venv(current, folder, base / "bin/python", wanted, system_site=True)
+            python = make_venv(current, folder, base / "bin/python", wanted, system_site=True)
+            if bare:
+                uv(current, ["pip", "install", "--no-deps", f"--python={python}", *bare])
             stamp.touch()
         fresh = ["--reinstall-package=ferrule", "--reinstall-package=ferrule-tools"]
         ours = [ROOT / "build/scripts", *([wheel.absolute()] if wheel else [])]

@@ -1,4 +1,4 @@
-"""`monarch_peer.py PARALLELISM SIZE...` prints Monarch's median seconds to read each size."""
+"""`monarch_peer PARALLELISM SIZE...` prints Monarch's median seconds to read each size."""
 
 import json
 import statistics
@@ -21,11 +21,11 @@ class Side(Actor):  # type: ignore[misc]
     def time_reads(self, buffer: Any, size: int) -> float:
         into = memoryview(bytearray(size))
         times = []
-        for _ in range(6 if size > 1 << 20 else 1000):
+        for _ in range(4 if size > 1 << 20 else 200):
             start = time.perf_counter()
             buffer.read_into(into, timeout=60).get()
             times.append(time.perf_counter() - start)
-        assert into[-1] == 1
+        assert into.tobytes() == b"\1" * size
         return statistics.median(times[1:])
 
 
@@ -37,7 +37,7 @@ def main(parallelism: int, *sizes: int) -> None:
     seconds = {}
     for size in sizes:
         buffer = owner.offer.call_one(size).get()
-        seconds[size] = reader.time_reads.call_one(buffer, size).get()
+        seconds[f"read {size}"] = reader.time_reads.call_one(buffer, size).get()
     procs.stop().get()
     print(json.dumps(seconds))
 

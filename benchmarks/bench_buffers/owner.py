@@ -1,11 +1,10 @@
-"""The process whose memory is read: it serves buffers, and a raw TCP stream of the same bytes."""
+"""The process whose memory is read: it serves buffers until its input ends."""
 
 import ctypes
 import mmap
 import os
 import pickle
 import re
-import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -36,40 +35,31 @@ def reset_peak(pid: int) -> float:
 
 class Owner:
     buffers: dict[str, RDMABuffer]
-    address: int
 
     def __init__(self, size: int, *, allocated: bool = False) -> None:
         """`allocated` takes the memory from `buffer.allocate`."""
-        with socket.create_server(("127.0.0.1", 0)) as listener:
-            listener.settimeout(60)
-            command = [sys.executable, __file__, str(size), str(listener.getsockname()[1])]
-            command += ["allocated"] * allocated
-            self._process = subprocess.Popen(command, stdout=subprocess.PIPE)
-            self.stream = listener.accept()[0]
+        command = [sys.executable, __file__, str(size), *["allocated"] * allocated]
+        self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
         assert self._process.stdout is not None
-        self.buffers, self.address = pickle.load(self._process.stdout)
+        self.buffers = pickle.load(self._process.stdout)
         self.pid = self._process.pid
 
     def __enter__(self) -> "Owner":
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self.stream.close()
         self._process.communicate()
 
 
-def _serve(size: int, port: int, allocated: bool) -> None:
-    stream = socket.create_connection(("127.0.0.1", port))
-    stream.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+def _serve(size: int, allocated: bool) -> None:
     memory = allocate(size) if allocated else touched(size, 0)
     ctypes.memset(address_of(memory), 1, size)
     buffers = {"local": RDMABuffer(memory, "local"), "tcp": TCPBuffer(memory)}
     ferrule.configure(tcp_encrypt=True)
     buffers["curve"] = TCPBuffer(memory)
-    os.write(sys.stdout.fileno(), pickle.dumps((buffers, address_of(memory))))
-    while request := stream.recv(8, socket.MSG_WAITALL):
-        stream.sendall(memory[: int.from_bytes(request, "little")])
+    os.write(sys.stdout.fileno(), pickle.dumps(buffers))
+    sys.stdin.read()
 
 
 if __name__ == "__main__":
-    _serve(int(sys.argv[1]), int(sys.argv[2]), "allocated" in sys.argv[3:])
+    _serve(int(sys.argv[1]), "allocated" in sys.argv[2:])
