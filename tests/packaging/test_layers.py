@@ -24,6 +24,8 @@ ALIAS = ("ferrule.actor", "ferrule.alloc")
 FUTURE_FIELDS = {"_done", "_error", "_value", "_wait", "_watch", "_run_callbacks"}
 CRATES_BELOW = {
     "copy": {"process"},
+    "ring": {"segment"},
+    "channel": {"ring"},
     "transfer": {"copy", "process", "segment", "zmq-sys"},
     "rdma": {"transfer", "verbs-sys", "cuda-dl"},
     "gpu": {"transfer", "cuda-dl"},

@@ -14,9 +14,14 @@ use crate::conn::{Conn, State};
 use crate::frame::{Frame, Header, Kind};
 use crate::lock;
 use crate::node::Node;
+use crate::rings::Sight;
+use crate::spin::Spin;
+use crate::stream::Stream;
 
 /// Reads of one connection in a row, before its reader looks at the clock or at others.
 pub(crate) const READS_PER_TURN: usize = 16;
+/// A caller that does not wait empties its ring this often, or the replies would overflow it.
+const CALLS_PER_READ: u64 = 256;
 /// While waiting for one of several calls, how often the others are checked for a failure.
 const FAILURE_CHECK: Duration = Duration::from_millis(15);
 
@@ -80,6 +85,9 @@ impl Conn {
             },
             parts,
         );
+        if id % CALLS_PER_READ == 0 {
+            drop(self.poll_ring());
+        }
         ticket
     }
 
@@ -123,6 +131,15 @@ impl Conn {
         self.read_turn(state, None).0
     }
 
+    /// As [`Conn::poll_replies`], but only if the ring has bytes.
+    pub(crate) fn poll_ring(&self) -> MutexGuard<'_, State> {
+        let state = lock(&self.state);
+        if state.reading || !state.stream.as_deref().is_some_and(Stream::ring_has_unread) {
+            return state;
+        }
+        self.read_turn(state, None).0
+    }
+
     /// The reactor's periodic poll of a hot connection. Returns whether it is still hot.
     pub(crate) fn cool(&self) -> bool {
         let mut state = lock(&self.state);
@@ -150,23 +167,51 @@ impl Conn {
             self.update_interest(&mut state);
         }
         drop(state);
-        let ready = wait.is_none_or(|timeout| stream.ready(PollFlags::IN, timeout));
+        let ready = wait.is_none_or(|timeout| self.wait_for_bytes(&stream, timeout));
         if ready {
-            let mut reader = lock(&self.reader);
+            let (mut reader, mut frames) = (lock(&self.reader), 0);
+            let mut deliver = |frame| {
+                frames += 1;
+                self.deliver(frame);
+            };
             for _ in 0..READS_PER_TURN {
-                match reader.read(&stream, &mut |frame| self.deliver(frame)) {
+                match reader.read(&stream, &mut deliver) {
                     Ok(true) => continue,
                     Ok(false) => {}
                     Err(error) => self.abort(&error.to_string()),
                 }
                 break;
             }
+            self.budget.note_batch(frames);
         }
         let mut state = lock(&self.state);
         state.reading = false;
         self.update_interest(&mut state);
         self.notify(&state);
         (state, ready)
+    }
+
+    /// For the reader. False after the timeout, and after a signal.
+    fn wait_for_bytes(&self, stream: &Stream, timeout: Duration) -> bool {
+        if let Some(rings) = stream.incoming_ring() {
+            if rings.has_unread() {
+                return true;
+            }
+            if !timeout.is_zero() {
+                if self.budget.allows_spin() {
+                    rings.open();
+                    let (mut spin, mut sight) = (Spin::begin(), rings.look());
+                    while !sight.has_bytes() && spin.pause(sight == Sight::PeerOnThisCore) {
+                        sight = rings.look();
+                    }
+                    self.budget.settle(&spin, sight.has_bytes());
+                }
+                if rings.has_unread() || rings.close() {
+                    return true;
+                }
+            }
+        }
+        stream.ready(PollFlags::IN, timeout)
     }
 
     fn deliver(&self, frame: Frame) {
@@ -232,6 +277,39 @@ impl Ticket {
             go_on &= !left.is_zero();
         }
         self.is_complete()
+    }
+
+    /// For an event loop: a spin to pass to [`Ticket::spin`] in each turn, if that is likely to pay.
+    pub fn begin_spin(&self) -> Option<Spin> {
+        let has_ring = lock(&self.conn.state)
+            .stream
+            .as_ref()?
+            .incoming_ring()
+            .is_some();
+        (has_ring && self.conn.budget.allows_spin()).then(Spin::begin)
+    }
+
+    /// Looks for the reply once. Returns false when it is there, or when it is time to sleep.
+    pub fn spin(&self, spin: &mut Spin) -> bool {
+        let conn = &*self.conn;
+        let look = || {
+            let stream = lock(&conn.state).stream.clone();
+            let sight = stream.and_then(|stream| Some(stream.rings.as_ref()?.look()));
+            if sight.is_some_and(Sight::has_bytes) {
+                drop(conn.poll_replies());
+            }
+            sight == Some(Sight::PeerOnThisCore)
+        };
+        let peer_is_on_this_core = look();
+        let in_time = !self.is_complete() && spin.pause(peer_is_on_this_core);
+        if in_time && peer_is_on_this_core {
+            look();
+        }
+        let answered = self.is_complete();
+        if answered || !in_time {
+            conn.budget.settle(spin, answered);
+        }
+        in_time && !answered
     }
 
     /// Waits until all have results or one has failed, whichever comes first.

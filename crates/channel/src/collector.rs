@@ -74,7 +74,8 @@ impl Collector {
             missing: AtomicUsize::new(tickets.len()),
         });
         for ticket in tickets {
-            let mut state = lock(&ticket.conn.state);
+            // Listening closes the ring, and would leave its bytes to the node's thread.
+            let mut state = ticket.conn.poll_ring();
             if ticket.subscribe(&expectation, &mut state) {
                 self.listen(&ticket.conn, &mut state);
             }

@@ -18,6 +18,9 @@ use crate::inbox::Inbox;
 use crate::lock;
 use crate::node::Node;
 use crate::outbox::{Outbox, SMALL};
+use crate::reactor::Command;
+use crate::rings::Rings;
+use crate::spin::Budget;
 use crate::stream::{Reader, Stream};
 
 pub struct Conn {
@@ -29,6 +32,8 @@ pub struct Conn {
     pub(crate) reader: Mutex<Reader>,
     out: Mutex<Outbox>,
     queued: AtomicUsize,
+    /// For the waits for its replies.
+    pub(crate) budget: Budget,
 }
 
 pub(crate) struct Heartbeat {
@@ -73,6 +78,7 @@ impl Conn {
             reader: Mutex::new(Reader::new(Decoder::reusing(node.pool.clone()))),
             out: Mutex::default(),
             queued: AtomicUsize::new(0),
+            budget: Budget::new(),
         });
         lock(&node.conns).insert(conn.id, conn.clone());
         conn
@@ -81,6 +87,16 @@ impl Conn {
     /// Bytes accepted for sending that the socket has not yet taken.
     pub fn queued(&self) -> usize {
         self.queued.load(Relaxed)
+    }
+
+    /// The frames that it has sent through shared memory. It is 0 once the connection has ended.
+    pub fn sent_by_ring(&self) -> u64 {
+        let state = lock(&self.state);
+        let rings = state
+            .stream
+            .as_ref()
+            .and_then(|stream| stream.rings.as_ref());
+        rings.map_or(0, Rings::carried)
     }
 
     /// Whether `size` more bytes keep the queue within `limit`. An empty queue takes any frame.
@@ -127,10 +143,7 @@ impl Conn {
         }
         drop(state);
         if !large {
-            out.push(header, parts);
-            if let Some(stream) = stream.filter(|_| !backed_up) {
-                out.flush(&stream);
-            }
+            out.push(stream.as_deref().filter(|_| !backed_up), header, parts);
         } else if let Err(error) = out.stream_out(stream.as_deref(), header, parts) {
             self.abort(&error.to_string());
         }
@@ -164,7 +177,8 @@ impl Conn {
     }
 
     /// Gives the connection its socket. `nonces` counts the records already written and read.
-    pub(crate) fn attach(&self, stream: Stream, nonces: (u64, u64)) {
+    pub(crate) fn attach(&self, mut stream: Stream, nonces: (u64, u64)) {
+        stream.rings = (self.node.uses_rings && stream.cipher.is_none()).then(Rings::default);
         lock(&self.reader).nonce = nonces.1;
         let mut out = lock(&self.out);
         out.nonce = nonces.0;
@@ -231,12 +245,24 @@ impl Conn {
     }
 
     /// Tells the node's thread which events of this socket are its to handle.
+    ///
+    /// With no reader, the ring is open only while the node's timer is what finds the replies.
     pub(crate) fn update_interest(&self, state: &mut State) {
         let Some(stream) = &state.stream else { return };
         let mut flags = EventFlags::empty();
         let urgent = state.watched > 0 || (state.awaited > 0 && state.left_to_node);
         flags.set(EventFlags::IN, !state.reading && (!state.hot || urgent));
         flags.set(EventFlags::OUT, state.wants_write);
+        if let Some(rings) = &stream.rings
+            && !state.reading
+            && state.end.is_none()
+        {
+            if !flags.contains(EventFlags::IN) && state.awaited == 0 {
+                rings.open();
+            } else if rings.close() {
+                self.node.command(Command::Read(self.id));
+            }
+        }
         let wanted = Some(flags).filter(|flags| !flags.is_empty() && state.end.is_none());
         let poller = &self.node.poller;
         let result = match (state.interest, wanted) {

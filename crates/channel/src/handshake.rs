@@ -98,7 +98,7 @@ pub(crate) fn dial_local(target: &Target) -> io::Result<Stream> {
         other => other?,
     }
     rustix::io::ioctl_fionbio(&fd, true)?;
-    Ok(Stream { fd, cipher: None })
+    Ok(Stream::new(fd, None))
 }
 
 fn pass_on(proc: &str, socket: &OwnedFd, opening: &[u8]) -> io::Result<()> {
@@ -264,7 +264,7 @@ impl Handshake {
                 return next(socket, Step::RemoteHello(cipher));
             }
             (Step::LocalHello { refusal }, _) => {
-                node.admit(Stream { fd, cipher: None }, &hello(&bytes)?, refusal);
+                node.admit(Stream::new(fd, None), &hello(&bytes)?, refusal);
             }
             (Step::RemoteOpening, _) => {
                 if opening::other_version(&bytes).is_some() {
@@ -283,14 +283,7 @@ impl Handshake {
                     return Err(refused("a bad hello"));
                 }
                 let hello = hello(cipher.open(0, &bytes[2..], &mut [0; HELLO_LEN + TAG_LEN])?)?;
-                node.admit(
-                    Stream {
-                        fd,
-                        cipher: Some(cipher),
-                    },
-                    &hello,
-                    None,
-                );
+                node.admit(Stream::new(fd, Some(cipher)), &hello, None);
             }
             (Step::Answer(mut noise, hello), _) => {
                 noise
@@ -301,13 +294,7 @@ impl Handshake {
                 cipher.seal(0, &hello.encode()?, &mut record)?;
                 write_all(&fd, &record)?;
                 if let Some(conn) = dialer {
-                    conn.attach(
-                        Stream {
-                            fd,
-                            cipher: Some(cipher),
-                        },
-                        (1, 0),
-                    );
+                    conn.attach(Stream::new(fd, Some(cipher)), (1, 0));
                 }
             }
             (Step::Connecting(_), _) => unreachable!("`advance` has left this step"),

@@ -5,6 +5,9 @@
 //! socket itself, as an event loop does through a [`Collector`], so a round trip has no thread
 //! hop. The node's own thread, the reactor, does the rest: it admits peers, writes what a full
 //! socket refused, reads the replies that nobody is waiting for, and keeps the heartbeats.
+//!
+//! On one host a busy connection also gets rings in shared memory, which carry its small frames
+//! while their reader is awake. Whoever sleeps on a socket closes its ring first.
 
 #![forbid(unsafe_code)]
 
@@ -21,6 +24,8 @@ mod outbox;
 mod poller;
 mod pool;
 mod reactor;
+mod rings;
+mod spin;
 mod stream;
 
 pub use calls::{Ticket, Waited};
@@ -33,6 +38,7 @@ pub use node::Node;
 pub use opening::{Hello, Secret, Target};
 pub use outbox::SMALL;
 pub use pool::Advice;
+pub use spin::Spin;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 

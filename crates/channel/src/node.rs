@@ -32,6 +32,7 @@ pub struct Node {
     pub(crate) secret: Secret,
     pub(crate) poller: Poller,
     pub(crate) pool: Arc<BufferPool>,
+    pub(crate) uses_rings: bool,
     pid: u32,
     pub(crate) conns: Mutex<HashMap<u64, Arc<Conn>>>,
     pub(crate) commands: Mutex<Vec<Command>>,
@@ -59,17 +60,21 @@ impl Node {
     }
 
     /// Starts the node's thread, which serves `listener`, a socket from [`Node::bind`].
+    ///
+    /// Without `uses_rings` it neither offers shared memory to its peers nor takes theirs.
     pub fn start(
         name: &str,
         secret: Secret,
         listener: OwnedFd,
         advise: Advice,
+        uses_rings: bool,
     ) -> io::Result<Arc<Self>> {
         let node = Arc::new(Self {
             name: name.to_owned(),
             secret,
             poller: Poller::new()?,
             pool: Arc::new(BufferPool::new(advise)),
+            uses_rings,
             pid: std::process::id(),
             conns: Mutex::default(),
             commands: Mutex::default(),
@@ -232,7 +237,7 @@ impl Node {
         self.tokens.fetch_add(1, Relaxed)
     }
 
-    fn command(&self, command: Command) {
+    pub(crate) fn command(&self, command: Command) {
         lock(&self.commands).push(command);
         self.poller.wake();
     }

@@ -39,10 +39,19 @@ impl Outbox {
         };
     }
 
-    pub fn push(&mut self, header: Header, parts: &[&[u8]]) {
-        if !self.broken {
-            header.encode(parts, |bytes| self.plain.extend(bytes));
+    /// Sends a small frame, or with no `stream` only queues it.
+    pub fn push(&mut self, stream: Option<&Stream>, header: Header, parts: &[&[u8]]) {
+        if self.broken {
+            return;
         }
+        let is_next = self.len() == 0;
+        header.encode(parts, |bytes| self.plain.extend(bytes));
+        let Some(stream) = stream else { return };
+        if is_next && let Some(rings) = &stream.rings {
+            let sent = rings.send(&stream.fd, self.plain.make_contiguous());
+            self.plain.drain(..sent);
+        }
+        self.flush(stream);
     }
 
     /// Writes what the socket takes now.

@@ -37,6 +37,8 @@ pub(crate) enum Command {
     Watch(OwnedFd, Source),
     Handshake(Box<Handshake>),
     Heartbeat(Arc<Conn>),
+    /// The connection with this id has bytes in its ring, for which its socket gives no event.
+    Read(u64),
 }
 
 pub(crate) struct Reactor {
@@ -118,6 +120,11 @@ impl Reactor {
                     self.sources.insert(token, (fd, source));
                 }
                 Command::Handshake(handshake) => self.park(token, *handshake),
+                Command::Read(id) => {
+                    if let Some(conn) = self.node.find_conn(id) {
+                        drop(conn.poll_replies());
+                    }
+                }
                 Command::Heartbeat(conn) => {
                     self.heartbeats.push(conn);
                     self.sweep_by(Instant::now() + TICK);

@@ -42,6 +42,13 @@ _readers: WeakValueDictionary[int, _Reader] = WeakValueDictionary()
 def awaited(future: Future[T], job: Job, tickets: Sequence[Ticket]) -> Generator[Any, None, T]:
     """Awaits a future that needs a result for each of the tickets, or the first failure."""
     loop = get_running_loop()
+    if len(tickets) == 1 and (spin := tickets[0].begin_spin()):
+        # The loop turns between two looks, and at least once, so no other task waits for the spin.
+        yield
+        while tickets[0].spin(spin):
+            yield
+        if wait_for(future, 0):
+            return future.get()
     reader = _readers.get(id(loop))
     if reader is None or reader.job is not job:
         reader = _readers[id(loop)] = _Reader(loop, job)

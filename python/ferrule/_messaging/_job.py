@@ -22,7 +22,7 @@ from ferrule._future import wait_for
 from ferrule._messaging._address import Address, new_id, routes_to, set_route
 from ferrule._messaging._callbacks import CallbackThread
 from ferrule._messaging._parent import offer_to_children, parents_invitation
-from ferrule._messaging._settings import STOP_TIMEOUT
+from ferrule._messaging._settings import SHARED_MEMORY_CALLS, STOP_TIMEOUT
 from ferrule._native import channel
 from ferrule._shape import NO_DIMENSIONS, Extent, Point
 from ferrule._text import report_error
@@ -52,7 +52,7 @@ class Job:
         self, address: Address, root: Address, point: Point, secret: bytes, listener: int
     ) -> None:
         self.address, self.root, self.point, self.secret = address, root, point, secret
-        self.node = channel.Node(address.node, secret, listener)
+        self.node = channel.Node(address.node, secret, listener, rings=SHARED_MEMORY_CALLS.get())
         self.callbacks = CallbackThread(self.node)
         self.forked = False
         self._locals: dict[JobLocal[Any], Any] = {}

@@ -106,7 +106,7 @@ class Reply(Future[T]):
     def _wait(self, timeout: float | None) -> bool:
         if self._link.job.forked:
             raise _inherited()
-        deadline = deadline_after(timeout)
+        deadline = None if timeout is None else deadline_after(timeout)
         try:
             outcome = self._ticket.wait(timeout)
         except KeyboardInterrupt:
@@ -117,7 +117,7 @@ class Reply(Future[T]):
         kind, payload, buffers = outcome
         if kind == REPLY:
             try:
-                value = loads(payload, buffers=buffers)
+                value = loads(payload, buffers=buffers) if buffers else loads(payload)
             except Exception as cause:
                 error = SerializationError(
                     f"Cannot unpickle the result of {self._endpoint} from {self._link}: {cause!r}"
@@ -126,7 +126,11 @@ class Reply(Future[T]):
                 set_exception(self, error)
                 return True
             if not self._done:
-                set_result(self, value)
+                # set_result is spelled out, since this runs for every call.
+                self._value = value
+                self._done = True
+                if self._callbacks:
+                    self._run_callbacks()
         elif kind == RAISED:
             raised = RaisedException.from_bytes(payload)
             failure = to_error(raised, self._link.name, self._link.rank, self._endpoint)

@@ -1,4 +1,4 @@
-from ferrule._settings import Setting, seconds, size
+from ferrule._settings import Setting, flag, seconds, size
 
 
 def port(text: str) -> int:
@@ -18,6 +18,13 @@ SEND_QUEUE_LIMIT = Setting(
     1 << 30,
     size,
     "Inside an endpoint: bytes queued for one actor, beyond which a send fails.",
+)
+SHARED_MEMORY_CALLS = Setting(
+    "shared_memory_calls",
+    True,
+    flag,
+    "Whether frequent calls on one host use shared memory and spin briefly. A process reads it "
+    "once, as it joins its job.",
 )
 STOP_TIMEOUT = Setting(
     "stop_timeout",

@@ -19,15 +19,26 @@ _Outcome: TypeAlias = tuple[int, bytes, _Buffers]
 _Message: TypeAlias = tuple[Conn, int, int, bytes, bytes, _Buffers, int]
 
 @final
+class Spin:
+    """One short wait for a reply, which an event loop spends turning and not sleeping."""
+
+@final
 class Ticket:
     def wait(self, timeout: float | None) -> _Outcome | None: ...
     def watch(self, token: int) -> None: ...
+    def begin_spin(self) -> Spin | None:
+        """`None` unless the reply is likely to come through shared memory at once."""
+
+    def spin(self, spin: Spin) -> bool:
+        """Looks for the reply once. False when it is there, or when it is time to sleep."""
 
 @final
 class Conn:
     """`call` and `post` send nothing, and say so, if the queue would grow beyond `limit`."""
 
     queued: Final[int]
+    #: The messages that it has sent through shared memory.
+    sent_by_ring: Final[int]
     def call(
         self, head: bytes, rank: int, payload: bytes, buffers: _Buffers, limit: int
     ) -> Ticket | None: ...
@@ -56,10 +67,10 @@ class Collector:
 @final
 class Inbox:
     senders: Final[int]
-    #: Whether `receive` has something for which `fileno()` may not be readable.
+    #: Whether `receive` may find something for which `fileno()` may not be readable.
     has_backlog: Final[bool]
     def receive(self, timeout: float | None) -> _Message | None:
-        """`None` after the timeout or a signal; raises `EOFError` once the inbox is closed."""
+        """`None` after the timeout, or to let signals in; raises `EOFError` once it is closed."""
 
     def read_ahead(self, limit: int) -> int:
         """Reads from the sockets until `limit` bytes wait, and gives the number of messages."""
@@ -68,7 +79,7 @@ class Inbox:
 
 @final
 class Node:
-    def __new__(cls, name: str, secret: bytes, listener: int) -> Node: ...
+    def __new__(cls, name: str, secret: bytes, listener: int, *, rings: bool = False) -> Node: ...
     def listen(self, listener: int) -> None: ...
     def die_with(self, lifeline: int) -> None: ...
     def connection(self) -> Conn: ...

@@ -74,15 +74,19 @@ class _Scheduler:
         runner = self.runner
         try:
             for _ in range(_BATCH):
-                runner.handle(runner.inbox.receive(0))
+                message = runner.inbox.receive(0)
+                runner.handle(message)
                 # What is still in a socket wakes the loop by itself.
                 if not (runner.inbox.has_backlog and self._may_receive()):
                     return
+                if message is None:
+                    # The inbox is spinning, which it does one turn of the loop at a time.
+                    break
         except EOFError:
             self.listen(False)
             self.stopped.set()
         else:
-            self.loop.call_soon(self.receive, context=self.context)
+            self._resume()
 
     def _resume(self) -> None:
         """Goes on with the messages that would not wake the loop by themselves."""

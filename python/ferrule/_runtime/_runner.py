@@ -211,7 +211,7 @@ class ActorRunner:
         port: ResponsePort[Any] | None = None
         try:
             try:
-                args, kwargs = loads(payload, buffers=buffers)
+                args, kwargs = loads(payload, buffers=buffers) if buffers else loads(payload)
             except Exception as error:
                 raise SerializationError(f"Cannot unpickle the arguments: {error!r}") from error
             if entry.explicit_port:

@@ -1,10 +1,10 @@
 //! Sending, and waiting for replies.
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError};
 
 use ferrule_channel::{self as channel, Header, Kind, Waited};
 use pyo3::prelude::*;
-use pyo3::sync::PyOnceLock;
+use pyo3::sync::MutexExt;
 use pyo3::types::PyTuple;
 
 use super::memory::{Buffers, Pinned, body};
@@ -17,14 +17,17 @@ pub struct Conn(pub Arc<channel::Conn>);
 pub struct Ticket {
     pub inner: channel::Ticket,
     /// Kept, so that an interrupt between the wait and its caller cannot lose the reply.
-    outcome: PyOnceLock<Py<PyTuple>>,
+    outcome: Mutex<Option<Py<PyTuple>>>,
 }
+
+#[pyclass(module = "ferrule._native.channel")]
+pub struct Spin(channel::Spin);
 
 impl From<channel::Ticket> for Ticket {
     fn from(inner: channel::Ticket) -> Self {
         Self {
             inner,
-            outcome: PyOnceLock::new(),
+            outcome: Mutex::default(),
         }
     }
 }
@@ -117,6 +120,11 @@ impl Conn {
     fn queued(&self) -> usize {
         self.0.queued()
     }
+
+    #[getter]
+    fn sent_by_ring(&self) -> u64 {
+        self.0.sent_by_ring()
+    }
 }
 
 #[pymethods]
@@ -128,22 +136,32 @@ impl Ticket {
         {
             return Ok(None);
         }
-        let outcome = self.outcome.get_or_try_init(py, || {
+        let outcome = self.outcome.lock_py_attached(py);
+        let mut outcome = outcome.unwrap_or_else(PoisonError::into_inner);
+        if outcome.is_none() {
             let Some(frame) = inner.take() else {
                 return Err(pyo3::exceptions::PyMemoryError::new_err(
                     "The reply was lost.",
                 ));
             };
             let (payload, buffers) = body(py, inner.node(), frame.parts)?;
-            (frame.header.kind as u8, payload, buffers)
-                .into_pyobject(py)
-                .map(Bound::unbind)
-        })?;
-        Ok(Some(outcome.clone_ref(py)))
+            let parts = (frame.header.kind as u8, payload, buffers);
+            *outcome = Some(parts.into_pyobject(py)?.unbind());
+        }
+        Ok(outcome.as_ref().map(|outcome| outcome.clone_ref(py)))
     }
 
     fn watch(&self, token: u64) {
         self.inner.watch(token);
+    }
+
+    fn begin_spin(&self) -> Option<Spin> {
+        self.inner.begin_spin().map(Spin)
+    }
+
+    fn spin(&self, py: Python<'_>, mut spin: PyRefMut<'_, Spin>) -> bool {
+        let spin = &mut spin.0;
+        py.detach(|| self.inner.spin(spin))
     }
 }
 

@@ -57,6 +57,7 @@ pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<collector::Collector>()?;
     module.add_class::<collector::Expectation>()?;
     module.add_class::<conn::Conn>()?;
+    module.add_class::<conn::Spin>()?;
     module.add_class::<conn::Ticket>()?;
     module.add_class::<node::Inbox>()?;
     module.add_class::<node::Node>()?;

@@ -38,12 +38,20 @@ pub fn memory_file(name: &str) -> PyResult<RawFd> {
 #[pymethods]
 impl Node {
     #[new]
-    fn new(py: Python<'_>, name: &str, secret: &[u8], listener: RawFd) -> PyResult<Self> {
+    #[pyo3(signature = (name, secret, listener, *, rings = false))]
+    fn new(
+        py: Python<'_>,
+        name: &str,
+        secret: &[u8],
+        listener: RawFd,
+        rings: bool,
+    ) -> PyResult<Self> {
         Ok(Self(channel::Node::start(
             name,
             Secret::new(secret)?,
             take_fd(py, listener)?,
             ferrule_segment::prefer_huge_pages,
+            rings,
         )?))
     }
 
