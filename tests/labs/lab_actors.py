@@ -14,8 +14,8 @@ from ferrule.buffer import RDMABuffer
 
 
 class Probe(Actor):
-    def __init__(self):
-        self.seen = []
+    def __init__(self, *seen):
+        self.seen = list(seen)
 
     @endpoint
     def run(self, function, *args):
@@ -32,6 +32,10 @@ class Probe(Actor):
     @endpoint
     def notes(self):
         return self.seen
+
+    @endpoint
+    def digest(self):
+        return digest(self.seen[-1])
 
     @endpoint
     def ask(self, other):
@@ -53,6 +57,12 @@ class Probe(Actor):
 
     def __cleanup__(self, exc):
         print("cleaned up")
+
+
+def send_random(probes, size):
+    """The digest that each of them finds, and then the right one."""
+    data = os.urandom(size)
+    return [*probes.run.call(digest, data).get().values(), digest(data)]
 
 
 def origins():

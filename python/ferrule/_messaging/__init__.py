@@ -24,7 +24,7 @@ from ferrule._messaging._address import (
     routes_to,
     set_route,
 )
-from ferrule._messaging._backpressure import apply_backpressure, queue_limit
+from ferrule._messaging._backpressure import apply_backpressure, may_block, queue_full, queue_limit
 from ferrule._messaging._context import (
     current_actor,
     current_proc,
@@ -154,6 +154,7 @@ __all__ = [
     "listen",
     "listen_for_job",
     "make_head",
+    "may_block",
     "members_from",
     "new_id",
     "newest",
@@ -165,6 +166,7 @@ __all__ = [
     "parse_address",
     "peer_host",
     "place_id_of",
+    "queue_full",
     "queue_limit",
     "read_memory_files",
     "resolve",

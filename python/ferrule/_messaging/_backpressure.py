@@ -17,23 +17,27 @@ def queue_limit() -> int:
     Code that may block gets a small window. An endpoint that blocked could deadlock with its
     receiver, so it gets a larger limit, and then an error.
     """
-    return SEND_WINDOW.get() if _may_block() else SEND_QUEUE_LIMIT.get()
+    return SEND_WINDOW.get() if may_block() else SEND_QUEUE_LIMIT.get()
 
 
-def _may_block() -> bool:
+def may_block() -> bool:
     return handling.get() is None and not job().callbacks.is_current()
 
 
 def apply_backpressure(links: Iterable[Link], size: int) -> None:
     """After a full queue refused `size` bytes: waits for room, or raises if it may not block."""
-    limit, may_block = queue_limit(), _may_block()
+    limit, waits = queue_limit(), may_block()
     for link in links:
         queued = link.conn.queued
-        if may_block:
+        if waits:
             link.conn.wait_for_room(size, limit)
         elif queued and queued + size > limit:
-            raise SendQueueFullError(
-                f"{queued} bytes are waiting for {link}, and {size} more "
-                f"would pass the limit of {limit}. Nothing was sent. Wait for earlier calls to "
-                "finish, or raise the setting send_queue_limit."
-            )
+            raise queue_full(link, queued, size)
+
+
+def queue_full(link: Link, queued: int, size: int) -> SendQueueFullError:
+    return SendQueueFullError(
+        f"{queued} bytes are waiting for {link}, and {size} more "
+        f"would pass the limit of {queue_limit()}. Nothing was sent. Wait for earlier calls to "
+        "finish, or raise the setting send_queue_limit."
+    )

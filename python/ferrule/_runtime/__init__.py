@@ -5,6 +5,8 @@
 | `_actor` | `Actor` and `@endpoint`, which users write against |
 | `_actor_mesh`, `_endpoint` | the caller's side: handles, and the five ways to call |
 | `_runner`, `_async_loop` | the callee's side: one actor's thread, and its event loop |
+| `_fanout`, `_argument_cache` | sending large arguments once to each host; keeping them there |
+| `_shared_arguments` | an actor taking them from there |
 | `_responses` | sending a result or an error back |
 | `_ports`, `_receiver` | channels |
 | `_proc`, `_control` | the actors of one proc, and the service that spawns and watches them |
@@ -19,6 +21,7 @@
 
 from ferrule._runtime._actor import Actor, concurrent_endpoint, endpoint
 from ferrule._runtime._actor_mesh import ActorMesh, inbox_of
+from ferrule._runtime._argument_cache import ArgumentCache
 from ferrule._runtime._control import main_proc, pack_recipe, spawn_actors, start_control
 from ferrule._runtime._debugger import serve_breakpoints
 from ferrule._runtime._endpoint import Accumulator, Endpoint, Stream, send
@@ -28,6 +31,7 @@ from ferrule._runtime._ports import Channel, Port
 from ferrule._runtime._proc import Proc
 from ferrule._runtime._receiver import PortReceiver
 from ferrule._runtime._runner import ActorRunner, Creator, current_runner
+from ferrule._runtime._shared_arguments import CACHE_INBOX
 from ferrule._runtime._status import (
     ACTIVITY_TIMEOUT,
     ActorStatus,
@@ -48,6 +52,7 @@ from ferrule._runtime._trace import STAMPED, Ring, is_tracing, recorder, stamper
 
 __all__ = [
     "ACTIVITY_TIMEOUT",
+    "CACHE_INBOX",
     "STAMPED",
     "STOP",
     "Accumulator",
@@ -55,6 +60,7 @@ __all__ = [
     "ActorMesh",
     "ActorRunner",
     "ActorStatus",
+    "ArgumentCache",
     "Channel",
     "Creator",
     "Endpoint",

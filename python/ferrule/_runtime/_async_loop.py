@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import asyncio
 import sys
+from collections.abc import Callable
 from contextvars import Context, copy_context
 from inspect import isawaitable
 from time import monotonic
 from typing import Any
 
-from ferrule._future import call_in_loop
+from ferrule._future import Future, call_in_loop
 from ferrule._native.channel import Conn
 from ferrule._runtime._responses import ResponsePort
 from ferrule._runtime._runner import ActorRunner, DispatchEntry, Recipe
@@ -34,8 +35,8 @@ class _Scheduler:
         #: Every message starts in this context, so what a plain `def` sets in it lasts.
         self.context = Context()
         #: The call that holds back the next message: one of a plain `@endpoint` until it ends,
-        #: or a concurrent one until it has begun.
-        self._blocking: DispatchEntry | None = None
+        #: or a concurrent one until it has begun. Or the wait for a call's arguments.
+        self._blocking: DispatchEntry | Future[Any] | None = None
         #: Whether that call's task has yet to take its first step.
         self._starting = False
         #: When `blocked_for` last asked the loop for a sign of life, until it gives one.
@@ -147,6 +148,18 @@ class _Scheduler:
                 self.context.run(self.receive)
             else:
                 self._resume()
+
+    def run_next(self, action: Callable[[], None], after: Future[Any]) -> None:
+        """Holds back the next message, but not the loop, until `action` has followed `after`."""
+
+        def run() -> None:
+            self._blocking = None
+            if not self.stopped.is_set():
+                action()
+                self.receive()
+
+        self._blocking = after
+        after.add_done_callback(lambda _: call_in_loop(self.loop, lambda: self.context.run(run)))
 
     def blocked_for(self) -> float:
         """From any thread: at least how long the loop has not turned, going by earlier calls."""

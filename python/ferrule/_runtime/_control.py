@@ -13,7 +13,6 @@ from ferrule._errors import FerruleTypeError
 from ferrule._future import Future, error_of
 from ferrule._messaging import (
     STOPPED,
-    UNLIMITED,
     Address,
     Job,
     JobLocal,
@@ -25,16 +24,15 @@ from ferrule._messaging import (
     current_rank,
     job,
     link_to,
-    make_head,
     new_id,
     on_job_start,
     set_members,
 )
-from ferrule._native.channel import send_all
 from ferrule._public import LazyModule
 from ferrule._runtime._actor import Actor, endpoint, endpoints_of
 from ferrule._runtime._actor_mesh import ActorMesh, inbox_of
 from ferrule._runtime._debugger import Answer, sessions
+from ferrule._runtime._fanout import send_spawn
 from ferrule._runtime._inspection import inspect_proc
 from ferrule._runtime._ports import Port
 from ferrule._runtime._proc import Proc, SpawnRequest
@@ -44,7 +42,7 @@ from ferrule._runtime._runner import ActorRunner, Creator, current_runner
 from ferrule._runtime._status import actor_report, describe_proc
 from ferrule._runtime._supervision import Fault, supervise_actor
 from ferrule._runtime._trace import Batch, recorder
-from ferrule._serialize import Packed, RaisedException, UserValue, capture, pack, pack_internal
+from ferrule._serialize import Packed, RaisedException, UserValue, capture, pack
 from ferrule._shape import NO_DIMENSIONS, Extent, Point
 
 if TYPE_CHECKING:
@@ -286,10 +284,10 @@ def spawn_actors(
         creator = Creator(owner.name, owner.point, proc.address, owner.inbox_name)
     on_main_thread, keeper = bool(cls.run_on_main_thread), places[0].keeper
     request = SpawnRequest(mesh_id, name, recipe, creator, on_main_thread, keeper)
-    payload, buffers = pack_internal(((request,), {}), "an actor")
     spawned = spawned_meshes()[mesh_id] = SpawnedMesh(request, extent, places, controls, owner)
-    head = make_head("spawn", extent)
-    send_all([link.conn for link in controls], head, payload, buffers, UNLIMITED, False)
+    send_spawn(
+        controls, extent, recipe, lambda r: request._replace(recipe=r), partial(inbox_of, mesh_id)
+    )
     members = [(address, rank) for rank, address in enumerate(places)]
     mesh = ActorMesh(name, mesh_id, endpoints, extent, members)
     spawned.start(controls)

@@ -21,6 +21,7 @@ from ferrule._messaging import (
     queue_limit,
 )
 from ferrule._native.channel import Conn, Ticket, send_all
+from ferrule._runtime._fanout import SHARE_FROM, share_call
 from ferrule._runtime._ports import Port
 from ferrule._runtime._supervision import report_lost_broadcast, watch_broadcasts
 from ferrule._runtime._trace import STAMPED, is_tracing, recorder, stamping_pack
@@ -109,6 +110,10 @@ class Endpoint(Generic[P, R]):
             for link in self._links:
                 if not link.has_broadcast:
                     watch_broadcasts(link, self._name)
+        if (size_of(payload, buffers) if buffers else len(payload)) >= SHARE_FROM:
+            shared = share_call(self._links, self._head, payload, buffers, replies)
+            if shared is not None:
+                return shared
         tickets = send_all(self._conns, self._head, payload, buffers, 0, replies)
         while tickets is None:
             tickets = send_all(self._conns, self._head, payload, buffers, queue_limit(), replies)

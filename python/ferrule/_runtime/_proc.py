@@ -27,6 +27,7 @@ from ferrule._public import LazyModule
 from ferrule._runtime._actor import endpoints_of, is_async
 from ferrule._runtime._import_lock import take_turns_to_import
 from ferrule._runtime._runner import ActorRunner, Creator, Recipe
+from ferrule._runtime._shared_arguments import Claim
 from ferrule._runtime._status import actor_report
 from ferrule._runtime._stopping import warn_of_losses
 from ferrule._runtime._supervision import FaultQueue, MeshFailure
@@ -56,7 +57,7 @@ class SpawnRequest(NamedTuple):
 
     mesh_id: str
     name: str
-    recipe: Packed
+    recipe: Packed | Claim
     creator: Creator
     on_main_thread: bool = False
     #: The process that can restart the procs, if the spawner's handle to them names one.

@@ -24,7 +24,7 @@ from ferrule._messaging import (
 from ferrule._runtime._actor_mesh import inbox_of
 from ferrule._runtime._proc import SpawnRequest
 from ferrule._runtime._supervision import Supervisor, supervise_actor
-from ferrule._serialize import RaisedException, UserValue, pack_internal, to_error
+from ferrule._serialize import Packed, RaisedException, UserValue, pack_internal, to_error
 from ferrule._shape import Extent
 
 
@@ -47,6 +47,7 @@ class SpawnedMesh:
         self._ranks, self._lock = set(range(len(controls))), Lock()
         self._request: SpawnRequest | None = None
         if request.keeper is not None:
+            assert isinstance(request.recipe, Packed)
             # The recipe's buffers are the user's own tensors, which may change before a restart.
             self._request = request._replace(recipe=request.recipe.copy())
 

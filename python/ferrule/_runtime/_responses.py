@@ -93,6 +93,11 @@ class ResponsePort(Port[R]):
         else:
             self.exception(error)
 
+    @property
+    def conn(self) -> Conn:
+        """The connection that the call came by."""
+        return self._conn
+
     def fail_with(self, raised: RaisedException) -> None:
         self._close()
         reply_raised(self._conn, self._call_id, raised)

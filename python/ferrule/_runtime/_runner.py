@@ -30,6 +30,7 @@ from ferrule._messaging import (
 from ferrule._native.channel import DROPPED, Conn
 from ferrule._runtime._actor import endpoints_of
 from ferrule._runtime._responses import Responder, ResponsePort, reply_raised
+from ferrule._runtime._shared_arguments import SHARED_CALL, TAKE, SharedCalls
 from ferrule._runtime._stopping import STOP, WAKE_UP, describe_losses, stop_children
 from ferrule._runtime._supervision import EndpointFault, FaultQueue, MeshFailure
 from ferrule._serialize import RaisedException, capture
@@ -91,6 +92,8 @@ class Scheduler(Protocol):
         port: ResponsePort[Any] | None,
     ) -> None: ...
 
+    def run_next(self, action: Callable[[], None], after: Future[Any]) -> None: ...
+
     def wake(self) -> None: ...
 
     def blocked_for(self) -> float: ...
@@ -151,6 +154,7 @@ class ActorRunner:
         self.tasks: dict[Any, tuple[str, float]] = {}
 
         self._dispatch_table: dict[bytes, DispatchEntry] = {}
+        self._shared_calls = SharedCalls(self)
         self._child_stops: set[Callable[[], Future[None]]] = set()
         self._aborted: ExitInfo | None = None
         self._abort_error: SupervisionError | None = None
@@ -203,7 +207,7 @@ class ActorRunner:
                 return
         method = entry.method
         if method is None:
-            self._handle_builtin(conn, call_id, entry.name)
+            self._handle_builtin(conn, call_id, entry.name, message)
             return
         handling.set((self, entry.extent, rank, entry.sender))
         self.running, self.since = entry.name, monotonic()
@@ -243,7 +247,7 @@ class ActorRunner:
         entry = self._dispatch_table[head] = DispatchEntry(self, head)
         return entry
 
-    def _handle_builtin(self, conn: Conn, call_id: int, name: str) -> None:
+    def _handle_builtin(self, conn: Conn, call_id: int, name: str, message: Any) -> None:
         if name == STOP:
             self._begin_stopping(conn, call_id)
         elif name == WAKE_UP:
@@ -252,6 +256,8 @@ class ActorRunner:
         elif self.start_failure is not None:
             if call_id:
                 reply_raised(conn, call_id, self.start_failure)
+        elif name in (SHARED_CALL, TAKE):
+            self._shared_calls.handle(name, message)
         elif name == PING:
             self.responder.answer(conn, call_id, name, None)
         else:
@@ -387,7 +393,7 @@ class ActorRunner:
                     name = loads(head)[0] if head else ""
                     if name == STOP:
                         self.stop_requests.append((conn, call_id))
-                    dropped += not call_id and name in self.endpoints
+                    dropped += not call_id and (name in self.endpoints or name == SHARED_CALL)
         return dropped
 
     def close_inbox(self, why: ExitInfo) -> None:

@@ -3,6 +3,7 @@
 from ferrule._serialize._by_value import host_script_in
 from ferrule._serialize._exceptions import RaisedException, capture, to_error
 from ferrule._serialize._values import (
+    Buffers,
     Packed,
     UserValue,
     dumps_whole,
@@ -13,6 +14,7 @@ from ferrule._serialize._values import (
 )
 
 __all__ = [
+    "Buffers",
     "Packed",
     "RaisedException",
     "UserValue",

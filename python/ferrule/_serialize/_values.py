@@ -104,6 +104,9 @@ class Packed:
     def __reduce__(self) -> tuple[Any, ...]:
         return Packed, (self._payload, [PickleBuffer(buffer) for buffer in self._buffers or ()])
 
+    def parts(self) -> tuple[bytes, Buffers]:
+        return self._payload, self._buffers
+
     def copy(self) -> Packed:
         """One that shares no memory with the value that was packed."""
         return Packed(self._payload, [memoryview(bytearray(b)) for b in self._buffers or ()])

@@ -9,7 +9,7 @@ from contextlib import suppress
 
 from ferrule._hosts._launch import AGENT_INBOX, LIFELINE, join_parent, read_config
 from ferrule._hosts._process_agent import ProcessAgent
-from ferrule._runtime import main_proc
+from ferrule._runtime import CACHE_INBOX, ArgumentCache, main_proc
 
 
 def _close_inherited() -> None:
@@ -46,6 +46,8 @@ def serve_as_agent(client: str, python: str, workspace: Sequence[str], lifeline:
     service = main_proc().start_service(AGENT_INBOX, "agent", lambda: agent)
     # If its thread fails, nothing could stop the procs any more.
     service.finished.add_done_callback(lambda _: agent.finish())
+    cache = main_proc().start_service(CACHE_INBOX, "arguments", ArgumentCache)
+    cache.finished.add_done_callback(lambda _: agent.finish())
     try:
         agent.watch(woken, lifeline)
     finally:
