@@ -29,6 +29,7 @@ from ferrule._messaging import (
 )
 from ferrule._native.channel import Conn, memory_file
 from ferrule._runtime._actor import Actor, endpoint
+from ferrule._runtime._ports import Port
 from ferrule._runtime._responses import ResponsePort
 from ferrule._runtime._shared_arguments import Claim, MemoryFile, Taker, spans
 from ferrule._threads import call_later
@@ -82,7 +83,7 @@ class _Session:
         self.held: dict[int, _Arguments] = {}
         #: All arguments up to this number have come, or been lost.
         self.latest = 0
-        self.waiting: list[tuple[int, ResponsePort[MemoryFile | None]]] = []
+        self.waiting: list[tuple[int, Port[MemoryFile | None]]] = []
         #: Why no more will come.
         self.ended = ""
         self.is_watched = False
@@ -120,7 +121,8 @@ class ArgumentCache(Actor):
         self._ended: dict[str, None] = {}
 
     @endpoint(explicit_response_port=True)
-    def open(self, port: ResponsePort[None], name: str, sender: Address) -> None:
+    def open(self, port: Port[None], name: str, sender: Address) -> None:
+        assert isinstance(port, ResponsePort)
         with self._lock:
             session = self._sessions.setdefault(name, _Session())
             session.sender, session.conn, session.ended = sender, port.conn, ""
@@ -153,7 +155,7 @@ class ArgumentCache(Actor):
                 arguments.close()
 
     @endpoint(explicit_response_port=True)
-    def find(self, port: ResponsePort[MemoryFile | None], claim: Claim) -> None:
+    def find(self, port: Port[MemoryFile | None], claim: Claim) -> None:
         with self._lock:
             session = self._sessions.setdefault(claim.session, _Session())
             session.waiting.append((claim.number, port))

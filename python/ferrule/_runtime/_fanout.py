@@ -23,10 +23,12 @@ from ferrule._messaging import (
     JobLocal,
     Link,
     apply_backpressure,
+    control_of,
     job,
     make_head,
     may_block,
     new_id,
+    open_links,
     queue_full,
     queue_limit,
 )
@@ -39,6 +41,7 @@ from ferrule._shape import Extent
 SHARE_FROM = 256 << 10
 #: Seconds to wait, once for each link, to learn which host its actor is on.
 _LOCATE_TIMEOUT = 1.0
+_HAND_OVER_TIMEOUT = 1.0
 
 _SHARED_CALL_HEAD, _TAKE_HEAD = make_head(SHARED_CALL), make_head(TAKE)
 
@@ -180,6 +183,17 @@ def share_call(
     for cache, ranks in groups.items():
         _drop_after(cache, claims[cache], [(links[r], next(receipts)) for r in ranks], size)
     return tickets
+
+
+def hand_over_shared(timeout: float) -> None:
+    """Before this process ends: has actors that owe a receipt read what it has sent them.
+
+    A receipt that came later would reset the connection, and lose what the kernel had yet to send.
+    """
+    owed = _senders().owed
+    links = [link for link in open_links() if owed.get(link)]
+    asked = [control_of(link.address, link.name).ask("read_ahead", link.inbox) for link in links]
+    wait_all(asked, min(timeout, _HAND_OVER_TIMEOUT))
 
 
 def send_spawn(

@@ -25,6 +25,7 @@ from ferrule._future import (
 from ferrule._messaging import STOPPED, Address, ExitInfo, agent_of, deliver_queued, job
 from ferrule._public import LazyModule
 from ferrule._runtime._actor import endpoints_of, is_async
+from ferrule._runtime._fanout import hand_over_shared
 from ferrule._runtime._import_lock import take_turns_to_import
 from ferrule._runtime._runner import ActorRunner, Creator, Recipe
 from ferrule._runtime._shared_arguments import Claim
@@ -182,8 +183,12 @@ class Proc:
         self._main_queue.put(None)
 
     def _deliver(self, deadline: float) -> list[str]:
-        is_thread = self.address.node != self.address.id
-        return [] if is_thread else deliver_queued(time_left(deadline))
+        if self.address.node != self.address.id:
+            # It is a thread, so its process goes on sending.
+            return []
+        undelivered = deliver_queued(time_left(deadline))
+        hand_over_shared(time_left(deadline))
+        return undelivered
 
     def _report(self, unfinished: list[str]) -> None:
         losses = self._dropped + unfinished

@@ -101,7 +101,7 @@ def test_large_and_small_messages_keep_their_order(procs, kind):
     assert values(keepers.run.call(mapped_files)) == [set(), set()]
 
 
-def test_a_constructor_shares_before_its_host_is_up_and_again_has_its_value_after_a_restart():
+def test_a_constructor_shares_before_its_host_is_up_and_survives_a_restart():
     with allocate(1) as hosts:
         procs, data = hosts.spawn_procs({"gpus": 2}), large(3)
         keepers = procs.spawn("keepers", Keeper, data)
@@ -167,7 +167,25 @@ def test_what_a_killed_sender_got_out_still_runs_and_is_then_freed(procs, sender
     assert values(keepers.notes.call()) == [[1, 2], [1, 2]]
 
 
-@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGSTOP])
+def test_a_sender_that_stops_hands_over_to_busy_actors(hosts, procs, tmp_path):
+    keepers = procs.spawn("keepers", Keeper)
+    agent = agent_of(keepers)
+    keepers.hold.broadcast(tmp_path / "go")
+
+    def send():
+        broadcast_to(keepers, 1, size=HUGE)
+        broadcast_to(keepers, *range(2, 50), size=32 << 10)
+
+    with hosts.slice(hosts=1).spawn_procs() as own:
+        own.spawn("sender", Keeper).run.call_one(send).get(LONG)
+    (tmp_path / "go").touch()
+    wait_until(lambda: values(keepers.notes.call()) == [list(range(1, 50))] * 2)
+    wait_until(lambda: not open_files(agent))
+
+
+@pytest.mark.parametrize(
+    "how", [signal.SIGKILL, pytest.param(signal.SIGSTOP, marks=pytest.mark.slow)]
+)
 def test_arguments_that_never_come_are_reported_and_stop_no_event_loop(faults, tmp_path, how):
     timeout = {"FERRULE_HOST_TIMEOUT": "4"}
     with allocate(1, env=timeout) as near, allocate(1) as far:
@@ -182,7 +200,7 @@ def test_arguments_that_never_come_are_reported_and_stop_no_event_loop(faults, t
             os.kill(pid, how)
             ticks.write_text("")
             wait_until(lambda: len(ticks.read_text()) > 5)
-        reports = (fault for fault in iter(lambda: faults.get(timeout=LONG), None))
+        reports = iter(lambda: faults.get(timeout=LONG), None)
         lost = (fault for fault in reports if isinstance(fault.error, ActorError))
         for fault in (next(lost), next(lost)):
             assert isinstance(fault.error.exception, UnreachableError)
@@ -221,6 +239,24 @@ def test_an_endpoint_gets_an_error_in_place_of_that_wait(procs, sender, tmp_path
         sender.run.call_one(lambda: list(keepers.notes.call().get().values())).get(LONG)
         == [[1, 2]] * 2
     )
+
+
+@pytest.mark.torch
+@pytest.mark.slow
+def test_tensors_and_arrays_arrive_writable(procs, torch):
+    def double(tensors):
+        for tensor in tensors:
+            tensor *= 2
+        return [float(tensor.sum()) for tensor in tensors]
+
+    sent = [
+        torch.ones(3, dtype=torch.int8),
+        torch.ones(SIZE),
+        torch.ones(0),
+        torch.ones(SIZE).numpy(),
+    ]
+    sums = values(procs.spawn("keepers", Keeper).run.call(double, sent))
+    assert sums == [[6, 2 * SIZE, 0, 2 * SIZE]] * 2
 
 
 def test_an_agent_with_no_room_for_a_file_gives_copies_and_with_no_memory_an_error():
