@@ -21,6 +21,10 @@ use crate::poller::WAKER;
 
 /// How often hot connections are looked at: the longest that a reply lies unread.
 const TICK: Duration = Duration::from_millis(5);
+/// With many of them the tick is this long for each, up to `LONGEST_TICK`. A call to a mesh takes
+/// longer with its size, and at a fixed tick each connection would be read more often in a call.
+const TICK_EACH: Duration = Duration::from_micros(250);
+const LONGEST_TICK: Duration = Duration::from_millis(50);
 /// Limits on unauthenticated peers: how many sockets they hold in all, and for how long each.
 const MAX_UNAUTHENTICATED: usize = 256;
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
@@ -240,7 +244,8 @@ impl Reactor {
         conns.retain(|conn| conn.cool());
         let mut hot = lock(&self.node.hot);
         hot.append(&mut conns);
-        self.next_tick = (!hot.is_empty()).then_some(now + TICK);
+        let tick = (TICK_EACH * hot.len() as u32).clamp(TICK, LONGEST_TICK);
+        self.next_tick = (!hot.is_empty()).then_some(now + tick);
     }
 
     fn sweep_by(&mut self, at: Instant) {

@@ -11,7 +11,7 @@ from contextlib import suppress
 from typing import Any
 
 from ferrule._errors import ResourceLimitError
-from ferrule._future import Future, is_settled
+from ferrule._future import Future
 from ferrule._messaging._address import Gate
 from ferrule._messaging._settings import HOST_TIMEOUT
 from ferrule._threads import call_later
@@ -32,9 +32,7 @@ def watch_reply(
     def tick(pinged: Future[Any] | None, silent_ticks: int) -> None:
         if reply.done():
             return
-        if gate is not None and not is_settled(gate):
-            pass
-        elif pinged is None or pinged.done():
+        if pinged is None or pinged.done():
             pinged, silent_ticks = ping(), 0
         elif (silent_ticks := silent_ticks + 1) * _TICK >= timeout:
             give_up(
@@ -44,6 +42,12 @@ def watch_reply(
             return
         call_later(_TICK, lambda: tick(pinged, silent_ticks))
 
-    # With no thread to spare the call still goes out, without its deadline.
-    with suppress(ResourceLimitError):
-        call_later(_TICK, lambda: tick(None, 0))
+    def begin(_: object = None) -> None:
+        # With no thread to spare the call still goes out, without its deadline.
+        with suppress(ResourceLimitError):
+            call_later(_TICK, lambda: tick(None, 0))
+
+    if gate is None:
+        begin()
+    else:
+        gate.add_done_callback(begin)
