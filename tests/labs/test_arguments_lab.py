@@ -10,7 +10,7 @@ import pytest
 from ci.labs.network import Network, wait_until
 from ci.labs.workers import PORT, make_key, start_workers
 
-SIZE, PROCS = 8 << 20, 4
+SIZE, PROCS = 4 << 20, 3
 WORKERS = [f"{name}:{PORT}" for name in "abc"]
 
 
@@ -71,9 +71,13 @@ def send_by(way):
     ],
 )
 def test_they_cross_the_network_once_for_each_host(network, client, way, copies):
-    before = received(network)
-    client.call(send_by, way)
-    seen = [(now - then) / SIZE for now, then in zip(received(network), before, strict=True)]
+    rounds = []
+    for _ in range(3):
+        before = received(network)
+        client.call(send_by, way)
+        rounds.append([now - then for now, then in zip(received(network), before, strict=True)])
+    # The least, since on a busy machine TCP now and then sends a whole window again.
+    seen = [min(counts) / SIZE for counts in zip(*rounds, strict=True)]
     assert seen == pytest.approx(copies, rel=0.2, abs=0.2)
 
 

@@ -385,7 +385,7 @@ class ActorRunner:
 
     def _discard_waiting(self) -> int:
         """Counts the broadcasts that will never run. A call's sender is told by the inbox."""
-        dropped = 0
+        dropped = self._shared_calls.count_broadcasts()
         with suppress(EOFError):
             for _ in range(self.count_waiting()):
                 if message := self.inbox.receive(0):

@@ -127,6 +127,10 @@ class SharedCalls:
         self._runner = runner
         self._announced: dict[str, tuple[int, int, bytes, Claim]] = {}
 
+    def count_broadcasts(self) -> int:
+        """Those of which only the first message has come."""
+        return sum(not call_id for call_id, *_ in self._announced.values())
+
     def handle(self, name: str, message: Any) -> None:
         conn, call_id, rank, _, payload, _, kind = message
         if name == SHARED_CALL:

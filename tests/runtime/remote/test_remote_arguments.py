@@ -147,6 +147,20 @@ def test_a_busy_actor_holds_up_no_other_and_its_share_is_freed(procs, tmp_path, 
     assert stopping is None or stopping.get(LONG) is None
 
 
+def test_stopping_counts_the_large_broadcasts_that_it_drops(procs, tmp_path):
+    keepers = procs.spawn("keepers", Keeper)
+    busy, other = keepers.slice(gpus=0), keepers.slice(gpus=1)
+    agent = agent_of(keepers)
+    busy.hold.broadcast(tmp_path / "go")
+    with pytest.warns(ferrule.actor.StopWarning, match="did not run 2 broadcasts"):
+        stopping = busy.stop()
+        broadcast_to(keepers, 1, 2)
+        assert other.notes.call_one().get(LONG) == [1, 2]
+        (tmp_path / "go").touch()
+        stopping.get(LONG)
+    wait_until(lambda: not open_files(agent))
+
+
 def test_an_actor_that_failed_to_start_frees_its_share(procs):
     agent = agent_of(procs.spawn("keepers", Keeper))
     broken = procs.spawn("broken", Keeper, large(1), "one too many")
