@@ -18,7 +18,7 @@ BEGAN = time.perf_counter()
 from ferrule.actor import Actor, endpoint  # noqa: E402
 from ferrule.alloc import SSH, RemoteAllocator  # noqa: E402
 
-SIZE = 256 << 20
+SIZE, ARGUMENT, PROCS = 256 << 20, 16 << 20, 8
 
 
 class Echo(Actor):
@@ -46,6 +46,11 @@ def connect(address: tuple[str, int]) -> socket.socket:
 
 
 class Side(Echo):
+    @endpoint
+    def total(self, data: Any) -> int:
+        """Reads every byte."""
+        return int(data.sum())
+
     @endpoint
     def hold(self) -> tuple[Any, tuple[str, int]]:
         """Offers the same bytes through the store, a buffer and a plain socket."""
@@ -91,7 +96,7 @@ class Side(Echo):
                 into[:] = 0
                 work()
                 assert into.all()
-            return medians(works, 9, 1)
+            return medians(works, 5, 1)
 
 
 def traffic(hosts: Any) -> dict[str, float]:
@@ -121,27 +126,67 @@ def launchers() -> int:
     return total << 10
 
 
+def cpu_of(work: Callable[[], object], repeat: int = 1) -> float:
+    """The mean, over all of this process's threads."""
+    before = time.process_time()
+    for _ in range(repeat):
+        work()
+    return (time.process_time() - before) / repeat
+
+
+def many(hosts: Any, call: Callable[[], object]) -> dict[str, float]:
+    seen = medians({"call": call}, 50, 1)
+    seen["call cpu"] = statistics.median(cpu_of(call, 20) for _ in range(7))
+    seen.update(descriptors=len(os.listdir("/proc/self/fd")), launchers=launchers())
+    seen["idle cpu"] = cpu_of(lambda: time.sleep(2.5)) / 2.5
+    start = time.perf_counter()
+    hosts.shutdown().get()
+    seen["shutdown"] = time.perf_counter() - start
+    return seen
+
+
+def bytes_sent() -> int:
+    lines = Path("/proc/net/dev").read_text().splitlines()
+    return next(int(line.split(":")[1].split()[8]) for line in lines if "eth0:" in line)
+
+
+def arguments(hosts: Any) -> dict[str, float]:
+    import numpy
+
+    data, seen = numpy.ones(ARGUMENT // 8, "int64"), {}
+    sides = hosts.spawn_procs({"gpus": PROCS}).spawn("sides", Side)
+    singles = [sides.slice(hosts=h, gpus=g).total for h in range(len(hosts)) for g in range(PROCS)]
+    works: dict[str, Callable[[], Any]] = {
+        "mesh": lambda: list(sides.total.call(data).get().values()),
+        "each": lambda: [reply.get() for reply in [one.call_one(data) for one in singles]],
+    }
+
+    def copies(work: Callable[[], Any]) -> float:
+        before = bytes_sent()
+        assert work() == [ARGUMENT // 8] * len(singles)
+        return (bytes_sent() - before) / ARGUMENT
+
+    for name, work in works.items():
+        seen[f"{name} copies"] = statistics.median(copies(work) for _ in range(3))
+    return {**seen, **medians(works, 3, 1)}
+
+
 def main(case: str, python: str, *names: str) -> dict[str, float]:
     if case == "login":
         start = time.perf_counter()
         logins = [subprocess.Popen(["ssh", name, "true"]) for name in names]
         assert [login.wait() for login in logins] == [0] * len(names)
         return {"start": time.perf_counter() - start}
+    before = time.process_time()
     hosts = RemoteAllocator(SSH(names, python)).allocate()
-    if case == "traffic":
-        return traffic(hosts)
+    if case in ("traffic", "arguments"):
+        return traffic(hosts) if case == "traffic" else arguments(hosts)
     echoes = hosts.spawn_procs().spawn("echoes", Echo)
     assert list(echoes.echo.call(1).get().values()) == [1] * len(names)
     seen = {"start": time.perf_counter() - BEGAN}
     if case == "many":
-        seen.update(medians({"call": lambda: echoes.echo.call(1).get()}, 200, 1))
-        seen.update(descriptors=len(os.listdir("/proc/self/fd")), launchers=launchers())
-        used = time.process_time()
-        time.sleep(2.5)
-        seen["idle"] = (time.process_time() - used) / 2.5
-        start = time.perf_counter()
-        hosts.shutdown().get()
-        seen["shutdown"] = time.perf_counter() - start
+        seen["start cpu"] = time.process_time() - before
+        seen.update(many(hosts, lambda: echoes.echo.call(1).get()))
     return seen
 
 
