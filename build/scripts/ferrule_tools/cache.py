@@ -14,13 +14,23 @@ import shutil
 import stat
 import sys
 import tempfile
+import threading
+import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
+from contextvars import ContextVar
 from pathlib import Path
+
+from ferrule_tools.overlap import POLL_INTERVAL, raise_if_stopped
 
 USERS = "users"
 
-_held: set[int] = set()
+# The locks of the current task and of those that started it. A command that inherited another
+# task's lock would hold it after that task had let go.
+_held: ContextVar[tuple[int, ...]] = ContextVar("held", default=())
+# For each folder, the lock that this process's threads take before they take its file's.
+_turns: dict[Path, threading.Lock] = {}
+_listing = threading.Lock()
 _lists: dict[Path, tuple[int, str]] = {}
 _listed: set[Path] = set()
 
@@ -49,7 +59,7 @@ def file_digest(path: Path) -> str:
 
 def held_locks() -> tuple[int, ...]:
     """Children inherit these, so one that outlives us keeps others out of what it is writing."""
-    return tuple(_held)
+    return _held.get()
 
 
 @contextmanager
@@ -69,7 +79,7 @@ def use(entry: Path) -> None:
     root = cache_root()
     if entry in _listed or not entry.is_relative_to(root):
         return
-    with admission(fcntl.LOCK_SH):
+    with _listing, admission(fcntl.LOCK_SH):
         if root not in _lists:
             fd, name = _lists[root] = tempfile.mkstemp(prefix=f"{os.getpid()}-", dir=root / USERS)
             fcntl.flock(fd, fcntl.LOCK_EX)
@@ -96,19 +106,30 @@ def locked(folder: Path) -> Iterator[None]:
     """
     use(folder)
     folder.parent.mkdir(parents=True, exist_ok=True)
-    fd = os.open(f"{folder}.lock", os.O_RDWR | os.O_CREAT, 0o644)
-    try:
-        try:
-            fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            print(f"waiting for another process that is using {folder}", file=sys.stderr)
-            fcntl.flock(fd, fcntl.LOCK_EX)
-        _held.add(fd)
+    with ExitStack() as stack:
+        turn = _turns.setdefault(folder, threading.Lock())
+        while not turn.acquire(timeout=POLL_INTERVAL):
+            raise_if_stopped()
+        stack.callback(turn.release)
+        fd = os.open(f"{folder}.lock", os.O_RDWR | os.O_CREAT, 0o644)
+        stack.callback(os.close, fd)
+        if not _try_lock(fd):
+            sys.stderr.write(f"waiting for another process that is using {folder}\n")
+            while not _try_lock(fd):
+                raise_if_stopped()
+                time.sleep(POLL_INTERVAL)
+        raise_if_stopped()
+        stack.callback(_held.reset, _held.set((*_held.get(), fd)))
         os.utime(fd)
         yield
-    finally:
-        _held.discard(fd)
-        os.close(fd)
+
+
+def _try_lock(fd: int) -> bool:
+    try:
+        fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
 
 
 def cached(kind: str, key: str, make: Callable[[Path], object]) -> Path:

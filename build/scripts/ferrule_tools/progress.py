@@ -1,5 +1,6 @@
 """Steps: each is shown with its time on standard error, and keeps its commands' output in a log."""
 
+import math
 import os
 import re
 import shlex
@@ -17,6 +18,7 @@ from pathlib import Path
 
 from ferrule_tools.cache import cache_root, held_locks, use
 from ferrule_tools.errors import DISK_FULL_FIX, ToolError
+from ferrule_tools.overlap import POLL_INTERVAL, is_overlapped, raise_if_stopped
 from ferrule_tools.text import plain
 
 Command = Sequence[str | Path]
@@ -24,6 +26,7 @@ Command = Sequence[str | Path]
 _TAIL_LINES = 30
 _DISK_FULL = re.compile("No space left on device|Disk quota exceeded|NoSpaceLeft")
 _verbose = ContextVar("verbose", default=False)
+_saying = threading.Lock()
 
 
 class StepError(ToolError):
@@ -34,7 +37,8 @@ class StepError(ToolError):
 
 def say(text: str) -> None:
     """Prints a line of progress on standard error, with control characters made harmless."""
-    print(plain(text, lines=True), file=sys.stderr, flush=True)
+    with _saying:
+        print(plain(text, lines=True), file=sys.stderr, flush=True)
 
 
 @contextmanager
@@ -104,7 +108,7 @@ class Step:
         """
         words = [str(word) for word in command]
         with self.log.open("ab+") as log:
-            with _followed(self.log) if _verbose.get() else nullcontext():
+            with _followed(self.log, self.title) if _verbose.get() else nullcontext():
                 log.write(f"$ {shlex.join(words)}\n".encode(errors="replace"))
                 log.flush()
                 start = log.tell()
@@ -151,8 +155,12 @@ def step(title: str) -> Iterator[Step]:
 
 
 @contextmanager
-def _followed(log: Path) -> Iterator[None]:
-    """Shows the lines that are added to `log` until the block ends."""
+def _followed(log: Path, title: str) -> Iterator[None]:
+    """Shows the lines that are added to `log` until the block ends.
+
+    Where other steps may be showing theirs too, each line starts with `title`.
+    """
+    margin = f"  {title} |" if is_overlapped() else "  |"
     ended = threading.Event()
 
     def follow() -> None:
@@ -161,7 +169,7 @@ def _followed(log: Path) -> Iterator[None]:
             last = ended.wait(0.1)
             *lines, rest = re.split(b"\r*\n", rest + file.read())
             for line in [*lines, rest] if last and rest else lines:
-                say(f"  | {line.decode(errors='replace').expandtabs()}")
+                say(f"{margin} {line.decode(errors='replace').expandtabs()}")
 
     with log.open("rb") as file:
         file.seek(0, os.SEEK_END)
@@ -188,6 +196,7 @@ def _call(
 ) -> str | None:
     """What went wrong, or None."""
     name = Path(words[0]).name
+    raise_if_stopped()
     try:
         process = subprocess.Popen(
             words,
@@ -206,10 +215,9 @@ def _call(
             "run fills it again.",
         ) from None
     try:
-        status = process.wait(timeout)
+        status = _wait(process, timeout)
     except BaseException as error:
-        with suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
+        _kill_session(process.pid)
         process.wait()
         if isinstance(error, subprocess.TimeoutExpired):
             return f"{name} did not finish in {timeout} s"
@@ -217,3 +225,36 @@ def _call(
     if status < 0:
         return f"{name} was killed ({signal.strsignal(-status)})"
     return f"{name} ended with status {status}" if status else None
+
+
+def _wait(process: subprocess.Popen[bytes], timeout: float | None) -> int:
+    """As `process.wait`, but a task that is stopped meanwhile raises `Stopped`."""
+    if not is_overlapped():
+        return process.wait(timeout)
+    deadline = time.monotonic() + (math.inf if timeout is None else timeout)
+    while (left := deadline - time.monotonic()) > POLL_INTERVAL:
+        with suppress(subprocess.TimeoutExpired):
+            return process.wait(POLL_INTERVAL)
+        raise_if_stopped()
+    return process.wait(max(left, 0))
+
+
+def _kill_session(leader: int) -> None:
+    """Killing the leader's process group is not enough: ninja gives each command its own."""
+    with suppress(ProcessLookupError):
+        os.killpg(leader, signal.SIGKILL)
+    killed: set[int] = set()
+    while members := _members(leader) - killed:
+        for pid in members:
+            with suppress(ProcessLookupError, PermissionError):
+                os.kill(pid, signal.SIGKILL)
+        killed |= members
+
+
+def _members(session: int) -> set[int]:
+    members = set()
+    for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
+        with suppress(ProcessLookupError, PermissionError):
+            if os.getsid(pid) == session:
+                members.add(pid)
+    return members
