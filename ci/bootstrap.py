@@ -22,21 +22,37 @@ def _requirements() -> list[str]:
     return [NOX, *ast.literal_eval(listed)]
 
 
+def _pip_can_install_elsewhere() -> bool:
+    """Whether this Python has a pip with `--python`, which came in 22.3."""
+    from importlib import metadata  # slow, and needed only once
+
+    try:
+        release = re.findall(r"\d+", metadata.version("pip"))
+    except metadata.PackageNotFoundError:
+        return False
+    return [int(number) for number in release[:2]] >= [22, 3]
+
+
 def _install(folder: Path, requirements: list[str]) -> None:
     python = folder / "bin/python"
-    if importlib.util.find_spec("ensurepip"):
-        subprocess.run([sys.executable, "-m", "venv", folder], check=True)
-        pip: list[str | Path] = [python, "-m", "pip"]
-    elif importlib.util.find_spec("pip"):
+    # ensurepip takes seconds to install a pip that the requirements may then replace.
+    if _pip_can_install_elsewhere():
         subprocess.run([sys.executable, "-m", "venv", "--without-pip", folder], check=True)
-        pip = [sys.executable, "-m", "pip", "--python", python]
+        pip: list[str | Path] = [sys.executable, "-m", "pip", "--python", python]
+    elif importlib.util.find_spec("ensurepip"):
+        subprocess.run([sys.executable, "-m", "venv", folder], check=True)
+        pip = [python, "-m", "pip"]
     else:
         sys.exit(
-            f"error: {sys.executable} has neither ensurepip nor pip, so it cannot install nox.\n"
+            f"error: {sys.executable} has neither ensurepip nor pip 22.3 or later, so it cannot "
+            "install nox.\n"
             "Debian and Ubuntu package them apart: install python3-venv, or use another Python."
         )
-    options = ["--quiet", "--disable-pip-version-check"]
+    options = ["--quiet", "--disable-pip-version-check", "--no-compile"]
     subprocess.run([*pip, "install", *options, *requirements], check=True)
+    # pip would compile on one core. As there, a file that does not compile is no error.
+    workers = f"-j{min(len(os.sched_getaffinity(0)), 8)}"
+    subprocess.run([python, "-m", "compileall", "-qq", workers, folder / "lib"], check=False)
 
 
 def tools_python() -> Path:
