@@ -16,7 +16,6 @@ endif()
 set(sodium "${CMAKE_BINARY_DIR}/sodium")
 set(zmq "${CMAKE_BINARY_DIR}/zmq")
 set(flags "-O2 -ffunction-sections -fdata-sections")
-cmake_host_system_information(RESULT cores QUERY NUMBER_OF_LOGICAL_CORES)
 
 # Both are configured as cross builds even on their own CPU, so that no check runs on this machine
 # and lets its kernel decide what the archives hold.
@@ -26,7 +25,7 @@ ExternalProject_Add(sodium
   CONFIGURE_COMMAND
     sh configure --host=${CMAKE_SYSTEM_PROCESSOR}-linux-gnu --build=${CMAKE_HOST_SYSTEM_PROCESSOR}-build-linux-gnu
     --prefix=${sodium} --with-pic --disable-shared --disable-dependency-tracking "CFLAGS=${flags}"
-  BUILD_COMMAND make -j${cores} -C src
+  BUILD_COMMAND make -j$ENV{FERRULE_JOBS} -C src
   INSTALL_COMMAND make -C src install
 )
 
@@ -37,7 +36,6 @@ set(features EVENTFD_CLOEXEC O_CLOEXEC SOCK_CLOEXEC SO_BINDTODEVICE SO_KEEPALIVE
 list(TRANSFORM features REPLACE "(.+)" "-DZMQ_HAVE_\\1=1")
 
 ExternalProject_Add(zmq
-  DEPENDS sodium
   SOURCE_DIR "${zmq_source}"
   BINARY_DIR "${zmq}"
   CMAKE_ARGS
@@ -60,6 +58,8 @@ ExternalProject_Add(zmq
   # libzmq falls back to tweetnacl with only a warning.
   INSTALL_COMMAND grep -q "^#define ZMQ_USE_LIBSODIUM" platform.hpp
 )
+# Only its compiles need libsodium. The two are configured at once, since each takes one core.
+ExternalProject_Add_StepDependencies(zmq build sodium)
 
 function(describe name version requires libraries)
   file(WRITE "${CMAKE_BINARY_DIR}/lib${name}.pc" "\
