@@ -11,6 +11,7 @@ from ferrule_tools.errors import ToolError
 from ferrule_tools.progress import Command, Step, StepError, step
 from ferrule_tools.sources.routes import UnreachableError, own_route
 from ferrule_tools.toolchain.environment import assemble
+from ferrule_tools.toolchain.parallel import slots_folder
 from ferrule_tools.toolchain.setup import Setup
 from ferrule_tools.toolchain.target import Target
 from ferrule_tools.wheel import statics
@@ -57,7 +58,8 @@ def build(
         with_rust=False,
         setup=setup,
     ).variables
-    variables |= dict.fromkeys(("HOME", "TMPDIR", "DESTDIR", "FERRULE_SLOTS"), str(scratch))
+    variables |= dict.fromkeys(("HOME", "TMPDIR", "DESTDIR"), str(scratch))
+    variables["FERRULE_SLOTS"] = str(slots_folder(scratch))
     try:
         for command in _commands(source, options, variables["FERRULE_JOBS"]):
             current.run(command, env=variables, cwd=source)

@@ -5,7 +5,7 @@ import re
 import shlex
 import shutil
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 from ferrule_tools import pins
@@ -15,11 +15,11 @@ from ferrule_tools.toolchain import gcc, rust
 from ferrule_tools.toolchain.cargo import cargo_variables
 from ferrule_tools.toolchain.cross import add_cross_files
 from ferrule_tools.toolchain.launchers import FILES, HERE, SCRIPTS, Launchers
-from ferrule_tools.toolchain.parallel import compile_jobs
-from ferrule_tools.toolchain.programs import Programs, install_programs
+from ferrule_tools.toolchain.parallel import compile_jobs, run_all, within_jobs
+from ferrule_tools.toolchain.programs import Programs, install_programs, install_zig
 from ferrule_tools.toolchain.python import install_python
 from ferrule_tools.toolchain.setup import Compiler, Setup
-from ferrule_tools.toolchain.sysroot import clang_compiler
+from ferrule_tools.toolchain.sysroot import build_sysroot, clang_compiler
 from ferrule_tools.toolchain.target import Target
 
 # 1980-01-01, the earliest time that a zip file can hold.
@@ -100,8 +100,11 @@ def assemble(
     setup = setup or Setup()
     _check_machine()
     jobs = compile_jobs(setup.memory_per_compile)
+    installs = [partial(_install_compiler, target, setup), partial(install_python, series)]
+    if with_rust:
+        installs.append(partial(rust.rust_for, source, project, target))
+    _, python, *rust_prefix = within_jobs(installs)
     programs = install_programs()
-    python = install_python(series)
     links = {**_utilities(), **programs.by_name(), **setup.programs}
     prefixes = [static, *setup.prefixes]
     links |= {tool.name: tool for each in setup.prefixes for tool in each.glob("bin/*")}
@@ -145,8 +148,7 @@ def assemble(
         # The wheel's binaries are stripped in the end, once their debug files are written.
         files.add_command("strip", [links["true"]])
     if with_rust:
-        rust_bin = rust.rust_for(source, project, target) / "bin"
-        links |= {name: rust_bin / name for name in rust.PROGRAMS}
+        links |= {name: rust_prefix[0] / "bin" / name for name in rust.PROGRAMS}
         files.texts["rustc-wrapper"] = f"#!/bin/sh\n{rust.rustc_wrapper(source, setup.debug)}"
     folder = files.write(links)
     variables = {name: value.replace(HERE, str(folder)) for name, value in variables.items()}
@@ -155,6 +157,16 @@ def assemble(
         variables |= _rust_variables(folder, target)
     variables |= setup.variables
     return Toolchain(programs, python / "bin/python", variables, compiler, setup)
+
+
+def _install_compiler(target: Target, setup: Setup) -> Path:
+    """Installs the target's compiler beside the other programs, and returns its folder."""
+    if setup.compiler == "gcc":
+        install_gcc = partial(gcc.install_gcc, target, setup.gcc_release)
+        run_all(install_gcc, install_programs)
+        return install_gcc().prefix
+    run_all(install_zig, install_programs)
+    return build_sysroot(install_programs(), target)
 
 
 def _add_compilers(files: Launchers, target: Target, series: str, prefixes: list[Path]) -> Compiler:

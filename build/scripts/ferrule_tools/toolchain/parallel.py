@@ -2,17 +2,27 @@
 
 import os
 import re
-from collections.abc import Iterator
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
+from typing import TypeVar
 
+from ferrule_tools.cache import cache_root, use
 from ferrule_tools.errors import UsageError
+from ferrule_tools.overlap import together
+from ferrule_tools.toolchain.setup import Setup
+
+T = TypeVar("T")
 
 _CGROUPS = Path("/sys/fs/cgroup")
 # The files of a memory limit and of its use, in versions 2 and 1 of control groups.
 _LIMITS = (("memory.max", "anon"), ("memory.limit_in_bytes", "total_rss"))
+_shared_slots: ContextVar[Path | None] = ContextVar("shared_slots", default=None)
 
 
-def compile_jobs(memory_per_compile: int) -> int:
+def compile_jobs(memory_per_compile: int = Setup.memory_per_compile) -> int:
     """At least one. FERRULE_JOBS outranks the machine.
 
     Raises:
@@ -25,6 +35,37 @@ def compile_jobs(memory_per_compile: int) -> int:
             )
         return int(named)
     return max(1, min(len(os.sched_getaffinity(0)), free_memory() // memory_per_compile))
+
+
+def within_jobs(tasks: Sequence[Callable[[], T]]) -> list[T]:
+    """As `together`, but no more at once than compiles may be. With one job, they take turns."""
+    return together(tasks, at_once=compile_jobs())
+
+
+def run_all(*tasks: Callable[[], object]) -> None:
+    """As `within_jobs`, for tasks that leave their results in the cache."""
+    within_jobs(tasks)
+
+
+@contextmanager
+def sharing_slots() -> Iterator[None]:
+    """Within it, builds that run at once have one limit on their compiles between them."""
+    if _shared_slots.get():
+        yield
+        return
+    # Also makes the cache's folder, and keeps pruning away from what is unlocked in it.
+    use(cache_root() / "slots")
+    with tempfile.TemporaryDirectory(dir=cache_root(), prefix="slots-") as name:
+        token = _shared_slots.set(Path(name))
+        try:
+            yield
+        finally:
+            _shared_slots.reset(token)
+
+
+def slots_folder(scratch: Path) -> Path:
+    """FERRULE_SLOTS for a build: its own `scratch`, unless it is within `sharing_slots`."""
+    return _shared_slots.get() or scratch
 
 
 def free_memory(proc: Path = Path("/proc"), cgroups: Path = _CGROUPS) -> int:

@@ -3,12 +3,14 @@
 import platform
 import sys
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from ferrule_tools import pins
 from ferrule_tools.cache import cached, digest
 from ferrule_tools.conda import conda_environment
 from ferrule_tools.progress import step
+from ferrule_tools.toolchain.parallel import within_jobs
 from ferrule_tools.venvs import uv
 
 
@@ -22,7 +24,7 @@ class Programs:
     @property
     def zig(self) -> Path:
         """Installed when it is first asked for: a build with GCC never does."""
-        return _from_pypi(["ziglang"]) / "ziglang" / "zig"
+        return install_zig()
 
     @property
     def ccache(self) -> Path:
@@ -48,12 +50,17 @@ class Programs:
 def install_programs() -> Programs:
     """Installs the pinned tools unless the cache has them. Raises `StepError` if it cannot."""
     tools = pins.tools()
-    return Programs(
-        pypi=_from_pypi([name for name in tools["pypi"] if name != "ziglang"]),
-        conda=conda_environment(
-            "binary-tools", [f"{name}=={version}" for name, version in tools["conda"].items()]
-        ),
+    names = [name for name in tools["pypi"] if name != "ziglang"]
+    specs = [f"{name}=={version}" for name, version in tools["conda"].items()]
+    pypi, conda = within_jobs(
+        [partial(_from_pypi, names), partial(conda_environment, "binary-tools", specs)]
     )
+    return Programs(pypi, conda)
+
+
+def install_zig() -> Path:
+    """The program, which is also clang and lld. Raises `StepError` if it cannot be installed."""
+    return _from_pypi(["ziglang"]) / "ziglang" / "zig"
 
 
 def _from_pypi(names: list[str]) -> Path:

@@ -7,6 +7,7 @@ unwinder. So it is run once, and builds then use plain clang on what it made.
 
 import shlex
 import shutil
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 
@@ -18,6 +19,7 @@ from ferrule_tools.progress import Command, Step, step
 from ferrule_tools.sources.archive import folders_hash
 from ferrule_tools.toolchain import old_headers
 from ferrule_tools.toolchain.launchers import FILES
+from ferrule_tools.toolchain.parallel import compile_jobs, run_all
 from ferrule_tools.toolchain.programs import Programs
 from ferrule_tools.toolchain.setup import Compiler
 from ferrule_tools.toolchain.target import Target
@@ -48,7 +50,8 @@ def build_sysroot(programs: Programs, target: Target) -> Path:
     def make(root: Path) -> None:
         with step(f"build libc++ and a glibc {target.glibc} sysroot for {target.arch}") as build:
             _verify_libcxx(programs.zig.parent)
-            _Builder(build, programs, target, root).build()
+            builder = _Builder(build, programs, target, root)
+            run_all(builder.build, partial(install_libgcc, target))
 
     return cached("sysroots", f"{target.policy}-{sysroot_key(target)}", make)
 
@@ -105,10 +108,10 @@ class _Builder:
         self.scratch.mkdir()
         self.lib.mkdir(parents=True)
         (self.scratch / "main.cc").write_text("int main() { try { throw 1; } catch (...) {} }\n")
-        self._headers(self._zig("ZIG_VERBOSE_CC", "-E", "-o", "main.ii"))
+        self._headers(self._preprocess())
         made = {
             Path(word).name: self.scratch / word
-            for word in self._zig("ZIG_VERBOSE_LINK", "-pie", "-o", "main")
+            for word in self._link()
             if (self.scratch / word).is_file()
         }
         self._glibc(made)
@@ -125,10 +128,21 @@ class _Builder:
         env = {"ZIG_GLOBAL_CACHE_DIR": "zig", "ZIG_LOCAL_CACHE_DIR": "zig", "TMPDIR": ".", **env}
         return self.step.run(command, env=env, cwd=self.scratch)
 
-    def _zig(self, verbose: str, *options: str) -> list[str]:
-        """The last command that `zig c++` ran."""
+    def _preprocess(self) -> list[str]:
+        return self._zig("ZIG_VERBOSE_CC", "c++", "-O2", "-g0", "-s", "-E", "-o", "main.ii")
+
+    def _link(self) -> list[str]:
+        """Compiles libc++ and the rest on the way. `zig c++` would too, but it takes no -j."""
+        jobs = compile_jobs()
+        # zig counts two threads that only wait: up to -j3 it compiles one file at a time.
+        threads = jobs + 2 if jobs > 1 else 1
+        options = ["-OReleaseFast", "-fstrip", "-fPIE", "-lc++", "-lc", f"-j{threads}"]
+        return self._zig("ZIG_VERBOSE_LINK", "build-exe", *options)
+
+    def _zig(self, verbose: str, verb: str, *options: str) -> list[str]:
+        """The last command that zig ran for main.cc."""
         triple = f"{self.target.arch}-linux-gnu.{self.target.glibc}"
-        command = ["c++", "-target", triple, "-O2", "-g0", "-s", "-fPIC", "main.cc", *options]
+        command = [verb, "-target", triple, "-fPIC", *options, "main.cc"]
         lines = self._run([self.programs.zig, *command], **{verbose: "1"}).splitlines()
         return [line for line in lines if "ld.lld " in line or " clang " in line][-1].split()
 

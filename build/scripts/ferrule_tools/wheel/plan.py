@@ -1,18 +1,21 @@
 """Works out a project's job: its Python, its sources, and its static libraries, built or reused."""
 
 import platform
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from packaging.utils import canonicalize_name, parse_wheel_filename
 
 from ferrule_tools import pins
 from ferrule_tools.errors import ToolError, UsageError
+from ferrule_tools.libraries import source as library_source
 from ferrule_tools.libraries.prepare import library_prefixes
 from ferrule_tools.options import Settings
 from ferrule_tools.pytorch import releases
 from ferrule_tools.sources.fetch import BUNDLED, fetch
+from ferrule_tools.toolchain.parallel import sharing_slots, within_jobs
 from ferrule_tools.toolchain.python import python_series
 from ferrule_tools.toolchain.target import OLDEST_GLIBC, Target
 from ferrule_tools.wheel import statics
@@ -47,6 +50,10 @@ def plan(
         raise ToolError(f"{project.name} needs torch in order to build.", LIBTORCH)
     # Every source is verified before anything is compiled.
     archives = source_archives(project)
+    # Nor could a download be stopped, were it left to the thread that builds its library.
+    for library in _with_local_statics(project, ())[1:]:
+        for pin in library.config.library_source:
+            library_source.fetch(pin, library.folder)
     return _job(project, target, series, archives, {**config.config_setting, **(settings or {})})
 
 
@@ -93,25 +100,40 @@ def _local(project: Project, entry: str) -> Path | None:
 def _job(
     project: Project, target: Target, series: str, archives: dict[str, Path], settings: Settings
 ) -> Job:
-    unpacked = []
-    for entry in project.config.static:
-        path = _local(project, entry)
-        if path is None:
-            unpacked.append((entry, statics.download(entry, target)))
-            continue
-        if path.suffix == ".whl":
-            _check_tags(path, target)
-        else:
-            default = pins.tools()["default-python"]
-            library = with_compiler(load_project(path), compiler_of(project.config))
-            own = library.config.config_setting
-            path = compile_wheel(_job(library, target, default, archives, own))
-        unpacked.append((entry, statics.unpack_wheel(path)))
+    folders = _static_libraries(project, target, archives)
+    unpacked = list(zip(project.config.static, folders, strict=True))
     sources = {name: archives[name] for name in project.config.sources}
     setup = setup_of(project.config)
     prefixes = library_prefixes(project.config, project.folder, target, setup)
     setup = replace(setup, prefixes=tuple(prefixes))
     return Job(project, target, series, statics.merge(unpacked), sources, settings, setup)
+
+
+def _static_libraries(project: Project, target: Target, archives: dict[str, Path]) -> list[Path]:
+    """The unpacked wheel of each entry of `static`. They are independent, so are made at once."""
+
+    def build(library: Project) -> Path:
+        series, settings = pins.tools()["default-python"], library.config.config_setting
+        job = _job(library, target, series, archives, settings)
+        return statics.unpack_wheel(compile_wheel(job))
+
+    tasks: list[Callable[[], Path]] = []
+    with_rust = False
+    for entry in project.config.static:
+        if (path := _local(project, entry)) is None:
+            tasks.append(partial(statics.download, entry, target))
+        elif path.suffix == ".whl":
+            _check_tags(path, target)
+            tasks.append(partial(statics.unpack_wheel, path))
+        else:
+            library = with_compiler(load_project(path), compiler_of(project.config))
+            with_rust |= any(each.uses_rust for each in _with_local_statics(library, ()))
+            tasks.append(partial(build, library))
+    # cargo counts its own jobs, and takes no slots: beside another build it would pass the limit.
+    if with_rust or len(tasks) < 2:
+        return [task() for task in tasks]
+    with sharing_slots():
+        return within_jobs(tasks)
 
 
 def _check_tags(wheel: Path, target: Target) -> None:

@@ -22,6 +22,7 @@ from ferrule_tools.progress import Command, Step
 from ferrule_tools.sources.archive import unpack
 from ferrule_tools.toolchain.cross import with_cross_file
 from ferrule_tools.toolchain.environment import Toolchain, assemble
+from ferrule_tools.toolchain.parallel import slots_folder
 from ferrule_tools.toolchain.setup import Setup
 from ferrule_tools.toolchain.target import Target
 from ferrule_tools.venvs import cached_venv
@@ -87,7 +88,7 @@ class Workspace:
             **self.toolchain.variables,
             "HOME": str(self.scratch),
             "TMPDIR": str(self.scratch),
-            "FERRULE_SLOTS": str(self.scratch),
+            "FERRULE_SLOTS": str(slots_folder(self.scratch)),
             "FERRULE_PROBES": str(self.probes),
             # Keeps the log in order, and `-v` live.
             "PYTHONUNBUFFERED": "1",
