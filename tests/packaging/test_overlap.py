@@ -18,7 +18,7 @@ from ferrule_tools.cache import cached, locked
 from ferrule_tools.errors import ToolError
 from ferrule_tools.overlap import together
 from ferrule_tools.progress import showing_output, step
-from ferrule_tools.toolchain.parallel import within_jobs
+from ferrule_tools.toolchain.parallel import on_cores, within_jobs
 
 # As ninja does, it gives its command a process group of its own.
 SLEEPER = "set -m; sleep 600 & echo $! > {0}.new; mv {0}.new {0}; wait"
@@ -143,6 +143,13 @@ def test_ctrl_c_ends_every_task_and_leaves_nothing(cache, tmp_path):
     assert said.endswith("KeyboardInterrupt\n")
     assert all(map(ends, pids))
     assert sorted(path.name for path in (cache / "things").iterdir()) == ["1.lock", "2.lock"]
+
+
+def test_a_command_can_be_held_to_fewer_cores(cache):
+    before = os.sched_getaffinity(0)
+    with on_cores(1):
+        assert shell("count", "nproc", env={"PATH": os.defpath}) == "1\n"
+    assert os.sched_getaffinity(0) == before
 
 
 def test_a_command_still_times_out(cache):

@@ -48,6 +48,17 @@ def run_all(*tasks: Callable[[], object]) -> None:
 
 
 @contextmanager
+def on_cores(count: int) -> Iterator[None]:
+    """Within it, this thread and the commands that it starts use no more than `count` cores."""
+    allowed = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, sorted(allowed)[:count])
+    try:
+        yield
+    finally:
+        os.sched_setaffinity(0, allowed)
+
+
+@contextmanager
 def sharing_slots() -> Iterator[None]:
     """Within it, builds that run at once have one limit on their compiles between them."""
     if _shared_slots.get():

@@ -19,7 +19,7 @@ from ferrule_tools.progress import Command, Step, step
 from ferrule_tools.sources.archive import folders_hash
 from ferrule_tools.toolchain import old_headers
 from ferrule_tools.toolchain.launchers import FILES
-from ferrule_tools.toolchain.parallel import compile_jobs, run_all
+from ferrule_tools.toolchain.parallel import compile_jobs, on_cores, run_all
 from ferrule_tools.toolchain.programs import Programs
 from ferrule_tools.toolchain.setup import Compiler
 from ferrule_tools.toolchain.target import Target
@@ -134,10 +134,13 @@ class _Builder:
     def _link(self) -> list[str]:
         """Compiles libc++ and the rest on the way. `zig c++` would too, but it takes no -j."""
         jobs = compile_jobs()
-        # zig counts two threads that only wait: up to -j3 it compiles one file at a time.
-        threads = jobs + 2 if jobs > 1 else 1
+        # zig counts two threads that only wait, and hands out no file while the thread that does
+        # so compiles one itself. Two compiles more than the jobs keep the cores busy, and fit in
+        # the jobs' memory, since each takes under a third of one's.
+        threads = jobs + 4 if jobs > 1 else 1
         options = ["-OReleaseFast", "-fstrip", "-fPIE", "-lc++", "-lc", f"-j{threads}"]
-        return self._zig("ZIG_VERBOSE_LINK", "build-exe", *options)
+        with on_cores(jobs):
+            return self._zig("ZIG_VERBOSE_LINK", "build-exe", *options)
 
     def _zig(self, verbose: str, verb: str, *options: str) -> list[str]:
         """The last command that zig ran for main.cc."""
