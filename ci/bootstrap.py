@@ -3,16 +3,21 @@
 import ast
 import fcntl
 import hashlib
+import http.client
 import importlib.util
 import os
 import re
 import shutil
 import subprocess
 import sys
+import urllib.parse
+import urllib.request
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 NOX = "nox==2026.10.20"
+PIP = "pip-26.2.1-py3-none-any.whl"
+PIP_SHA256 = "71138adf1f4ca900cdb7d289c21b7494329f2332b6d85f0e1c42108c0384ed3e"
 
 
 def _requirements() -> list[str]:
@@ -33,21 +38,41 @@ def _pip_can_install_elsewhere() -> bool:
     return [int(number) for number in release[:2]] >= [22, 3]
 
 
+def _download_pip(folder: Path) -> Path:
+    """pip's own wheel, which runs as it is. Debian's and Ubuntu's python3 come without pip."""
+    index = (os.environ.get("PIP_INDEX_URL") or "https://pypi.org/simple").rstrip("/")
+    try:
+        with urllib.request.urlopen(f"{index}/pip/", timeout=60) as page:
+            links = re.findall(r"""href=["']([^"'#]*)""", page.read().decode())
+            link = next(link for link in links if link.endswith(PIP))
+            address = urllib.parse.urljoin(page.url, link)
+        with urllib.request.urlopen(address, timeout=60) as answer:
+            data = answer.read()
+    except (OSError, ValueError, StopIteration, http.client.HTTPException) as error:
+        # Only the kind of error, whose text can hold the password of the index.
+        fault = "it is not listed" if isinstance(error, StopIteration) else type(error).__name__
+    else:
+        if hashlib.sha256(data).hexdigest() == PIP_SHA256:
+            (folder / PIP).write_bytes(data)
+            return folder / PIP
+        fault = "its hash is not the pinned one"
+    sys.exit(
+        f"error: {sys.executable} has no pip, and the index did not give {PIP}: {fault}.\n"
+        "Check the network, name a mirror in PIP_INDEX_URL, or install python3-venv."
+    )
+
+
 def _install(folder: Path, requirements: list[str]) -> None:
     python = folder / "bin/python"
-    # ensurepip takes seconds to install a pip that the requirements may then replace.
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", folder], check=True)
+    # ensurepip comes second: it takes seconds to install a pip that may then be replaced.
     if _pip_can_install_elsewhere():
-        subprocess.run([sys.executable, "-m", "venv", "--without-pip", folder], check=True)
         pip: list[str | Path] = [sys.executable, "-m", "pip", "--python", python]
     elif importlib.util.find_spec("ensurepip"):
         subprocess.run([sys.executable, "-m", "venv", folder], check=True)
         pip = [python, "-m", "pip"]
     else:
-        sys.exit(
-            f"error: {sys.executable} has neither ensurepip nor pip 22.3 or later, so it cannot "
-            "install nox.\n"
-            "Debian and Ubuntu package them apart: install python3-venv, or use another Python."
-        )
+        pip = [python, _download_pip(folder) / "pip"]
     options = ["--quiet", "--disable-pip-version-check", "--no-compile"]
     subprocess.run([*pip, "install", *options, *requirements], check=True)
     # pip would compile on one core. As there, a file that does not compile is no error.
