@@ -8,6 +8,7 @@ import nox
 
 sys.path.insert(0, str(Path(__file__).parent))
 from ci.bootstrap import ROOT, tools_python
+from ci.parallel import IN_PARALLEL
 
 nox.options.default_venv_backend = "none"
 nox.options.sessions = ["lint", "tests"]
@@ -19,10 +20,6 @@ os.environ.setdefault("FERRULE_CACHE_LIMIT", "60G")
 
 DIST = ROOT / "dist"
 SUITES = ("tests/runtime", "tests/packaging")
-# Tests spend part of their time waiting, so there is one worker more than there are cores.
-WORKERS = min(len(os.sched_getaffinity(0)) + 1, 8)
-# The tests of one file share fixtures that take long to make.
-IN_PARALLEL = (f"--numprocesses={WORKERS}", "--dist=loadfile")
 
 
 def tool(session: nox.Session, module: str, *args: str | Path, capture: bool = False) -> str:
@@ -165,6 +162,12 @@ def release(session: nox.Session) -> None:
 def reproduce(session: nox.Session) -> None:
     """Build twice, in different folders with separate caches, and compare the bytes."""
     maintain(session, "ci.release", "reproduce")
+
+
+@nox.session(name="minimal-root")
+def minimal_root(session: nox.Session) -> None:
+    """Run the README's commands as a plain user, in a Debian that has only Python."""
+    tool(session, "ci.minimal_root", *session.posargs)
 
 
 @nox.session(name="torch-table")

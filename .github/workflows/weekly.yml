@@ -31,7 +31,7 @@ jobs:
         with:
           persist-credentials: false
       - run: ci/prepare-runner
-      - run: ci/nox -s test-torch-matrix -- --full
+      - run: ci/nox -s test-torch-matrix -- --full --pytest-args="-n 3 --dist loadfile"
       - uses: actions/upload-artifact@ea165f8d65b6e75b540449e92b4886f43607fa02 # v4.6.2
         if: always()
         with:
@@ -56,6 +56,21 @@ jobs:
       - run: ci/nox -s "$SESSION"
         env:
           SESSION: ${{ matrix.session }}
+
+  minimal-root:
+    name: the README's commands, with only Python
+    runs-on: ubuntu-latest
+    container:
+      image: python:3.12-bookworm # zizmor: ignore[unpinned-images] it publishes nothing
+      options: --privileged
+    permissions:
+      contents: read
+    steps:
+      - uses: actions/checkout@08c6903cd8c0fde910a37f88322edcfb5dd907a8 # v5.0.0
+        with:
+          persist-credentials: false
+      - run: ci/install-labs
+      - run: ci/nox -s minimal-root
 
   # These make network namespaces, so they run as root.
   as-root:

@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 import subprocess
 import sys
 import zipfile
@@ -7,6 +8,8 @@ from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
+
+from ferrule_tools.conda import conda_environment
 
 ROOT = Path(__file__).parents[2]
 
@@ -54,6 +57,15 @@ def tools():
         return done
 
     return run
+
+
+@pytest.fixture
+def with_git(tmp_path_factory, monkeypatch):
+    """Puts conda-forge's git on PATH for this test, if the machine has none."""
+    if not shutil.which("git"):
+        folder = tmp_path_factory.mktemp("git")
+        (folder / "git").symlink_to(conda_environment("git", ["git"]) / "bin/git")
+        monkeypatch.setenv("PATH", str(folder), prepend=os.pathsep)
 
 
 @pytest.fixture(scope="session")

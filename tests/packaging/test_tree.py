@@ -17,6 +17,8 @@ from ferrule_tools.wheel.project import load_project
 from ferrule_tools.wheel.sdist import build_release_sdist, build_sdist
 from ferrule_tools.wheel.tree import survey
 
+pytestmark = pytest.mark.usefixtures("with_git")
+
 
 def git(folder, *arguments, **variables):
     settings = ["user.name=t", "user.email=t@localhost", "protocol.file.allow=always"]

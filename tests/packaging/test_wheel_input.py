@@ -97,7 +97,7 @@ def test_the_index_comes_from_the_files_that_pip_reads(tmp_path, monkeypatch):
     assert "UV_DEFAULT_INDEX" not in uv_environment()
 
 
-def test_a_snapshot_follows_contents_and_skips_what_git_ignores(tmp_path):
+def test_a_snapshot_follows_contents_and_skips_what_git_ignores(tmp_path, with_git):
     subprocess.run(["git", "init", "-q", tmp_path], check=True)
     for name, text in {".gitignore": "*.o", "a.c": "a", "a.o": "x", "build/b.c": "b"}.items():
         (tmp_path / name).parent.mkdir(exist_ok=True)
