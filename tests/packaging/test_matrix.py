@@ -275,7 +275,11 @@ def test_counts_and_reports(matrix, tmp_path):
     (suite,) = ElementTree.parse(matrix.out / "junit.xml").getroot()
     assert (suite.get("name"), suite.get("tests"), suite.get("skipped")) == (HERE, "3", "1")
     table = (matrix.out / "matrix.md").read_text()
-    assert page.read_text() == f"top\n<!-- matrix -->\n{table}<!-- /matrix -->\nend\n"
+    assert "float8" in table
+    top, start, _, _, row, _, wheel, *rest = page.read_text().splitlines()
+    assert (top, start, rest) == ("top", "<!-- matrix -->", ["<!-- /matrix -->", "end"])
+    assert row == f"| none |  | {cell['python']} | 2 | works |"
+    assert wheel.startswith("Tested with demo-")
     html = MarkdownIt().enable("table").render(table)
     assert f"<td>{HERE}</td>" in html
     assert not re.search("<b>|<a |\x1b", html)

@@ -36,15 +36,45 @@ def columns(rows: Sequence[Sequence[str]]) -> list[str]:
 
 
 def markdown(matrix: Matrix) -> str:
-    """The same as `grid`, for a Markdown page."""
+    """The same as `grid`, in Markdown."""
     lines = []
     for name, sha256 in matrix.wheels.items():
         lines += [f"{_number(matrix, name)}{literal(name)}, sha256 `{sha256}`", ""]
-    headings, *body = _table(matrix)
-    rows = [headings, ("---",) * len(headings), *(tuple(map(literal, row)) for row in body)]
-    lines += [f"| {' | '.join(row)} |" for row in rows]
     remarks = [f"- {literal(label)}: {literal(text)}" for label, text in _remarks(matrix)]
-    return "\n".join([*lines, "", *remarks]).rstrip() + "\n"
+    return "\n".join([*lines, *_in_markdown(_table(matrix)), "", *remarks]).rstrip() + "\n"
+
+
+def support_table(matrix: Matrix) -> str:
+    """For the project's users: which torch and Python the wheels work on. Skips, times and the
+    names of failed tests are left to the other reports."""
+    several = len(matrix.wheels) > 1
+    rows = [("torch", "Its build", "Python", *["Wheel"] * several, "Tests passed", "Result")]
+    for result in matrix.results:
+        torch, _, python = result.cell.partition("#")[0].partition("/")
+        rows.append(
+            (
+                result.torch or torch,
+                result.origin if python else "both in one job",
+                result.python or python,
+                *[_number(matrix, result.wheel).strip()] * several,
+                str(result.passed),
+                _verdict(result),
+            )
+        )
+    wheels = ", ".join(f"{_number(matrix, name)}{literal(name)}" for name in matrix.wheels)
+    return "\n".join([*_in_markdown(rows), "", f"Tested with {wheels}.", ""])
+
+
+def _verdict(result: Result) -> str:
+    if result.failures:
+        return f"{len(result.failures)} failed"
+    return "works" if result.ok else "failed" if result.python else "could not be installed"
+
+
+def _in_markdown(table: Sequence[Sequence[str]]) -> list[str]:
+    headings, *body = table
+    rows = [headings, ("---",) * len(headings), *(tuple(map(literal, row)) for row in body)]
+    return [f"| {' | '.join(row)} |" for row in rows]
 
 
 def to_json(matrix: Matrix) -> dict[str, Any]:
@@ -107,9 +137,9 @@ def split_page(page: Path) -> tuple[str, str]:
 
 
 def update_page(matrix: Matrix, page: Path) -> None:
-    """Replaces the table in `page`. Raises `UsageError` if it has no place for one."""
+    """Replaces the support table in `page`. Raises `UsageError` if it has no place for one."""
     before, after = split_page(page)
-    page.write_text(before + markdown(matrix) + after, encoding="utf-8")
+    page.write_text(before + support_table(matrix) + after, encoding="utf-8")
 
 
 def _number(matrix: Matrix, wheel: str) -> str:
