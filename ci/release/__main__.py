@@ -6,7 +6,7 @@ Makes a release in `dist/`. With gates named, it runs only those and leaves `dis
 import argparse
 import sys
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 from ci.bootstrap import ROOT
@@ -15,7 +15,7 @@ from ci.release.artefacts import Artefacts
 from ci.release.layout import staged
 from ci.release.metadata import check_metadata
 from ci.release.reproduce import rebuild_and_compare
-from ferrule_tools.errors import without_traceback
+from ferrule_tools.errors import ToolError, without_traceback
 from ferrule_tools.progress import say
 from ferrule_tools.toolchain.target import ARCHES
 
@@ -26,11 +26,32 @@ GATES: dict[str, Callable[[Artefacts, Sequence[str]], None]] = {
     "free-threaded": lambda files, extra: interpreters.run_free_threaded(
         files.free_threaded, extra
     ),
+    "abi3t": lambda files, extra: interpreters.run_abi3t(files.abi3t, extra),
     "no-avx": lambda files, extra: interpreters.run_without_avx(files.x86_64, extra),
+    "free-threaded-aarch64": lambda files, extra: interpreters.run_free_threaded_on_aarch64(
+        files.free_threaded_aarch64, extra
+    ),
     "aarch64": lambda files, extra: interpreters.run_on_aarch64(files.aarch64, extra),
     "reproduce": lambda files, _: rebuild_and_compare(files.checkout, files.x86_64),
     "cibuildwheel": lambda files, _: container.rebuild_in_container(files.sdist, files.x86_64),
 }
+
+
+def run_gates(names: Iterable[str], files: Artefacts, extra: Sequence[str] = ()) -> None:
+    """Runs every gate, even after one fails, so that one long run shows all that is wrong."""
+    failures = {}
+    for name in names:
+        try:
+            GATES[name](files, extra)
+        except ToolError as error:
+            say(f"the gate {name} failed:\n{error}")
+            failures[name] = error.message
+    if failures:
+        raise ToolError(
+            f"These gates failed: {', '.join(failures)}.",
+            "Mend each, and try it alone with `ci/nox -s release -- GATE`.",
+            detail="\n".join(f"  {name}: {message}" for name, message in failures.items()),
+        )
 
 
 def release(checkout: Path) -> None:
@@ -40,9 +61,7 @@ def release(checkout: Path) -> None:
     for arch in ARCHES:
         interpreters.emulator(arch)
     with staged(checkout / "dist") as stage:
-        files = Artefacts(checkout, stage)
-        for gate in GATES.values():
-            gate(files, ())
+        run_gates(GATES, Artefacts(checkout, stage))
         # An edit during the run would mean that the gates tested something else.
         preflight.check_tree(checkout)
     say((checkout / "dist" / preflight.SUMS).read_text())
@@ -61,9 +80,7 @@ def main(words: list[str]) -> None:
         release(ROOT)
         return
     with tempfile.TemporaryDirectory(prefix="ferrule-release-") as scratch:
-        files = Artefacts(ROOT, Path(scratch))
-        for name in gates:
-            GATES[name](files, extra)
+        run_gates(gates, Artefacts(ROOT, Path(scratch)), extra)
 
 
 if __name__ == "__main__":

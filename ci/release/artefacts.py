@@ -8,6 +8,7 @@ from ferrule_tools.wheel.pipeline import build_wheel
 from ferrule_tools.wheel.sdist import build_sdist
 
 FREE_THREADED = "3.14t"
+ABI3T = "3.15"
 
 
 class Artefacts:
@@ -34,6 +35,14 @@ class Artefacts:
         return self._wheel(self.sdist, python=FREE_THREADED)
 
     @cached_property
+    def free_threaded_aarch64(self) -> Path:
+        return self._wheel(self.sdist, "aarch64", FREE_THREADED)
+
+    @cached_property
+    def abi3t(self) -> Path:
+        return self._wheel(self.sdist, python=ABI3T)
+
+    @cached_property
     def toolchain(self) -> list[Path]:
         sdist = build_sdist(self.checkout / "build/scripts", self.out)
         return [sdist, self._wheel(sdist)]
@@ -44,7 +53,8 @@ class Artefacts:
         return [self._wheel(project, arch) for project in projects for arch in ARCHES]
 
     def runtime_wheels(self) -> list[Path]:
-        return [self.x86_64, self.aarch64, self.free_threaded]
+        free_threaded = [self.free_threaded, self.free_threaded_aarch64]
+        return [self.x86_64, self.aarch64, *free_threaded, self.abi3t]
 
     def everything(self) -> list[Path]:
         return [self.sdist, *self.runtime_wheels(), *self.toolchain, *self.static_libraries]

@@ -13,7 +13,8 @@ from pathlib import Path
 
 from ci.bootstrap import ROOT
 from ci.environments import make_environment, requirements
-from ci.release.artefacts import FREE_THREADED
+from ci.parallel import IN_PARALLEL
+from ci.release.artefacts import ABI3T, FREE_THREADED
 from ferrule_tools.conda import SUBDIRS, conda_environment
 from ferrule_tools.errors import ToolError
 from ferrule_tools.progress import say, step
@@ -27,7 +28,21 @@ _CPU_DEPENDENT = (
     "tests/runtime/buffer/test_backend_transfers.py",
     "tests/runtime/remote/test_remote_worker.py",
 )
+# What free threading and the CPU's memory order bear on together. The rest has run on each alone.
+_THREADED = (
+    "tests/runtime/actor/test_actor_calls.py",
+    "tests/runtime/actor/test_actor_threads.py",
+    "tests/runtime/buffer/test_backend_transfers.py",
+    "tests/runtime/store/test_store_values.py",
+    "tests/runtime/tensor/test_bridge_buffers.py",
+)
+# An emulated Python is about ten times slower.
+_SLOW_MACHINE = {"FERRULE_TEST_SCALE": "small", "PYTEST_TIMEOUT": "1200"}
+# Procs inherit it: a module that turned the GIL back on would fail there too.
+_KEEP_GIL_OFF = {"PYTHONWARNINGS": "error:The global interpreter lock:RuntimeWarning"}
+_NOT_PASSED_ON = ("PYTHONPATH", "PYTHON_GIL", "PYTHONDONTWRITEBYTECODE")
 
+_IS_ABI3T = "from ferrule import _native; assert '.abi3t' in _native.__file__"
 _GIL_IS_OFF = (
     "import ferrule.actor, ferrule.buffer, ferrule.store, sys; assert not sys._is_gil_enabled()"
 )
@@ -53,25 +68,47 @@ def run_natively(wheel: Path, extra: Sequence[str]) -> None:
 
 
 def run_free_threaded(wheel: Path, extra: Sequence[str]) -> None:
-    with tempfile.TemporaryDirectory(prefix="ferrule-release-") as folder:
-        base = install_python(FREE_THREADED) / "bin/python"
-        with step(f"install for Python {FREE_THREADED}") as current:
-            python = make_venv(current, Path(folder), base, [wheel, *requirements("matrix")])
-        # Procs inherit it: a module that turned the GIL back on would fail there too.
-        strict = {"PYTHONWARNINGS": "error:The global interpreter lock:RuntimeWarning"}
-        _test(f"Python {FREE_THREADED}", python, _GIL_IS_OFF, [*_QUICK, *extra], **strict)
+    with _native(wheel, FREE_THREADED) as python:
+        _test(f"Python {FREE_THREADED}", python, _GIL_IS_OFF, [*_QUICK, *extra], **_KEEP_GIL_OFF)
+
+
+def run_abi3t(wheel: Path, extra: Sequence[str]) -> None:
+    with _native(wheel, ABI3T) as python:
+        _test(f"Python {ABI3T}, with abi3t", python, _IS_ABI3T, [*_QUICK, *extra])
 
 
 def run_on_aarch64(wheel: Path, extra: Sequence[str]) -> None:
-    prefix = conda_environment("sysroot", [f"sysroot_{SUBDIRS['aarch64']}=2.28"], arch="aarch64")
-    (sysroot,) = prefix.glob("*-conda-linux-gnu/sysroot")
-    with _emulated(wheel, "aarch64", ["-cpu", "cortex-a72", "-L", str(sysroot)]) as python:
-        _test("emulated aarch64", python, _IS_ARM, [*_QUICK, *extra])
+    with _emulated(wheel, "aarch64", _EMULATED, _arm_options()) as python:
+        _test("emulated aarch64", python, _IS_ARM, [*_QUICK, *extra], **_SLOW_MACHINE)
+
+
+def run_free_threaded_on_aarch64(wheel: Path, extra: Sequence[str]) -> None:
+    place, proof = f"emulated aarch64, Python {FREE_THREADED}", f"{_IS_ARM}; {_GIL_IS_OFF}"
+    with _emulated(wheel, "aarch64", FREE_THREADED, _arm_options()) as python:
+        _test(place, python, proof, [*_QUICK, *extra], _THREADED, **_KEEP_GIL_OFF, **_SLOW_MACHINE)
 
 
 def run_without_avx(wheel: Path, extra: Sequence[str]) -> None:
-    with _emulated(wheel, "x86_64", ["-cpu", "Nehalem"]) as python:
-        _test("an emulated Nehalem", python, _HAS_NO_AVX, [*_QUICK, *extra], _CPU_DEPENDENT)
+    arguments = [*_QUICK, *extra]
+    with _emulated(wheel, "x86_64", _EMULATED, ["-cpu", "Nehalem"]) as python:
+        _test(
+            "an emulated Nehalem", python, _HAS_NO_AVX, arguments, _CPU_DEPENDENT, **_SLOW_MACHINE
+        )
+
+
+def _arm_options() -> list[str]:
+    prefix = conda_environment("sysroot", [f"sysroot_{SUBDIRS['aarch64']}=2.28"], arch="aarch64")
+    (sysroot,) = prefix.glob("*-conda-linux-gnu/sysroot")
+    return ["-cpu", "cortex-a72", "-L", str(sysroot)]
+
+
+@contextmanager
+def _native(wheel: Path, series: str) -> Iterator[Path]:
+    base = install_python(series) / "bin/python"
+    with tempfile.TemporaryDirectory(prefix="ferrule-release-") as folder:
+        with step(f"install for Python {series}") as current:
+            python = make_venv(current, Path(folder), base, [wheel, *requirements("matrix")])
+        yield python
 
 
 def emulator(arch: str) -> str:
@@ -81,27 +118,27 @@ def emulator(arch: str) -> str:
 
 
 @contextmanager
-def _emulated(wheel: Path, arch: str, options: Sequence[str]) -> Iterator[Path]:
+def _emulated(wheel: Path, arch: str, series: str, options: Sequence[str]) -> Iterator[Path]:
     """An environment whose interpreter is a script that starts the emulator. `sys.executable` is
     that script, so procs are emulated too, and the kernel needs no binfmt entry."""
     qemu = emulator(arch)
-    base = install_python(_EMULATED, arch if arch != "x86_64" else None)
+    base = install_python(series, arch if arch != "x86_64" else None)
     with tempfile.TemporaryDirectory(prefix="ferrule-release-") as name:
         folder = Path(name)
-        python = folder / f"bin/python{_EMULATED}"
+        python = folder / f"bin/python{series}"
         python.parent.mkdir()
         start = [qemu, *options, "-0", str(python), str(base / "bin" / python.name)]
         python.write_text(f'#!/bin/sh\nexec {shlex.join(start)} "$@"\n')
         python.chmod(0o755)
         (folder / "pyvenv.cfg").write_text(f"home = {base / 'bin'}\n")
         with step(f"install for {arch}") as current:
-            native = install_python(_EMULATED) / "bin/python"
-            site = folder / f"lib/python{_EMULATED}/site-packages"
+            native = install_python(series) / "bin/python"
+            site = folder / f"lib/python{series}/site-packages"
             target = [f"--python={native}", f"--python-platform={arch}-manylinux_2_28"]
             target += ["--only-binary=:all:", "--compile-bytecode", f"--target={site}"]
             uv(current, ["pip", "install", *target, wheel, *requirements("matrix")])
             # Bytecode is the same on every CPU, and twenty times quicker to make on this one.
-            library = base / f"lib/python{_EMULATED}"
+            library = base / f"lib/python{series}"
             current.run([native, "-m", "compileall", "-q", "-x", "test|lib2to3", library])
         yield python
 
@@ -115,12 +152,12 @@ def _test(
     **variables: str,
 ) -> None:
     """`proof` is a program that fails unless this is the place that it is said to be."""
-    env = {k: v for k, v in os.environ.items() if k not in ("PYTHONPATH", "PYTHON_GIL")} | variables
+    env = {k: v for k, v in os.environ.items() if k not in _NOT_PASSED_ON} | variables
     with step(f"run the tests on {place}") as current:
         print(f"  the log is {current.log}", file=sys.stderr)
         current.run([python, "-c", proof], env=env, cwd=Path("/"))
-        command = ["-m", "pytest", "-q", "-p", "no:cacheprovider", *tests, *arguments]
-        output = current.run([python, *command], env=env, cwd=ROOT)
+        command = ["-m", "pytest", "-q", "-p", "no:cacheprovider", *IN_PARALLEL]
+        output = current.run([python, *command, *tests, *arguments], env=env, cwd=ROOT)
         skips: Counter[str] = Counter()
         for count, reason in re.findall(r"^SKIPPED \[(\d+)\] \S+ (.*)", output, re.MULTILINE):
             skips[reason] += int(count)

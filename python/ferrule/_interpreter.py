@@ -12,5 +12,5 @@ def check() -> None:
         raise ImportError(
             "This is Ferrule's abi3 wheel, which a free-threaded Python cannot load. "
             "Use a Python with the GIL, or build a wheel for this one with "
-            f"`ferrule-tools wheel --python {sys.executable}`."
+            f"`ferrule-tools wheel --python 3.{sys.version_info.minor}t`."
         )

@@ -310,6 +310,23 @@ def test_nothing_can_load_a_programs_library_first(python, severity, tmp_path):
     assert found(make_wheel(tmp_path, files)) == [("needed", severity)]
 
 
+@pytest.mark.parametrize(
+    ("tag", "suffixes", "sound"),
+    [
+        ("cp315-abi3.abi3t", ["abi3t"], True),
+        ("cp315-abi3.abi3t", [f"abi3t-{CPU}-linux-gnu"], True),
+        ("cp315-abi3.abi3t", ["abi3"], False),
+        ("cp315-abi3", ["abi3t"], True),
+        ("cp310-abi3", ["abi3t"], False),
+        ("cp310-abi3.abi3t", ["abi3", "abi3t"], True),
+    ],
+)
+def test_a_module_is_named_for_the_stable_abi_of_its_tag(tag, suffixes, sound, tmp_path):
+    files = {f"demo/_native.{suffix}.so": compile_c(EXTENSION) for suffix in suffixes}
+    wheel = make_wheel(tmp_path, files, tag=f"{tag}-manylinux_2_17_{CPU}")
+    assert found(wheel) == ([] if sound else [("abi3", "error")])
+
+
 def test_the_table_of_glibc_symbols_is_what_its_script_writes():
     assert TABLE.read_text() == table()
 

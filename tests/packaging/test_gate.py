@@ -8,11 +8,13 @@ from fixture_wheels import CPU, EXTENSION, compile_c, extension, library, native
 from test_audit_rules import CALLS_MEMFD, FAULTS
 
 from ferrule_tools.audit import Finding
-from ferrule_tools.config import Allow, Config
+from ferrule_tools.config import Allow, Config, load_config
 from ferrule_tools.errors import ToolError
 from ferrule_tools.progress import step
 from ferrule_tools.toolchain.target import Target
 from ferrule_tools.wheel import gate, statics
+from ferrule_tools.wheel.plan import build_series
+from ferrule_tools.wheel.project import load_project
 
 STRICT = Config(strict=True, abi3="cp310")
 
@@ -43,6 +45,35 @@ def test_a_sound_wheel_passes_and_its_ldd_is_printed(tmp_path, capsys):
 def test_another_tag(tmp_path, tag):
     with pytest.raises(ToolError, match="is not tagged cp310-abi3-manylinux_2_17"):
         check(native_wheel(tmp_path, tag=tag))
+
+
+def test_a_build_for_3_15_must_be_tagged_abi3t(tmp_path):
+    config = Config(abi3="cp310", abi3t="cp315")
+    old, new = (
+        tmp_path / f"demo-1.0-{tag}-manylinux_2_17_{CPU}.whl"
+        for tag in ("cp310-abi3", "cp315-abi3.abi3t")
+    )
+    gate.check_tag(old, Target(), "3.12", config)
+    gate.check_tag(new, Target(), "3.15", config)
+    with pytest.raises(ToolError, match="is not tagged cp315-abi3t"):
+        gate.check_tag(old, Target(), "3.15", config)
+    with pytest.raises(ToolError, match="is not tagged cp310-abi3"):
+        gate.check_tag(new, Target(), "3.12", config)
+
+
+@pytest.mark.parametrize(
+    ("python", "series"),
+    [(None, "3.12"), ("3.14", "3.12"), ("3.14t", "3.14t"), ("3.15", "3.15"), ("3.16t", "3.15")],
+)
+def test_the_python_that_builds_each_of_the_runtimes_wheels(checkout, python, series):
+    assert build_series(load_project(checkout), python) == series
+
+
+@pytest.mark.parametrize("value", ["cp314", "3.15", ""])
+def test_abi3t_names_a_python_that_has_it(tmp_path, value):
+    (file := tmp_path / "pyproject.toml").write_text(f"[tool.ferrule]\nabi3t = '{value}'")
+    with pytest.raises(ToolError, match='"cp315" or later'):
+        load_config(file)
 
 
 @pytest.mark.parametrize("rule", ["needed", "glibc", "undefined", "rpath", "execstack", "abi3"])

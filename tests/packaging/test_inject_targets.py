@@ -4,7 +4,7 @@ import sys
 
 import pytest
 from fixture_targets import Venv, names, pure_wheel, run_inject, tree
-from fixture_wheels import CPU, EXTENSION, compile_c, extension, library, native_wheel
+from fixture_wheels import CPU, EXTENSION, compile_c, extension, library, make_wheel, native_wheel
 from test_audit_rules import CALLS_MEMFD, FAULTS, OTHER_CPU
 
 from ferrule_tools.inject import interpreter
@@ -44,6 +44,30 @@ def test_a_wheel_for_another_python_is_refused_before_any_write(options, said, t
     stamped = tree(env.prefix, times=True)
     assert said in run_inject(capsys, wheel, "--python", env.python, status=1)["error"]
     assert tree(env.prefix, times=True) == stamped
+
+
+@pytest.mark.parametrize(
+    ("version", "tag", "refusal"),
+    [
+        ("3.15", "cp315-abi3.abi3t", None),
+        ("3.15t", "cp315-abi3.abi3t", None),
+        ("3.16t", "cp315-abi3.abi3t", None),
+        ("3.14", "cp315-abi3.abi3t", "needs Python 3.15 or later"),
+        ("3.14t", "cp315-abi3.abi3t", "needs Python 3.15 or later"),
+        ("3.15t", "cp310-abi3", "for Pythons with the GIL"),
+        ("3.14t", "cp314-cp314t", None),
+        ("3.14", "cp314-cp314t", "built for cp314-cp314t"),
+    ],
+)
+def test_which_wheels_a_free_threaded_image_takes(version, tag, refusal, tmp_path, capsys):
+    root = make_image(tmp_path / "image", version=version, cpu=OTHER_CPU)
+    (site := root / f"usr/local/lib/python{version}/site-packages").mkdir()
+    suffix = "cpython-314t" if "cp314t" in tag else tag.replace("-", ".").rpartition(".")[2]
+    files = {f"demo/_native.{suffix}.so": compile_c(EXTENSION, cpu=OTHER_CPU)}
+    wheel = make_wheel(tmp_path, files, tag=f"{tag}-manylinux_2_28_{OTHER_CPU}")
+    result = run_inject(capsys, wheel, "--python", root, "--no-index", status=int(bool(refusal)))
+    assert (site / "demo").exists() == (refusal is None)
+    assert refusal is None or refusal in result["error"]
 
 
 @pytest.mark.parametrize(

@@ -25,7 +25,7 @@ def git(folder, *arguments):
 
 
 @pytest.fixture
-def repository(tmp_path, monkeypatch):
+def repository(tmp_path, monkeypatch, with_git):
     monkeypatch.delenv("GITHUB_REF_TYPE", raising=False)
     (tmp_path / "Cargo.toml").write_text('[workspace.package]\nversion = "1.2.3"\n')
     (tmp_path / ".gitignore").write_text("dist\n.nox\n")
@@ -77,12 +77,15 @@ def test_a_failed_gate_leaves_dist_as_it_was(repository, monkeypatch):
         (files.out / "ferrule-1.2.3.tar.gz").write_text("half")
         raise ToolError("the gate failed")
 
-    monkeypatch.setattr(release, "GATES", {"only": half_written})
+    later = []
+    gates = {"first": half_written, "second": lambda files, extra: later.append(files)}
+    monkeypatch.setattr(release, "GATES", gates)
     monkeypatch.setattr(shutil, "which", lambda name: name)
     (repository / "dist").mkdir()
     (repository / "dist/ferrule-1.0.whl").write_text("earlier")
-    with pytest.raises(ToolError, match="the gate failed"):
+    with pytest.raises(ToolError, match=r"failed: first\.\n  first: the gate failed"):
         release.release(repository)
+    assert later, "a failed gate kept the next one from running"
     assert [path.name for path in (repository / "dist").iterdir()] == ["ferrule-1.0.whl"]
     assert not list((repository / ".nox").rglob("*.tar.gz"))
 

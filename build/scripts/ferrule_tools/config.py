@@ -46,11 +46,19 @@ class Config(Options):
     strict: bool = False
     smoke_test: str | None = None
     abi3: str | None = None
+    abi3t: str | None = None
     sbom: bool = False
     export: tuple[str, ...] = ()
     sources: tuple[str, ...] = ()
     library_source: tuple[LibrarySource, ...] = ()
     build_system: dict[str, Any] | None = None
+
+    def abi3t_series(self, series: str) -> str | None:
+        """The Python that builds the abi3t wheel, if it serves `series`, such as "3.15t"."""
+        match = re.fullmatch(r"3\.(\d+)t?", series)
+        if self.abi3t and match and int(match[1]) >= int(oldest := self.abi3t[len("cp3") :]):
+            return f"3.{oldest}"
+        return None
 
 
 def read_toml(path: Path) -> dict[str, Any]:
@@ -93,12 +101,23 @@ def load_config(pyproject: Path) -> Config:
         strict=typed(table, "strict", bool, False, where),
         smoke_test=typed(table, "smoke-test", str, None, where),
         abi3=typed(table, "abi3", str, None, where),
+        abi3t=_abi3t(table, where),
         sbom=typed(table, "sbom", bool, False, where),
         export=tuple(list_of(table, "export", str, where)),
         sources=tuple(list_of(table, "sources", str, where)),
         library_source=_library_sources(typed(table, "library-source", dict, {}, where), where),
         build_system=build_system,
     )
+
+
+def _abi3t(table: Mapping[str, Any], where: str) -> str | None:
+    value: str | None = typed(table, "abi3t", str, None, where)
+    if value is not None and not re.fullmatch(r"cp3(1[5-9]|[2-9]\d)", value):
+        raise UsageError(
+            f"{where}: `abi3t` is {value!r}.",
+            'Name the oldest Python that the wheel serves, "cp315" or later: abi3t began there.',
+        )
+    return value
 
 
 def _option(table: Mapping[str, Any], name: str, where: str) -> Any:

@@ -5,6 +5,7 @@
 
 use std::ffi::{c_int, c_void};
 use std::ptr::null_mut;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use pyo3::exceptions::PyBufferError;
 use pyo3::ffi;
@@ -19,9 +20,8 @@ const WANTS_FORMAT: c_int = 0x4;
 const WANTS_SHAPE: c_int = 0x8;
 const WANTS_STRIDES: c_int = 0x10;
 
-#[repr(C)]
+/// What follows the object's header.
 struct Exporter {
-    head: ffi::PyObject,
     owner: *mut ffi::PyObject,
     address: usize,
     len: isize,
@@ -30,11 +30,20 @@ struct Exporter {
 }
 
 static CLASS: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+/// Where an `Exporter` starts in its object; set before `CLASS`. One abi3t module serves Pythons
+/// with and without the GIL, whose headers differ in size, so it is not known when compiling.
+static OFFSET: AtomicUsize = AtomicUsize::new(0);
+
+fn fields(object: *mut ffi::PyObject) -> *mut Exporter {
+    object
+        .cast::<Exporter>()
+        .wrapping_byte_add(OFFSET.load(Ordering::Relaxed))
+}
 
 unsafe extern "C" fn get(object: *mut ffi::PyObject, raw: *mut RawBuffer, flags: c_int) -> c_int {
     // SAFETY: Python calls this slot attached, with one of our instances and room for the result.
     unsafe {
-        let this = object.cast::<Exporter>();
+        let this = fields(object);
         if (*this).readonly && flags & WANTS_WRITABLE != 0 {
             PyBufferError::new_err("The memory is read-only.").restore(Python::assume_attached());
             return -1;
@@ -63,7 +72,7 @@ unsafe extern "C" fn dealloc(object: *mut ffi::PyObject) {
     // SAFETY: this is the last use of an instance made by `PyType_GenericAlloc`, which holds a
     // reference to its owner and one to its type.
     unsafe {
-        let (class, owner) = (ffi::Py_TYPE(object), (*object.cast::<Exporter>()).owner);
+        let (class, owner) = (ffi::Py_TYPE(object), (*fields(object)).owner);
         ffi::PyObject_Free(object.cast());
         ffi::Py_XDECREF(owner);
         ffi::Py_DECREF(class.cast());
@@ -71,6 +80,9 @@ unsafe extern "C" fn dealloc(object: *mut ffi::PyObject) {
 }
 
 fn make_class(py: Python<'_>) -> PyResult<Py<PyAny>> {
+    let header: usize = py.get_type::<PyAny>().getattr("__basicsize__")?.extract()?;
+    let offset = header.next_multiple_of(align_of::<Exporter>());
+    OFFSET.store(offset, Ordering::Relaxed);
     let mut slots = [
         (SLOT_GET, get as *mut c_void),
         (ffi::Py_tp_dealloc, dealloc as *mut c_void),
@@ -79,7 +91,7 @@ fn make_class(py: Python<'_>) -> PyResult<Py<PyAny>> {
     .map(|(slot, pfunc)| ffi::PyType_Slot { slot, pfunc });
     let mut spec = ffi::PyType_Spec {
         name: c"ferrule._native.tensor.Memory".as_ptr(),
-        basicsize: size_of::<Exporter>() as c_int,
+        basicsize: (offset + size_of::<Exporter>()) as c_int,
         itemsize: 0,
         flags: (ffi::Py_TPFLAGS_DEFAULT | ffi::Py_TPFLAGS_DISALLOW_INSTANTIATION) as _,
         slots: slots.as_mut_ptr(),
@@ -99,11 +111,11 @@ pub unsafe fn memoryview<'py>(
 ) -> PyResult<Bound<'py, PyMemoryView>> {
     let py = owner.py();
     let class = CLASS.get_or_try_init(py, || make_class(py))?;
-    // SAFETY: the class's instances have the layout of `Exporter`, and start zeroed.
+    // SAFETY: the class's instances have room for an `Exporter` at `OFFSET`, and start zeroed.
     let exporter = unsafe {
         let new = ffi::PyType_GenericAlloc(class.as_ptr().cast(), 0);
         let exporter = Bound::from_owned_ptr_or_err(py, new)?;
-        let this = new.cast::<Exporter>();
+        let this = fields(new);
         (*this).owner = owner.clone().into_ptr();
         // An empty tensor's address is null, which C code that takes a buffer does not expect.
         (*this).address = if len == 0 { new as usize } else { address };

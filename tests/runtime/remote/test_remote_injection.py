@@ -3,6 +3,7 @@
 import os
 import py_compile
 import shutil
+import sys
 import time
 
 import pytest
@@ -40,6 +41,14 @@ def bundle_of(*sources):
 
 def places(*sources):
     return [place for place, _, _ in bundle_of(*sources).manifest]
+
+
+def test_a_free_threaded_host_takes_abi3t_and_refuses_abi3(monkeypatch):
+    monkeypatch.setattr(sys, "abiflags", "t")
+    monkeypatch.setattr(_bootstrap, "EXTENSION_SUFFIXES", [".abi3.so", ".abi3t.so"])
+    _bootstrap._check(os.uname().machine, ".abi3t.so")
+    with pytest.raises(_bootstrap.Refusal, match="its free-threaded Python"):
+        _bootstrap._check(os.uname().machine, ".abi3.so")
 
 
 def test_hosts_that_share_a_disk_fill_one_cache_and_mend_it(tmp_path, settings):

@@ -12,6 +12,8 @@ from ferrule_tools.audit.subject import Subject
 
 _CPYTHON = re.compile(r"cp3(\d{1,3})")
 _SUFFIX = re.compile(r"(.*)\.cpython-(\d+[a-z]*)(?:-[\w-]+)?\.so")
+_STABLE_SUFFIX = re.compile(r"(.*)\.(abi3t?)(?:-[\w-]+)?\.so")
+_FIRST_ABI3T = 15
 
 
 def abi3(subject: Subject) -> Iterator[Finding]:
@@ -20,6 +22,7 @@ def abi3(subject: Subject) -> Iterator[Finding]:
     stable = [tag for tag in subject.tags if tag.abi in ("abi3", "abi3t")]
     minors = [int(match[1]) for tag in stable if (match := _CPYTHON.fullmatch(tag.interpreter))]
     if minors:
+        yield from _stable_suffixes(subject, {tag.abi for tag in stable}, min(minors))
         yield from _symbols(subject, (3, min(minors)))
 
 
@@ -32,7 +35,8 @@ def _suffixes(subject: Subject) -> Iterator[Finding]:
             builds[match[1]][f"cp{match[2]}"] = binary
     names = {binary.name for binary in subject.binaries}
     for module, found in builds.items():
-        if abis - set(found) and not {f"{module}.so", f"{module}.abi3.so"} & names:
+        for_any = {f"{module}{suffix}.so" for suffix in ("", ".abi3", ".abi3t")}
+        if abis - set(found) and not for_any & names:
             abi, binary = next(iter(found.items()))
             yield Finding(
                 "abi3",
@@ -43,6 +47,28 @@ def _suffixes(subject: Subject) -> Iterator[Finding]:
                 "Build for the ABI that the tag names (a stable-ABI module ends in .abi3.so), "
                 "or correct the tag.",
             )
+
+
+def _stable_suffixes(subject: Subject, abis: set[str], oldest: int) -> Iterator[Finding]:
+    """A free-threaded Python loads no .abi3.so, and a Python before 3.15 finds no .abi3t.so."""
+    builds: dict[str, dict[str, Binary]] = defaultdict(dict)
+    for binary in subject.binaries:
+        if binary.is_extension and (match := _STABLE_SUFFIX.fullmatch(binary.name)):
+            builds[match[1]][match[2]] = binary
+    for found in builds.values():
+        if "abi3t" in abis and "abi3t" not in found:
+            abi, admitted = "abi3", "free-threaded Pythons"
+        elif "abi3" in abis and oldest < _FIRST_ABI3T and "abi3" not in found:
+            abi, admitted = "abi3t", f"Pythons before 3.{_FIRST_ABI3T}"
+        else:
+            continue
+        yield Finding(
+            "abi3",
+            "error",
+            found[abi].name,
+            f"is named for {abi}, but the tag admits {admitted}, which cannot load it",
+            "Build for the stable ABI that the tag names, or correct the tag.",
+        )
 
 
 def _symbols(subject: Subject, baseline: Version) -> Iterator[Finding]:

@@ -95,7 +95,8 @@ class Explainer:
         python, fix = self._installation.python, f"Run {self._commands.reinstall(self._package)}."
         tags = (tag.split("-") for tag in self._package.tags)
         ours = ("any", python.markers.get("platform_machine", ""))
-        if any(t[1:2] in (["abi3"], ["none"], [python.abi]) and t[-1].endswith(ours) for t in tags):
+        abis = (["abi3t" if python.abi.endswith("t") else "abi3"], ["none"], [python.abi])
+        if any(t[1:2] in abis and t[-1].endswith(ours) for t in tags):
             upgrade = self._commands.install("--upgrade", self._package.name)
             fix = (
                 f"Its wheel is tagged for this Python all the same. Try another release: {upgrade}."

@@ -90,7 +90,8 @@ def _wrong_python(wheel: Wheel, target: Target) -> str | None:
         return None
     if native and target.free_threaded and not any(abi.endswith("t") for _, abi in offered):
         return f"it is built for Pythons with the GIL ({tags}); this one needs {target.abi}"
-    stable = sorted(int(name[3:]) for name, abi in offered if abi == "abi3" and name[3:].isdigit())
+    usable = "abi3t" if target.free_threaded else "abi3"
+    stable = sorted(int(name[3:]) for name, abi in offered if abi == usable and name[3:].isdigit())
     return f"it needs Python 3.{stable[0]} or later" if stable else f"it is built for {tags}"
 
 

@@ -65,15 +65,19 @@ def check(wheel: Path, target: Target, series: str, config: Config, folder: Path
 
 
 def check_tag(wheel: Path, target: Target, series: str, config: Config) -> None:
-    """Raises `ToolError` if `config.abi3` is set and the wheel is not tagged for that ABI."""
-    # A free-threaded Python has no stable ABI, and gets a wheel of its own.
-    if config.abi3 and not series.endswith("t"):
-        wanted = f"{config.abi3}-abi3-{target.policy}"
-        if wanted not in map(str, parse_wheel_filename(wheel.name)[3]):
-            raise ToolError(
-                f"{wheel.name} is not tagged {wanted}.",
-                "Make the backend build for that stable ABI, or change `abi3` in [tool.ferrule].",
-            )
+    """Raises `ToolError` if the wheel is not tagged for the stable ABI that `config` names."""
+    if config.abi3t_series(series):
+        oldest, abi = config.abi3t, "abi3t"
+    elif config.abi3 and not series.endswith("t"):
+        oldest, abi = config.abi3, "abi3"
+    else:  # a free-threaded Python cannot load abi3, and gets a wheel of its own
+        return
+    wanted = f"{oldest}-{abi}-{target.policy}"
+    if wanted not in map(str, parse_wheel_filename(wheel.name)[3]):
+        raise ToolError(
+            f"{wheel.name} is not tagged {wanted}.",
+            f"Make the backend build for that stable ABI, or change `{abi}` in [tool.ferrule].",
+        )
 
 
 def check_audit(wheel: Path, config: Config) -> Report:

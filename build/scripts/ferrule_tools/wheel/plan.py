@@ -1,6 +1,7 @@
 """Works out a project's job: its Python, its sources, and its static libraries, built or reused."""
 
 import platform
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -58,9 +59,19 @@ def plan(
 
 
 def build_series(project: Project, python: str | None) -> str:
-    """One Python builds every abi3 wheel and static library, so the caller's does not matter."""
+    """One Python builds every abi3 wheel and static library, so the caller's does not matter.
+
+    The abi3t wheel is built for a Python that is named, or that cannot load the abi3 one.
+    """
+    config = project.config
+    takes_abi3 = config.abi3 and "t" not in sys.abiflags
+    own = "" if takes_abi3 else "{}.{}".format(*sys.version_info)
+    if builder := config.abi3t_series(python or own):
+        return python_series(builder)
     series = python_series(python)
-    if project.config.sources or (project.config.abi3 and not series.endswith("t")):
+    if python and (builder := config.abi3t_series(series)):  # an interpreter's path
+        return python_series(builder)
+    if config.sources or (config.abi3 and not series.endswith("t")):
         return str(pins.tools()["default-python"])
     return series
 

@@ -64,7 +64,7 @@ def _check(machine: str, suffix: str) -> None:
             f"on {machine}. Run `ferrule worker` from that host's own wheel, and use Static"
         )
     # A free-threaded Python lists .abi3.so as a suffix, and then crashes on it.
-    if suffix not in EXTENSION_SUFFIXES or ("t" in sys.abiflags and "abi3" in suffix):
+    if suffix not in EXTENSION_SUFFIXES or ("t" in sys.abiflags and suffix == ".abi3.so"):
         kind = "free-threaded Python" if "t" in sys.abiflags else "Python"
         raise Refusal(
             f"its {kind} {sys.version.split()[0]} ({sys.executable}) cannot load this Ferrule's "
