@@ -10,7 +10,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from statistics import fmean
 
-from benchmarks.bench_actors import released
+from benchmarks import released
 
 FERRULE, RELEASED = "Ferrule", "Ferrule's last release"
 MONARCH, RAY, XOSCAR = "Monarch", "Ray's compiled graph", "xoscar"

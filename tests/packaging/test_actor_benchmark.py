@@ -5,7 +5,8 @@ import subprocess
 
 import pytest
 
-from benchmarks.bench_actors import cases, released
+from benchmarks import released
+from benchmarks.bench_actors import cases
 from benchmarks.harness import Row
 
 

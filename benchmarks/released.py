@@ -1,4 +1,4 @@
-"""The wheel of Ferrule's last release, which the benchmark runs beside this checkout's."""
+"""Ferrule's last release, which benchmarks run beside this checkout."""
 
 import compileall
 import os
@@ -15,7 +15,7 @@ COMMIT = "6eb0c73"
 VARIABLE = "RELEASED_WHEEL"
 #: Where it is unpacked, in the jobs' `HOME`.
 FOLDER = "released"
-_ROOT = Path(__file__).parents[2]
+_ROOT = Path(__file__).parents[1]
 
 
 def find() -> Path | None:
@@ -24,15 +24,27 @@ def find() -> Path | None:
         if not zipfile.is_zipfile(named):
             sys.exit(f"{VARIABLE} is {named}, which is not a wheel. Name the file, or unset it.")
         return Path(named)
+    if is_in_git(otherwise=f", or set {VARIABLE} to its wheel"):
+        return next(cached("bench", f"ferrule-{COMMIT}", _build).glob("*.whl"))
+    return None
+
+
+def is_in_git(otherwise: str = "") -> bool:
+    """Whether this checkout has the release's commit. If not, it says so."""
     look = ["git", "cat-file", "-e", f"{COMMIT}^{{commit}}"]
     if shutil.which("git") and not subprocess.run(look, cwd=_ROOT, capture_output=True).returncode:
-        return next(cached("bench", f"ferrule-{COMMIT}", _build).glob("*.whl"))
+        return True
     print(
         f"This checkout lacks commit {COMMIT}, so the last release's figures are left out. "
-        f"Fetch that commit, or set {VARIABLE} to its wheel.",
+        f"Fetch that commit{otherwise}.",
         file=sys.stderr,
     )
-    return None
+    return False
+
+
+def check_out(folder: Path) -> None:
+    subprocess.run(["git", "clone", "-q", "--no-checkout", _ROOT, folder], check=True)
+    subprocess.run(["git", "checkout", "-q", COMMIT], cwd=folder, check=True)
 
 
 def _build(into: Path) -> None:
@@ -40,8 +52,7 @@ def _build(into: Path) -> None:
     # That commit's own toolchain must build it.
     environ = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
     with tempfile.TemporaryDirectory() as checkout:
-        subprocess.run(["git", "clone", "-q", "--no-checkout", _ROOT, checkout], check=True)
-        subprocess.run(["git", "checkout", "-q", COMMIT], cwd=checkout, check=True)
+        check_out(Path(checkout))
         command = [sys.executable, "ci/nox", "-s", "wheel"]
         subprocess.run(command, cwd=checkout, env=environ, stdout=sys.stderr, check=True)
         (wheel,) = Path(checkout, "dist").glob("ferrule-*.whl")
