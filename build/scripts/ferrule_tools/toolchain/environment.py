@@ -144,6 +144,9 @@ def assemble(
         variables |= dict.fromkeys(("FC", "F77", "F90"), f"{HERE}/gfortran")
     if target.is_cross:
         variables |= add_cross_files(files, target, links["uname"])
+        if series.endswith("t"):
+            # pyo3 would compile for the abi3 of its features, under maturin's free-threaded tag.
+            variables["PYO3_CROSS_PYTHON_VERSION"] = series
     if setup.debug:
         # The wheel's binaries are stripped in the end, once their debug files are written.
         files.add_command("strip", [links["true"]])
