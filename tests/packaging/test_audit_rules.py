@@ -22,6 +22,7 @@ from fixture_wheels import (
 from ferrule_tools.audit import RULES, audit_wheel
 from ferrule_tools.audit.glibc_table import TABLE, table
 from ferrule_tools.elf import PT_DYNAMIC, PT_GNU_STACK, Header
+from ferrule_tools.errors import ToolError
 
 OTHER_CPU = "aarch64" if CPU == "x86_64" else "x86_64"
 CALLS_HELPER = extension("helper()", "int helper(void);")
@@ -325,6 +326,12 @@ def test_a_module_is_named_for_the_stable_abi_of_its_tag(tag, suffixes, sound, t
     files = {f"demo/_native.{suffix}.so": compile_c(EXTENSION) for suffix in suffixes}
     wheel = make_wheel(tmp_path, files, tag=f"{tag}-manylinux_2_17_{CPU}")
     assert found(wheel) == ([] if sound else [("abi3", "error")])
+
+
+def test_a_stable_abi_module_that_names_its_platform_must_be_a_binary(tmp_path):
+    wheel = make_wheel(tmp_path, {f"demo/_native.abi3t-{CPU}-linux-gnu.so": "text"})
+    with pytest.raises(ToolError, match="ELF header"):
+        audit_wheel(wheel)
 
 
 def test_the_table_of_glibc_symbols_is_what_its_script_writes():

@@ -34,9 +34,9 @@ def _suffixes(subject: Subject) -> Iterator[Finding]:
         if binary.is_extension and (match := _SUFFIX.fullmatch(binary.name)):
             builds[match[1]][f"cp{match[2]}"] = binary
     names = {binary.name for binary in subject.binaries}
+    stable = {match[1] for name in names if (match := _STABLE_SUFFIX.fullmatch(name))}
     for module, found in builds.items():
-        for_any = {f"{module}{suffix}.so" for suffix in ("", ".abi3", ".abi3t")}
-        if abis - set(found) and not for_any & names:
+        if abis - set(found) and f"{module}.so" not in names and module not in stable:
             abi, binary = next(iter(found.items()))
             yield Finding(
                 "abi3",

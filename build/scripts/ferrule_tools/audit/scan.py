@@ -21,7 +21,7 @@ from ferrule_tools.errors import UsageError
 LOADING_CALLS = (b"CDLL(", b"LoadLibrary(", b"ops.load_library(")
 _BUILD_TEXT = (".pc", ".cmake", ".la", ".cdx.json", ".spdx.json")
 _LIBRARY_NAME = re.compile(r"\.so(?:\.\d+)*$")
-_MODULE_NAME = re.compile(r"\.(?:abi3t?|cpython-\d+\w*-[\w-]*linux[\w-]*)\.so$")
+_MODULE_NAME = re.compile(r"\.(?:abi3t?|(?:abi3t?|cpython-\d+\w*)-[\w-]*linux[\w-]*)\.so$")
 
 
 @dataclass

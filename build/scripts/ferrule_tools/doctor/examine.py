@@ -26,7 +26,7 @@ from ferrule_tools.elf import ElfError
 from ferrule_tools.errors import UsageError
 
 _FOR_ONE_PYTHON = re.compile(r"\.cpython-(\d+[a-z]*)(?:-[\w-]+)?\.so$")
-_MODULE = re.compile(r"\.(?:abi3t?|cpython-[\w-]+)\.so$")
+_MODULE = re.compile(r"\.(?:abi3t?|(?:abi3t?|cpython)-[\w-]+)\.so$")
 _OPENS_ANY_LIBRARY = (b"CDLL(", b"LoadLibrary(", b"dlopen(", b"load_nvidia_dynamic_lib(")
 
 
