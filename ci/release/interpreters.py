@@ -31,6 +31,7 @@ _CPU_DEPENDENT = (
 # What free threading and the CPU's memory order bear on together. The rest has run on each alone.
 _THREADED = (
     "tests/runtime/actor/test_actor_calls.py",
+    "tests/runtime/actor/test_actor_rings.py",
     "tests/runtime/actor/test_actor_threads.py",
     "tests/runtime/buffer/test_backend_transfers.py",
     "tests/runtime/store/test_store_values.py",

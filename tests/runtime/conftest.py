@@ -62,3 +62,11 @@ def subreapers():
     adopt = "from ferrule._native.channel import adopt_orphans; adopt_orphans()"
     if b"OSError" in subprocess.run([sys.executable, "-c", adopt], capture_output=True).stderr:
         pytest.skip("needs prctl(PR_SET_CHILD_SUBREAPER), which this emulator lacks")
+
+
+@pytest.fixture(scope="session")
+def memory_limits():
+    probe = "import mmap, resource as r; r.setrlimit(r.RLIMIT_AS, (1 << 29,) * 2)"
+    probe += "; mmap.mmap(-1, 1 << 30)"
+    if not subprocess.run([sys.executable, "-c", probe], capture_output=True).returncode:
+        pytest.skip("needs RLIMIT_AS, which qemu-user ignores")

@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-import subprocess
 import sys
 import time
 
@@ -66,14 +65,6 @@ CASES = {
         "ferrule.ResourceLimitError no memory to receive",
     ),
 }
-
-
-@pytest.fixture(scope="session")
-def memory_limits():
-    probe = "import mmap, resource as r; r.setrlimit(r.RLIMIT_AS, (1 << 29,) * 2)"
-    probe += "; mmap.mmap(-1, 1 << 30)"
-    if not subprocess.run([sys.executable, "-c", probe], capture_output=True).returncode:
-        pytest.skip("needs RLIMIT_AS, which qemu-user ignores")
 
 
 @pytest.mark.parametrize("case", CASES)

@@ -273,6 +273,7 @@ def test_tensors_and_arrays_arrive_writable(procs, torch):
     assert sums == [[6, 2 * SIZE, 0, 2 * SIZE]] * 2
 
 
+@pytest.mark.usefixtures("memory_limits")
 def test_an_agent_with_no_room_for_a_file_gives_copies_and_with_no_memory_an_error():
     with allocate(1) as hosts:
         keepers = hosts.spawn_procs({"gpus": 2}).spawn("keepers", Keeper)
