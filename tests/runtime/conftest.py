@@ -8,6 +8,8 @@ import sys
 import pytest
 from hypothesis import HealthCheck, settings
 
+import ferrule
+
 settings.register_profile(
     "seeded",
     derandomize=True,
@@ -28,6 +30,15 @@ def pytest_collection_modifyitems(items):
         for marker, reason in lacking.items():
             if item.get_closest_marker(marker):
                 item.add_marker(pytest.mark.skip(reason=reason))
+
+
+@pytest.fixture(scope="module", autouse=True)
+def keep_buffer_address():
+    """A process that meets other hosts sets this, and later files' programs would inherit it."""
+    before = os.environ.get("FERRULE_BUFFER_ADDRESS")
+    yield
+    if os.environ.get("FERRULE_BUFFER_ADDRESS") != before:
+        ferrule.configure(buffer_address=before)
 
 
 @pytest.fixture(scope="session")

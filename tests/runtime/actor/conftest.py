@@ -1,3 +1,4 @@
+import contextlib
 import inspect
 import os
 import queue
@@ -129,4 +130,5 @@ def programs(tmp_path):
     runner = Programs(tmp_path)
     yield runner
     for pid in runner.alive():
-        os.kill(pid, signal.SIGKILL)
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGKILL)
