@@ -16,6 +16,7 @@ from ci.labs.network import Network, wait_until
 from ci.labs.workers import PORT, make_key, start_workers
 from ferrule import store
 from ferrule.actor import ActorError
+from ferrule.buffer import OwnerLostError, RDMABuffer
 
 WORKERS = [f"{name}:{PORT}" for name in "abc"]
 
@@ -198,6 +199,48 @@ def test_a_lost_host_loses_only_its_own_volume(network, client):
     network.hosts[1].cut()
     client.call(lab.loss_of, 1)
     client.call(read_what_is_left)
+
+
+def hold_a_buffer():
+    def offer():
+        sys.kept = RDMABuffer(bytearray(b"12345678"))
+        return sys.kept
+
+    lab.start("Static", WORKERS[:1])
+    lab.held.buffer = lab.on_host(0, offer)
+    return read_the_buffer()
+
+
+def read_the_buffer():
+    memory = bytearray(8)
+    lab.held.buffer.read_into(memory).get(60)
+    return memory
+
+
+def errors_of_a_queue(kind):
+    """Four at a time, and a second for each to fail, the last would outlast its timeout."""
+    buffer = lab.held.buffer
+    futures = [
+        buffer.drop(timeout=10) if kind == "drops" else buffer.read_into(bytearray(8), timeout=10)
+        for _ in range(80)
+    ]
+    return [future.exception(60) for future in futures]
+
+
+@pytest.mark.parametrize("kind", ["reads", "drops"])
+def test_what_is_queued_for_an_owner_that_is_cut_off_fails_together(network, kind):
+    with lab.client_of(network, {"FERRULE_TCP_PEER_TIMEOUT": "1"}) as client:
+        assert client.call(hold_a_buffer) == b"12345678"
+        network.hosts[0].cut()
+        try:
+            errors = client.call(errors_of_a_queue, kind)
+            assert {type(error) for error in errors} == {OwnerLostError}
+            assert any("its host is down" in str(error) for error in errors)
+        finally:
+            network.hosts[0].mend()
+        if kind == "reads":
+            assert client.call(read_the_buffer) == b"12345678"
+    lab.wait_until_clear(network)
 
 
 def use_a_store_on_the_clients_host():

@@ -2,7 +2,9 @@
 
 #![forbid(unsafe_code)]
 
+use std::any::TypeId;
 use std::collections::{HashMap, VecDeque};
+use std::net::SocketAddr;
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
@@ -18,6 +20,14 @@ const SWEEP_EVERY: Duration = Duration::from_millis(20);
 pub(crate) enum LaneId {
     Transfers(u128),
     Drops(u128),
+}
+
+/// How a job reaches its owner. An owner that is lost on one route may still answer on another.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) struct Route {
+    pub address: SocketAddr,
+    /// The type of its transport. A drop has none.
+    pub transport: Option<TypeId>,
 }
 
 /// What a job knows of the operation that it serves.
@@ -88,6 +98,7 @@ pub(crate) type Work = Box<dyn FnMut(&Context) -> Result<Step> + Send>;
 struct Job {
     work: Work,
     context: Context,
+    route: Route,
     operation: Arc<Operation>,
 }
 
@@ -104,6 +115,23 @@ struct Lane {
     /// How many jobs its runners are executing.
     running: usize,
     swept: Instant,
+    /// When the owner was last found lost on each route.
+    lost: HashMap<Route, Instant>,
+}
+
+impl Lane {
+    /// A step that `began` then has lost the owner. Takes the jobs queued for its route, each of
+    /// which would otherwise wait out the same silence, a few at a time.
+    fn take_stranded(&mut self, route: Route, began: Instant) -> VecDeque<Job> {
+        // It ran beside the step that found the loss. What was queued since then tries afresh.
+        if self.lost.get(&route).is_some_and(|&found| began < found) {
+            return VecDeque::new();
+        }
+        self.lost.insert(route, Instant::now());
+        let stranded;
+        (stranded, self.queue) = self.queue.drain(..).partition(|job| job.route == route);
+        stranded
+    }
 }
 
 #[derive(Default)]
@@ -131,13 +159,14 @@ pub(crate) fn is_idle(owner: u128) -> bool {
     lane.is_none_or(|lane| lane.running == 0 && lane.queue.is_empty())
 }
 
-pub(crate) fn spawn(context: Context, work: Work) -> Arc<Operation> {
+pub(crate) fn spawn(context: Context, route: Route, work: Work) -> Arc<Operation> {
     let scheduler = scheduler();
     let (id, swept) = (context.lane, context.started);
     let operation = Arc::new(Operation::default());
     let job = Job {
         work,
         context,
+        route,
         operation: operation.clone(),
     };
 
@@ -162,6 +191,7 @@ pub(crate) fn spawn(context: Context, work: Work) -> Arc<Operation> {
         runners: 0,
         running: 0,
         swept,
+        lost: HashMap::new(),
     });
     lane.queue.push_back(job);
     if assigned {
@@ -187,12 +217,23 @@ impl Scheduler {
             drop(state);
             let mut again = None;
             while let Some(mut job) = self.next_job(id, again.take()) {
-                let step = job.context.check_deadline(Instant::now());
+                let began = Instant::now();
+                let step = job.context.check_deadline(began);
                 let step = step.and_then(|()| Error::catch(|| (job.work)(&job.context)));
+                let lost = step.as_ref().err().filter(|it| it.kind == Kind::OwnerLost);
+                let mut stranded = VecDeque::new();
                 // Count the job as ended before its caller wakes. Otherwise the caller's next small
                 // transfer would find the lane busy, and lose the fast path on its own thread.
                 if let Some(lane) = lock(&self.state).lanes.get_mut(&id) {
                     lane.running -= 1;
+                    if lost.is_some() {
+                        stranded = lane.take_stranded(job.route, began);
+                    }
+                }
+                if let Some(error) = lost {
+                    for job in stranded {
+                        job.end(Err(error.clone()));
+                    }
                 }
                 match step {
                     Ok(Step::Again) => again = Some(job),

@@ -2,10 +2,11 @@
 
 #![forbid(unsafe_code)]
 
+use std::any::Any;
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::scheduler::{self, LaneId, Step};
+use crate::scheduler::{self, LaneId, Route, Step};
 use crate::{Context, Error, Item, Kind, Operation, Result};
 
 /// The rest of a transfer that [`Transport::try_now`] began.
@@ -18,7 +19,7 @@ pub enum Attempt {
 }
 
 /// The reader's half of a backend. [`submit`] gives it one or more items, all of one owner.
-pub trait Transport: Send + Sync {
+pub trait Transport: Any + Send + Sync {
     /// Moves the bytes (invariant 2), and returns only when nothing can touch local memory any
     /// more (invariant 3). It calls [`Context::check`] every few milliseconds.
     fn run(&self, items: &[Item], context: &Context) -> Result<()>;
@@ -50,6 +51,10 @@ pub fn submit(
         let message = "One transfer cannot span the buffers of several owners.";
         return Arc::new(Operation::ended(Err(Error::new(Kind::Failed, message))));
     }
+    let route = Route {
+        address: first.remote().owner.address,
+        transport: Some((&**transport as &dyn Any).type_id()),
+    };
     let mut rest = match transport.try_now(&items) {
         Attempt::Done(outcome) => return Arc::new(Operation::ended(outcome)),
         Attempt::Begun(rest) => Some(rest),
@@ -63,5 +68,5 @@ pub fn submit(
         }
         Ok(Step::Done)
     };
-    scheduler::spawn(context, Box::new(work))
+    scheduler::spawn(context, route, Box::new(work))
 }

@@ -213,8 +213,8 @@ impl Connection {
             Some(Ending::NoSocket) => Err(no_descriptor("connect to the buffer's owner")),
             Some(Ending::Unreachable) => Err(self.owner.unreachable(
                 "no connection could be made",
-                "a firewall blocks that port. The setting buffer_ports (FERRULE_BUFFER_PORTS) \
-                 fixes the ports to open",
+                "its host is down or cut off, or a firewall blocks that port. The setting \
+                 buffer_ports (FERRULE_BUFFER_PORTS) fixes the ports to open",
             )),
             Some(Ending::Closed) => Err(Error {
                 closed_by_peer: silence < peer_timeout() / 2,

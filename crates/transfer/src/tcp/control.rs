@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use super::connection::ask;
 use super::wire::{Range, Request};
-use crate::scheduler::{self, LaneId, Step};
+use crate::scheduler::{self, LaneId, Route, Step};
 use crate::{Context, Layout, Operation, Remote, Result, events, registry};
 
 /// Calls the owner's [`crate::Service`] of that name, and returns its reply.
@@ -44,6 +44,10 @@ pub fn drop_buffer(remote: Arc<Remote>, timeout: Option<Duration>) -> Arc<Operat
         "A peer is stalled in a transfer, or the owner does not answer, so the memory is still \
          held. Call drop() again once that process has resumed or ended.",
     );
+    let route = Route {
+        address: remote.owner.address,
+        transport: None,
+    };
     let work = move |context: &Context| {
         let done = if own {
             registry::try_drop(&remote.key)?
@@ -61,5 +65,5 @@ pub fn drop_buffer(remote: Arc<Remote>, timeout: Option<Duration>) -> Arc<Operat
         std::thread::sleep((context.elapsed() / 8).clamp(least, most));
         Ok(Step::Again)
     };
-    scheduler::spawn(context, Box::new(work))
+    scheduler::spawn(context, route, Box::new(work))
 }
