@@ -4,6 +4,7 @@ import asyncio
 import operator
 import pickle
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -245,6 +246,89 @@ def test_a_wait_that_is_cancelled_as_its_value_comes_gives_it_back():
 
     asyncio.run(main())
     assert receiver.recv().get(LONG) == 1
+
+
+def filled_channel():
+    """A receiver, and three futures that have been given 0, 1 and 2 but have not taken them."""
+    port, receiver = Channel[int].open()
+    held = [receiver.recv() for _ in range(3)]
+    for number in range(4):
+        port.send(number)
+    assert receiver.recv().get(LONG) == 3
+    return receiver, held
+
+
+@pytest.mark.parametrize("start", [asyncio.ensure_future, asyncio.create_task])
+@pytest.mark.parametrize("turns", [0, 1])
+def test_a_cancelled_task_loses_no_value_even_if_it_never_started(start, turns):
+    port, receiver = Channel[int].open()
+
+    async def main():
+        tasks = [start(receiver.recv()) for _ in range(2)]
+        for _ in range(turns):
+            await asyncio.sleep(0)
+        for task in tasks:
+            task.cancel()
+        await asyncio.wait(tasks)
+        with pytest.raises(asyncio.TimeoutError):
+            await asyncio.wait_for(receiver.recv(), 0)
+        for number in range(3):
+            port.send(number)
+        return [await asyncio.wait_for(start(receiver.recv()), LONG) for _ in range(3)]
+
+    assert asyncio.run(main()) == [0, 1, 2]
+
+
+def test_values_that_are_handed_back_keep_their_order():
+    receiver, held = filled_channel()
+
+    async def main():
+        for future in held:
+            with pytest.raises(asyncio.TimeoutError):
+                await asyncio.wait_for(future, 0)
+
+    asyncio.run(main())
+    assert [receiver.recv().get(LONG) for _ in range(3)] == [0, 1, 2]
+
+
+def test_a_recv_that_is_dropped_passes_its_value_on():
+    receiver, held = filled_channel()
+    called = threading.Event()
+    watched = receiver.recv()
+    watched.add_done_callback(lambda _: called.set())
+    held.clear()
+    assert called.wait(LONG) and watched.get() == 0
+    receiver.recv()
+    assert [receiver.recv().get(LONG) for _ in range(2)] == [1, 2]
+
+
+def test_a_dropped_recv_does_not_keep_its_channel_open():
+    _, receiver = Channel.open()
+    receiver.recv()
+    alive = weakref.ref(receiver)
+    del receiver
+    assert alive() is None
+
+
+def test_pending_recvs_get_values_in_the_order_of_their_calls():
+    port, receiver = Channel[int].open()
+    called = []
+    idle, polled = receiver.recv(), receiver.recv()
+    receiver.recv().add_done_callback(lambda future: called.append(future.get()))
+    shared = receiver.recv()
+    assert not polled.done()
+
+    async def main():
+        cancelled, kept = shared.as_asyncio(), shared.as_asyncio()
+        await asyncio.sleep(0)
+        cancelled.cancel()
+        await asyncio.wait([cancelled])
+        for number in range(4):
+            port.send(number)
+        return await asyncio.wait_for(kept, LONG)
+
+    assert asyncio.run(main()) == 3
+    assert polled.done() and (idle.get(LONG), polled.get(), called) == (0, 1, [2])
 
 
 def test_closing_a_receiver_ends_its_waits():
