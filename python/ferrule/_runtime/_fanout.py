@@ -4,15 +4,19 @@ They go to the argument cache in that host's agent. Each actor gets a claim on t
 which keeps the order of its messages. It answers with a receipt once it has taken them, and a
 receipt also fails when its actor ends. Until then the arguments count as queued for that actor, and
 after the last receipt of a host they are dropped there.
+
+Ctrl-C may come at any line. So a claim is noted before its arguments are sent, the actors' messages
+all go out in one step, and after an interrupt the actors are asked afresh whether they are past it.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from itertools import count
+from itertools import chain, count, starmap
 from pickle import PickleBuffer, dumps
 from threading import RLock
+from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
 from ferrule._future import is_settled, wait_all, when_all
@@ -32,7 +36,7 @@ from ferrule._messaging import (
     queue_full,
     queue_limit,
 )
-from ferrule._native.channel import Ticket, send_all
+from ferrule._native.channel import Conn, Ticket
 from ferrule._runtime._shared_arguments import SHARED_CALL, TAKE, Claim, Taker, cache_of
 from ferrule._serialize import Buffers, Packed, pack_internal, size_of
 from ferrule._shape import Extent
@@ -44,6 +48,9 @@ _LOCATE_TIMEOUT = 1.0
 _HAND_OVER_TIMEOUT = 1.0
 
 _SHARED_CALL_HEAD, _TAKE_HEAD = make_head(SHARED_CALL), make_head(TAKE)
+
+#: The arguments of `Conn.call` or `Conn.post`.
+_Message = tuple[Conn, bytes, int, bytes, Buffers, int]
 
 
 class _Session:
@@ -100,16 +107,23 @@ def _by_cache(links: Sequence[Link]) -> dict[Link, list[int]]:
     return groups
 
 
-def _put(cache: Link, takers: list[Taker], payload: bytes, buffers: Buffers) -> Claim:
+def _put(
+    cache: Link, claims: dict[Link, Claim], takers: list[Taker], payload: bytes, buffers: Buffers
+) -> None:
+    """Adds the claim to `claims` first. A cache ignores the drop of what it never got."""
     session = _senders().sessions.setdefault(cache, _Session())
     with session.lock:
         if not session.latest:
             cache.tell("open", session.name, job().address)
         session.latest += 1
-        claim = Claim(session.name, session.latest)
+        claim = claims[cache] = Claim(session.name, session.latest)
         cache.tell("put", claim, takers, [PickleBuffer(p) for p in (payload, *(buffers or ()))])
         cache.tell("commit", claim)
-    return claim
+
+
+def _send_at_once(results: list[Any], *sends: Iterable[object]) -> None:
+    """Runs `starmap`s of native methods. No bytecode runs meanwhile, so no signal handler does."""
+    results.extend(chain(*sends))
 
 
 def _drop_after(
@@ -120,7 +134,7 @@ def _drop_after(
 
     def watch(owed: dict[Ticket, int], receipt: Ticket) -> None:
         def arrived() -> None:
-            del owed[receipt]
+            owed.pop(receipt, None)
             if next(arrivals) == len(receipts):
                 cache.tell("drop", claim)
 
@@ -158,31 +172,42 @@ def share_call(
         _wait_for_receipts(link, size)
 
     claims: dict[Link, Claim] = {}
-    announcements: dict[int, bytes] = {}
-    tickets: list[Ticket] = []
+    takes = [(link.conn, _TAKE_HEAD, 0, key.encode(), None, UNLIMITED) for link in sharing]
+    calls: list[_Message] = [
+        (link.conn, head, rank, payload, buffers, UNLIMITED) for rank, link in enumerate(links)
+    ]
+    # What each of `calls` gave, and then the receipts.
+    sent: list[Any] = []
     try:
         for cache, ranks in groups.items():
             takers = [Taker(links[r].address.id, links[r].inbox, (PING,)) for r in ranks]
-            claims[cache] = _put(cache, takers, payload, buffers)
-            announcements.update(dict.fromkeys(ranks, dumps((key, head, claims[cache]), 5)))
-        for rank, link in enumerate(links):
-            message = head, rank, payload, buffers, UNLIMITED
-            if rank in announcements:
-                message = _SHARED_CALL_HEAD, rank, announcements[rank], None, UNLIMITED
-            if not replies:
-                link.conn.post(*message)
-            elif ticket := link.conn.call(*message):
-                tickets.append(ticket)
+            _put(cache, claims, takers, payload, buffers)
+            announcement = dumps((key, head, claims[cache]), 5)
+            for r in ranks:
+                calls[r] = links[r].conn, _SHARED_CALL_HEAD, r, announcement, None, UNLIMITED
+        send = Conn.call if replies else Conn.post
+        _send_at_once(sent, starmap(send, calls), starmap(Conn.call, takes))
+        receipts = iter(sent[len(calls) :])
+        for cache, ranks in groups.items():
+            _drop_after(cache, claims[cache], [(links[r], next(receipts)) for r in ranks], size)
     except BaseException:
-        # Ctrl-C. No actor has been told to take them.
+        for link, receipt in zip(sharing, sent[len(calls) :], strict=False):
+            _senders().owed.get(link, {}).pop(receipt, None)
         for cache, claim in claims.items():
-            cache.tell("drop", claim)
+            if sent:
+                # A ticket can be watched only once, and any of the receipts may have been.
+                _drop_after(cache, claim, [_ping(links[r]) for r in groups[cache]], size)
+            else:
+                cache.tell("drop", claim)
         raise
-    conns = [link.conn for link in sharing]
-    receipts = iter(send_all(conns, _TAKE_HEAD, key.encode(), None, UNLIMITED, True) or ())
-    for cache, ranks in groups.items():
-        _drop_after(cache, claims[cache], [(links[r], next(receipts)) for r in ranks], size)
-    return tickets
+    return sent[: len(calls)] if replies else []
+
+
+def _ping(link: Link) -> tuple[Link, Ticket]:
+    """A receipt for all that has been sent by this link."""
+    ticket = link.conn.call(make_head(PING), 0, b"", None, UNLIMITED)
+    assert ticket is not None
+    return link, ticket
 
 
 def hand_over_shared(timeout: float) -> None:
@@ -207,20 +232,34 @@ def send_spawn(
     head = make_head("spawn", extent)
     groups = _by_cache(controls) if size_of(*recipe.parts()) >= SHARE_FROM else {}
 
-    def post(ranks: Sequence[int], carried: Packed | Claim) -> None:
-        payload, buffers = pack_internal(((request_with(carried),), {}), "an actor")
-        for rank in ranks:
-            controls[rank].conn.post(head, rank, payload, buffers, UNLIMITED)
+    claims: dict[Link, Claim] = {}
 
-    for cache, ranks in groups.items():
-        asks = [(controls[rank], ("constructed", inbox_of(rank))) for rank in ranks]
-        takers = [Taker(control.address.id, control.inbox, question) for control, question in asks]
-        claim = _put(cache, takers, *recipe.parts())
-        post(ranks, claim)
-        constructed = when_all([control.ask(*question) for control, question in asks])
-        constructed.add_done_callback(partial(_drop, cache, claim))
-    shared = {rank for ranks in groups.values() for rank in ranks}
-    post([rank for rank in range(len(controls)) if rank not in shared], recipe)
+    def messages(ranks: Iterable[int], carried: Packed | Claim) -> list[_Message]:
+        payload, buffers = pack_internal(((request_with(carried),), {}), "an actor")
+        return [(controls[rank].conn, head, rank, payload, buffers, UNLIMITED) for rank in ranks]
+
+    def question(rank: int) -> tuple[str, str]:
+        return "constructed", inbox_of(rank)
+
+    def drop_once_constructed() -> None:
+        """A proc that was sent no request answers at once, and a second drop does nothing."""
+        for cache, claim in claims.items():
+            constructed = when_all([controls[r].ask(*question(r)) for r in groups[cache]])
+            constructed.add_done_callback(partial(_drop, cache, claim))
+
+    try:
+        requests = []
+        for cache, ranks in groups.items():
+            takers = [Taker(controls[r].address.id, controls[r].inbox, question(r)) for r in ranks]
+            _put(cache, claims, takers, *recipe.parts())
+            requests += messages(ranks, claims[cache])
+        shared = {rank for ranks in groups.values() for rank in ranks}
+        requests += messages([rank for rank in range(len(controls)) if rank not in shared], recipe)
+        _send_at_once([], starmap(Conn.post, requests))
+        drop_once_constructed()
+    except BaseException:
+        drop_once_constructed()
+        raise
 
 
 def _drop(cache: Link, claim: Claim, _: object) -> None:
