@@ -80,9 +80,11 @@ class PeerHost:
             return
         self.refused &= kind == REFUSED
         if kind != REPLY:
-            self._failures.append(f"{format_address(address)}: {reason}")
+            where = format_address(address)
+            is_named = len(self._probes) == 1 and where in self._label.split()
+            self._failures.append(reason if is_named else f"{where}: {reason}")
             if kind == REFUSED:
-                self.refusals.append(self._failures[-1])
+                self.refusals.append(f"{where}: {reason}")
             if len(self._failures) == len(self._probes):
                 self._lose(f"{self._label} cannot be reached ({'; '.join(self._failures)})")
             return
@@ -90,7 +92,9 @@ class PeerHost:
             if other is not conn:
                 other.abort("another address answered first")
         ending = conn.ending()
-        lost = f"{self._label} ({format_address(address)}) is lost: "
+        where = format_address(address)
+        name = self._label if where in self._label.split() else f"{self._label} ({where})"
+        lost = f"{name} is lost: "
         self._job.callbacks.watch(ending, lambda: self._lose(lost + _outcome(ending)[1]))
         set_result(self.reached, address)
 
