@@ -272,6 +272,14 @@ impl Inbox {
         waiting
     }
 
+    /// The head of each frame that has been read and waits for the consumer.
+    pub fn waiting_heads(&self) -> Vec<Vec<u8>> {
+        lock(&self.ready)
+            .iter()
+            .map(|(_, frame)| frame.parts.first().cloned().unwrap_or_default())
+            .collect()
+    }
+
     /// Returns the number of frames that it found.
     fn read(&self, token: u64) -> usize {
         if token == WAKER {

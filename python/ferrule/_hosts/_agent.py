@@ -172,12 +172,16 @@ class Agent(Actor):
             return [r for r in self.records.values() if not r.gone and owner in (None, r.owner)]
 
     def _stop(
-        self, records: list[ProcRecord], grace: float, port: Port[list[str]] | None = None
+        self,
+        records: list[ProcRecord],
+        grace: float,
+        port: Port[list[str]] | None = None,
+        waited: float = 0.0,
     ) -> None:
         with self.lock:
             for record in records:
                 if record.exit_info is None:
-                    record.stopping = True
+                    record.stopping, record.waited = True, waited
                     control_of(record.address, record.name).tell("quit", grace)
                     self.end(record, grace)
                 else:
@@ -186,8 +190,10 @@ class Agent(Actor):
                 StopRequest(port, records)
 
     @endpoint(explicit_response_port=True)
-    def stop_procs(self, port: Port[list[str]], ids: list[str], grace: float) -> None:
-        self._stop([self.records[id] for id in ids if id in self.records], grace, port)
+    def stop_procs(
+        self, port: Port[list[str]], ids: list[str], grace: float, waited: float
+    ) -> None:
+        self._stop([self.records[id] for id in ids if id in self.records], grace, port, waited)
 
     @endpoint(explicit_response_port=True)
     def kill_proc(self, port: Port[list[str]], id: str) -> None:
@@ -232,8 +238,10 @@ class Agent(Actor):
         return {id: self._restarted[id] for id in ids if id in self._restarted}
 
     @endpoint(explicit_response_port=True)
-    def stop_all(self, port: Port[list[str]], owner: str | None, grace: float) -> None:
-        self._stop(self._owned_by(owner), grace, port)
+    def stop_all(
+        self, port: Port[list[str]], owner: str | None, grace: float, waited: float
+    ) -> None:
+        self._stop(self._owned_by(owner), grace, port, waited)
 
     @endpoint(explicit_response_port=True)
     def exit_info(self, port: Port[ExitInfo], id: str, symptom: str) -> None:

@@ -281,11 +281,11 @@ class Allocation:
 
     def _stop_procs(self, grace: float) -> None:
         ours = {(host.address.node, host.inbox) for host in self.hosts}
-        left = flush_messages(lambda address: address.agent in ours, grace)()
+        left, waited = flush_messages(lambda address: address.agent in ours, grace)()
         # The client's own procs go first: their actors stop the procs that they spawned.
         losses: list[str] = []
         for owner in (self.job.address.id, None):
-            stopping = [agent.ask("stop_all", owner, left) for agent in self._agents]
+            stopping = [agent.ask("stop_all", owner, left, waited) for agent in self._agents]
             wait_all(stopping, left + _AGENT_SLACK)
             losses += [loss for reply in filter(succeeded, stopping) for loss in reply.get()]
             if not all(map(is_settled, stopping)):

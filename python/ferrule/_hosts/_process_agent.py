@@ -190,7 +190,10 @@ class ProcessAgent(Agent):
             if record.exit_info is None and grace >= 1:
                 self.collect_output()
                 self.note_output(record, 2, b"ferrule: killed, still busy after stop_timeout\n")
-                record.killed = [f"killed after {grace:.1f} s (timeout=, or stop_timeout)"]
+                killed = f"killed after {record.waited + grace:.1f} s"
+                if record.waited >= 0.1:
+                    killed += f": {record.waited:.1f} s for earlier messages, {grace:.1f} s to end"
+                record.killed = [f"{killed} (timeout=, or stop_timeout)"]
             send_signal(signal.SIGTERM)
 
         self.later(grace, terminate)

@@ -41,6 +41,8 @@ class ProcRecord:
         self.log_file: LogFile | None = None
         self.options = LogOptions(self.id)
         self.stopping = False
+        #: Seconds that whoever stops it had waited for earlier messages, before asking the agent.
+        self.waited = 0.0
         #: It is being killed to make way for a restart.
         self.replaced = False
         #: It was asked to stop after it had ended.

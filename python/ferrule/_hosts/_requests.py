@@ -105,8 +105,8 @@ def stop_procs(procs: Sequence[Address], grace: float) -> Future[None]:
         # Without its keeper a proc has ended, or is about to.
         latest = retired.get() if retired and not retired.exception() else {}
         agents = by_agent(newest(procs, latest))
-        left = flushed()
-        stopping = [agent.ask_watched("stop_procs", ids, left) for agent, ids in agents.items()]
+        times = flushed()
+        stopping = [agent.ask_watched("stop_procs", ids, *times) for agent, ids in agents.items()]
         wait_all(stopping)
         for reply in stopping:
             # If an agent is gone, so are its procs. One that is only silent has stopped none.

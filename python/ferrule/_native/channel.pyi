@@ -72,6 +72,7 @@ class Inbox:
     def receive(self, timeout: float | None) -> _Message | None:
         """`None` after the timeout, or to let signals in; raises `EOFError` once it is closed."""
 
+    def waiting_heads(self) -> list[bytes]: ...
     def read_ahead(self, limit: int) -> int:
         """Reads from the sockets until `limit` bytes wait, and gives the number of messages."""
 

@@ -7,6 +7,7 @@ fields that `status()` shows.
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from pickle import loads
@@ -44,6 +45,8 @@ _DISPATCH_ENTRIES, _DISPATCH_ENTRIES_PER_SENDER = 128, 16
 
 #: The most bytes of waiting messages that are read just to count them.
 _COUNT_LIMIT = 1 << 20
+#: The runtime's own messages, which that count leaves out. `SHARED_CALL` stands for a user's.
+_UNCOUNTED = (PING, STOP, WAKE_UP, TAKE)
 
 
 class Creator(NamedTuple):
@@ -154,7 +157,7 @@ class ActorRunner:
         self.tasks: dict[Any, tuple[str, float]] = {}
 
         self._dispatch_table: dict[bytes, DispatchEntry] = {}
-        self._shared_calls = SharedCalls(self)
+        self.shared_calls = SharedCalls(self)
         self._child_stops: set[Callable[[], Future[None]]] = set()
         self._aborted: ExitInfo | None = None
         self._abort_error: SupervisionError | None = None
@@ -257,7 +260,7 @@ class ActorRunner:
             if call_id:
                 reply_raised(conn, call_id, self.start_failure)
         elif name in (SHARED_CALL, TAKE):
-            self._shared_calls.handle(name, message)
+            self.shared_calls.handle(name, message)
         elif name == PING:
             self.responder.answer(conn, call_id, name, None)
         else:
@@ -380,14 +383,16 @@ class ActorRunner:
         self.faults.close(why.stopped)
 
     def count_waiting(self) -> int:
-        """At least this many messages wait. More may be queued in their senders."""
-        return self.inbox.read_ahead(_COUNT_LIMIT)
+        """At least this many calls and broadcasts wait. More may be queued in their senders."""
+        self.inbox.read_ahead(_COUNT_LIMIT)
+        heads = Counter(self.inbox.waiting_heads())
+        return sum(n for head, n in heads.items() if not head or loads(head)[0] not in _UNCOUNTED)
 
     def _discard_waiting(self) -> int:
         """Counts the broadcasts that will never run. A call's sender is told by the inbox."""
-        dropped = self._shared_calls.count_broadcasts()
+        dropped = self.shared_calls.count_broadcasts()
         with suppress(EOFError):
-            for _ in range(self.count_waiting()):
+            for _ in range(self.inbox.read_ahead(_COUNT_LIMIT)):
                 if message := self.inbox.receive(0):
                     conn, call_id, _, head, *_ = message
                     name = loads(head)[0] if head else ""

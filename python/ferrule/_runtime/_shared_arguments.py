@@ -126,6 +126,8 @@ class SharedCalls:
     def __init__(self, runner: Runner) -> None:
         self._runner = runner
         self._announced: dict[str, tuple[int, int, bytes, Claim]] = {}
+        #: For `status()`: the endpoint whose turn has come, until its arguments are here.
+        self.awaited: str | None = None
 
     def count_broadcasts(self) -> int:
         """Those of which only the first message has come."""
@@ -150,6 +152,7 @@ class SharedCalls:
         claim: Claim,
     ) -> None:
         runner, endpoint, found = self._runner, loads(head)[0], claim.find()
+        self.awaited, runner.since = endpoint, monotonic()
 
         def run() -> None:
             runner.running, runner.since = endpoint, monotonic()
@@ -159,7 +162,7 @@ class SharedCalls:
                 runner.responder.fail(conn, call_id, endpoint, error)
                 return
             finally:
-                runner.running = None
+                runner.running = self.awaited = None
                 runner.responder.answer(conn, receipt, TAKE, None)
             runner.handle((conn, call_id, rank, head, payload, buffers or None, kind))
 

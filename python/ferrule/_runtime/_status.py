@@ -15,6 +15,7 @@ from ferrule._future import Future, error_of, is_settled
 from ferrule._messaging import label, open_links
 from ferrule._runtime._debugger import sessions
 from ferrule._runtime._runner import ActorRunner
+from ferrule._runtime._shared_arguments import Claim
 from ferrule._runtime._stacks import (
     describe_stack,
     is_plumbing,
@@ -124,6 +125,16 @@ def describe_actor(runner: ActorRunner, innermost: Mapping[int, FrameType]) -> d
     users = [frame for frame in frames if not is_plumbing(frame)]
     # Whether it takes no other message until the calls that it waits for are answered.
     blocked, waits = True, waits_in(frames)
+    awaited = runner.shared_calls.awaited
+    if running == "__init__" and any(frame.f_code is Claim.take.__code__ for frame in frames):
+        awaited = running
+    if awaited is not None:
+        fields["reason"] = f"{awaited} waits for its arguments to reach this host"
+    if awaited is not None and (running is not None or not (users or tasks)):
+        # No method has begun, and the call to the agent is not the user's.
+        state = "starting" if running == "__init__" else "busy"
+        seconds, waiting = monotonic() - since, runner.count_waiting()
+        return {**fields, "state": state, "since": since, "seconds": seconds, "waiting": waiting}
     if running is None and scheduler is not None and users:
         # A task or a callback is running on the loop, and nothing else can until it yields.
         running, since = users[-1].f_code.co_name, monotonic() - scheduler.blocked_for()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
+from time import monotonic
 
 from ferrule._errors import (
     FerruleTimeoutError,
@@ -123,18 +124,20 @@ def describe_losses(dropped: int, cancelled: Sequence[str]) -> list[str]:
     return losses
 
 
-def flush_messages(is_stopping: Callable[[Address], bool], grace: float) -> Callable[[], float]:
+def flush_messages(
+    is_stopping: Callable[[Address], bool], grace: float
+) -> Callable[[], tuple[float, float]]:
     """Pings each actor that this process has sent to, in the procs that are stopping.
 
     The function returned waits until those actors have handled all that was sent before, and gives
-    the seconds of `grace` that are left for cleaning up.
+    the seconds of `grace` that are left for cleaning up, and the seconds that have passed.
     """
-    deadline = deadline_after(grace)
+    start, deadline = monotonic(), deadline_after(grace)
     links = [link for link in open_links() if not link.is_port]
     pings = [link.ask(PING) for link in links if is_stopping(link.address)]
 
-    def wait() -> float:
+    def wait() -> tuple[float, float]:
         wait_all(pings, grace)
-        return max(time_left(deadline), min(grace, 1.0))
+        return max(time_left(deadline), min(grace, 1.0)), monotonic() - start
 
     return wait

@@ -147,6 +147,10 @@ impl Inbox {
         py.detach(|| self.0.read_ahead(limit))
     }
 
+    fn waiting_heads(&self, py: Python<'_>) -> Vec<Vec<u8>> {
+        py.detach(|| self.0.waiting_heads())
+    }
+
     #[getter]
     fn has_backlog(&self) -> bool {
         self.0.has_backlog()
