@@ -1,10 +1,13 @@
 """A mesh's large arguments reach each host once. tests/labs counts the bytes on the network."""
 
+import itertools
 import os
 import queue
 import resource
 import signal
+import sys
 import threading
+import warnings
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -15,6 +18,9 @@ from sharing_kit import SIZE, AsyncKeeper, Keeper, broadcast_to, large, mapped_f
 
 import ferrule
 import ferrule.actor
+from ferrule._messaging import PeerHost, control_of, job
+from ferrule._messaging._network import format_address
+from ferrule._messaging._peers import peer_host
 from ferrule.actor import ActorError, SendQueueFullError, SupervisionError, UnreachableError
 from ferrule.alloc import RemoteAllocator
 
@@ -223,6 +229,95 @@ def test_arguments_that_never_come_are_reported_and_stop_no_event_loop(faults, t
         wait_until(lambda: not open_files(agent))
         if how == signal.SIGSTOP:
             os.kill(pid, signal.SIGCONT)
+
+
+def interrupt_at(target, work):
+    """Python sees a signal as a function starts and as a builtin returns. Gives whether it did."""
+    events = itertools.count()
+
+    def profile(frame, event, _):
+        is_ours = any(f.f_code.co_filename.endswith("_fanout.py") for f in (frame, frame.f_back))
+        # Python would only print what is raised while a generator or a weak reference is freed.
+        is_ours &= frame.f_code.co_name not in ("<genexpr>", "remove", "_remove")
+        if is_ours and event in ("call", "c_return") and next(events) == target:
+            raise KeyboardInterrupt
+
+    sys.setprofile(profile)
+    try:
+        work()
+    except KeyboardInterrupt:
+        return True
+    finally:
+        sys.setprofile(None)
+    return False
+
+
+@pytest.mark.parametrize("way", ["call", "broadcast", "spawn"])
+def test_an_interrupt_at_any_point_reaches_all_ranks_or_none_and_leaks_nothing(hosts, way):
+    with hosts.spawn_procs({"gpus": 2}) as procs:
+        # Two ranks share on the first host, and the one on the second gets its own copy.
+        three = procs.flatten("rank").slice(rank=slice(3))
+        keepers, data = three.spawn("keepers", Keeper), large(1, SIZE // 4)
+        agent = agent_of(keepers)
+        keepers.note.call(data).get(LONG)
+        send = {
+            "call": lambda: keepers.note.call(data),
+            "broadcast": lambda: keepers.note.broadcast(data),
+            "spawn": lambda: three.spawn("more", Keeper, data),
+        }[way]
+        for target in itertools.count():
+            if not interrupt_at(target, send):
+                break
+            first, *others = values(keepers.notes.call())
+            assert others == [first, first]
+        assert target > 20
+        keepers.note.call(data).get(LONG)
+        wait_until(lambda: not open_files(agent))
+        # It would warn of a broadcast that was announced and never taken.
+        with warnings.catch_warnings():
+            warnings.simplefilter("error")
+            keepers.stop().get(LONG)
+
+
+@pytest.mark.parametrize("kind", [Keeper, AsyncKeeper])
+def test_status_says_that_an_actor_waits_for_arguments_and_counts_each_call_once(procs, kind):
+    keepers = procs.spawn("keepers", kind)
+    agent, control = agent_of(keepers), control_of(keepers.note._links[0].address, "A proc")
+    keepers.note.call(large(0)).get(LONG)
+
+    def report():
+        return control.ask("describe", keepers.note._links[0].inbox).get(LONG)[1]
+
+    with suspended(agent):
+        broadcast_to(keepers, 1, 2, 3)
+        stopping = keepers.stop()
+        expected = "keepers: busy: note waits for its arguments to reach this host"
+        wait_until(lambda: report() == f"{expected}\n  messages waiting: 2")
+    stopping.get(LONG)
+
+
+def test_a_kill_counts_the_wait_for_earlier_messages_and_not_the_stops_own(procs, tmp_path):
+    keepers = procs.spawn("keepers", Keeper)
+    keepers.initialized.get(LONG)
+    keepers.hold.broadcast(tmp_path / "never")
+    told = r"killed after \d+\.\d s: [1-9]\d*\.\d s for earlier messages, 1\.0 s to end"
+    with pytest.warns(ferrule.actor.StopWarning, match=told) as caught:
+        procs.stop(timeout=1.1).get(LONG)
+    assert "messages waiting" not in str(caught[0].message)
+
+
+@pytest.mark.parametrize("by_address", [True, False])
+def test_a_lost_hosts_address_is_given_once(hosts, procs, by_address):
+    keepers = procs.spawn("keepers", Keeper)
+    keepers.initialized.get(LONG)
+    host_id = keepers.note._links[0].address.host_id
+    address = peer_host(host_id).reached.get(LONG)
+    where = format_address(address)
+    peer = PeerHost(host_id, (address,), job().secret, label=where if by_address else "node7")
+    assert peer.wait()
+    peer.close()
+    wait_until(lambda: peer.lost)
+    assert "is lost" in peer.lost and peer.lost.count(where) == 1
 
 
 def test_a_sender_waits_for_a_busy_actor_and_not_for_its_neighbours(procs, settings, tmp_path):
