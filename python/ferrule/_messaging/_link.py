@@ -301,12 +301,19 @@ def link_to(address: Address, inbox: str, name: str, rank: int = -1, is_port: bo
     link = table.links.get(key)
     if link is None:
         fresh = None
-        with table.lock:
-            link = table.links.get(key)
-            if link is None:
-                link = fresh = table.links[key] = Link(address, inbox, name, rank, is_port)
-        if fresh is not None:
-            fresh.dial()
+        try:
+            with table.lock:
+                link = table.links.get(key)
+                if link is None:
+                    link = fresh = table.links[key] = Link(address, inbox, name, rank, is_port)
+            if fresh is not None:
+                fresh.dial()
+        except BaseException:
+            # After Ctrl-C, later calls must not wait on a link that was never dialed.
+            if fresh is not None:
+                table.remove(fresh)
+                fresh.conn.abort("connecting to it was interrupted")
+            raise
     return link
 
 

@@ -119,3 +119,15 @@ def test_threads_spawn_and_stop_actors_at_once(proc, where):
 def test_the_runtimes_threads_belong_to_no_actor(proc, spawn):
     name = spawn(proc).run.call_one(lambda: in_thread("probe", current_actor_name).get())
     assert name.get(LONG) == "client"
+
+
+def test_ctrl_c_before_a_new_link_is_dialed_leaves_later_messages_a_way(monkeypatch):
+    def interrupt(link):
+        raise KeyboardInterrupt
+
+    port, receiver = Channel.open()
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr("ferrule._messaging.Link.dial", interrupt)
+        port.send("lost with the interrupt")
+    port.send("next")
+    assert receiver.recv().get(LONG) == "next"
