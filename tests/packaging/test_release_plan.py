@@ -3,6 +3,7 @@
 import json
 import os
 import subprocess
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -11,8 +12,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ferrule_tools.cli import main
+from ferrule_tools.errors import ToolError
 from ferrule_tools.options import Options
-from ferrule_tools.release import Request, plan_release
+from ferrule_tools.release import Request, plan_release, reports
+from ferrule_tools.release.runner import Outcome, Release
 from ferrule_tools.wheel.shell import fill_in
 
 HEAD = '[project]\nname = "demo"\nversion = "1"\nrequires-python = ">=3.12"\n'
@@ -158,3 +161,17 @@ def test_a_path_stays_one_word_in_any_quotes(name, form):
     )
     printed = subprocess.check_output(["sh", "-c", command], text=True)
     assert printed == "'" * form.startswith("\\") + f"{name}/x"
+
+
+def test_the_plan_names_torch(plan):
+    plain = plan()
+    assert "torch" not in reports.plan_grid(plain)
+    config = replace(plain.project.config, torch="2.7,2.10")
+    with_torch = replace(plain, project=replace(plain.project, config=config))
+    assert "built for torch 2.7,2.10." in reports.plan_grid(with_torch)
+    assert reports.plan_json(with_torch)["torch"] == "2.7,2.10"
+
+
+def test_the_summary_keeps_a_command_on_its_own_line(plan):
+    outcome = Outcome(plan().cells[0], error=ToolError("It failed.", "Run:\n  this\x1b"))
+    assert "It failed. Run:\n    this\\x1b\n" in reports.grid(Release([outcome], []))

@@ -16,6 +16,10 @@ def plan_grid(plan: Plan) -> str:
     rows = [("Cell", "Python", "CPU", "Tests")]
     rows += [(str(cell), cell.python, cell.arch, str(cell.tests)) for cell in plan.cells]
     end = "Nothing was built. Cells that one abi3 wheel serves would share it."
+    config = plan.project.config
+    if config.torch is not None:
+        cuda = f", with CUDA {config.cuda}" if config.cuda else ""
+        end = plain(f"Each wheel would be built for torch {config.torch}{cuda}.") + f"\n{end}"
     return "\n".join([*_notes(plan.notes), *columns(rows), "", end])
 
 
@@ -24,6 +28,7 @@ def plan_json(plan: Plan) -> dict[str, Any]:
     return {
         "ok": True,
         "dry_run": True,
+        "torch": plan.project.config.torch,
         "cells": [{**_place(cell), "tests": str(cell.tests)} for cell in plan.cells],
         "notes": [vars(note) for note in plan.notes],
     }
@@ -32,7 +37,7 @@ def plan_json(plan: Plan) -> dict[str, Any]:
 def grid(release: Release) -> str:
     """The end of a run: the notes, what failed or was lost, and a row for each cell."""
     rows = [("Python", "CPU", "Wheel", "Tests", "Time", "Result"), *map(_row, release.outcomes)]
-    lines = [*_notes(release.notes), *map(plain, _troubles(release.outcomes))]
+    lines = [*_notes(release.notes), *_troubles(release.outcomes)]
     if release.sdist:
         wheels = len({outcome.delivered for outcome in release.outcomes} - {None})
         end = f"{release.sdist} and {wheels} wheel{'s' * (wheels != 1)} beside it"
@@ -96,7 +101,8 @@ def _troubles(outcomes: Sequence[Outcome]) -> Iterator[str]:
             places.setdefault(text, []).append(str(outcome.cell))
     for (kind, words), cells in places.items():
         where = "every cell" if len(cells) == len(outcomes) > 1 else ", ".join(cells)
-        yield f"{kind} on {where}: {words}"
+        # A fix may set a command on a line of its own.
+        yield plain(f"{kind} on {where}: {words}", lines=True).replace("\n", "\n  ")
 
 
 def _row(outcome: Outcome) -> tuple[str, ...]:
