@@ -42,6 +42,7 @@ from test_audit_torch import (
     STABLE_2_10,
     several_builds,
 )
+from uv import find_uv_bin
 
 from ci.manual import block
 from ferrule_tools.cli import main
@@ -51,7 +52,9 @@ TORCH_FIRST = {"demo/__init__.py": "import torch\nfrom demo import _native\n"}
 
 
 @pytest.fixture
-def env(tmp_path):
+def env(tmp_path, monkeypatch):
+    monkeypatch.delenv("PYTHONPATH", raising=False)
+    monkeypatch.setenv("PATH", str(Path(find_uv_bin()).parent), prepend=os.pathsep)
     return Venv(tmp_path / "env")
 
 
@@ -171,7 +174,7 @@ def test_all_files_of_a_package_get_one_cause_and_one_fix(with_torch, install, d
     [
         ("manylinux_2_28", None, "install the release of demo that was made for torch 2.13"),
         ("linux", None, "--no-binary=demo --no-build-isolation demo==1.0`"),
-        ("linux", {"url": "file:///my%20demo", "dir_info": {"editable": True}}, "-e '/my demo'`"),
+        ("linux", {"url": "file:///us%72", "dir_info": {"editable": True}}, "-e /usr`"),
         (
             "linux",
             {"url": "ssh://h/d", "vcs_info": {"vcs": "git", "commit_id": "1"}},
@@ -233,10 +236,15 @@ def test_without_torch(install, doctor):
 def test_a_wheel_with_builds_for_other_releases(with_torch, doctor, tmp_path):
     with zipfile.ZipFile(several_builds(tmp_path, "torch")) as wheel:
         wheel.extractall(with_torch.site)
-    assert "built for torch 2.6, 2.10, and this is 2.13" in only_finding(doctor)["message"]
+    finding = only_finding(doctor)
+    assert "built for torch 2.6, 2.10, and this is 2.13" in finding["message"]
+    assert "several GB" in finding["fix"] and "`--torch 2.6,2.10,2.13`" in finding["fix"]
     manifest = with_torch.site / "demo-1.0.dist-info/ferrule-torch.json"
     manifest.write_text(manifest.read_text().replace('"2.10.0"', '"2.13.0"'))
     doctor("demo", status=0)
+    (build,) = with_torch.site.glob("**/2.10/**/*.so")
+    build.unlink()
+    assert f"{build.relative_to(with_torch.site)} is missing" in only_finding(doctor)["message"]
 
 
 @pytest.mark.parametrize(

@@ -110,6 +110,12 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
+def alike(names: Sequence[str], limit: int) -> str:
+    """`a (like b and 12 more)`: a singular subject, for a message that holds for each."""
+    others = f" (like {some(names[1:], max(limit - 1, 1))})" if names[1:] else ""
+    return names[0] + others
+
+
 def some(names: Sequence[str], limit: int = 4) -> str:
     """`a, b, c, d and 12 more`, with no name longer than a line."""
     shown = ", ".join(name if len(name) <= 100 else f"{name[:97]}..." for name in names[:limit])

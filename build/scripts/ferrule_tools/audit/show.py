@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Iterator
 from itertools import groupby
 
-from ferrule_tools.audit.report import Finding, Report, TorchNeeds, counted, some
+from ferrule_tools.audit.report import Finding, Report, TorchNeeds, alike, counted, some
 from ferrule_tools.audit.torch_verdict import spans
 from ferrule_tools.text import plain
 
@@ -120,10 +120,7 @@ def _group(findings: list[Finding], limit: int) -> Iterable[Line]:
         files.setdefault(finding.message, []).append(finding.file)
     shown = list(files.items())[:limit]
     for message, names in shown:
-        if len(names) == 1:
-            yield 2, "", f"{names[0]} {message}"
-        else:
-            yield 2, "", f"each of {some(names, max(limit, 2))} {message}"
+        yield 2, "", f"{alike(names, limit)} {message}"
     if rest := len(findings) - sum(len(names) for _, names in shown):
         yield 2, "", f"and {counted(rest, 'more file')} (--all lists them)"
     fixes = dict.fromkeys(fix for finding in findings for fix in finding.fix.split("\n"))

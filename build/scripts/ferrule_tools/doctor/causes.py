@@ -1,5 +1,6 @@
 """Puts a failed load into words: what is missing, the cause, and the command that mends it."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -65,7 +66,7 @@ class Explainer:
         return self._undefined(file, attempt, names)
 
     def damaged(self, file: str, place: Path, why: str) -> Fault:
-        message = f"cannot be loaded: {place.name} is damaged ({why})"
+        message = f"cannot be loaded: {self._shown(place)} is damaged ({why})"
         return Fault(
             _error(
                 "machine",
@@ -75,6 +76,24 @@ class Explainer:
                 [place.name],
             )
         )
+
+    def missing(self, file: str, place: Path) -> Fault:
+        message = f"cannot be loaded: {self._shown(place)} is missing"
+        fix = f"Run {self._commands.reinstall(self._package)}."
+        return Fault(_error("machine", file, message, fix, [place.name]))
+
+    def _shown(self, place: Path) -> str:
+        return os.path.normpath(place).removeprefix(f"{self._package.root}/")
+
+    def old_numpy(self, file: str, numpy: Package) -> Finding:
+        message = (
+            f"was built against NumPy 1, and this is {numpy.version}: expect "
+            '"numpy.dtype size changed" or "_ARRAY_API not found"'
+        )
+        commands = self._commands
+        older = commands.replace(numpy, "numpy<2")
+        fix = f"Run {commands.upgrade()}. Or, to keep this build, {older}."
+        return Finding("numpy", "warning", file, message, fix)
 
     def deleted(self, file: str) -> Fault:
         message = "is in the package's RECORD, but was deleted"
@@ -96,8 +115,11 @@ class Explainer:
         tags = (tag.split("-") for tag in self._package.tags)
         ours = ("any", python.markers.get("platform_machine", ""))
         abis = (["abi3t" if python.abi.endswith("t") else "abi3"], ["none"], [python.abi])
-        if any(t[1:2] in abis and t[-1].endswith(ours) for t in tags):
-            upgrade = self._commands.install("--upgrade", self._package.name)
+        origin = self._package.origin
+        if origin and origin.is_wheel:
+            fix = f"Install a wheel of it that was built for {this}, in place of {origin.place}."
+        elif not origin and any(t[1:2] in abis and t[-1].endswith(ours) for t in tags):
+            upgrade = self._commands.upgrade()
             fix = (
                 f"Its wheel is tagged for this Python all the same. Try another release: {upgrade}."
             )
@@ -120,16 +142,19 @@ class Explainer:
         for choice in (choice for choice in offered if torch and choice.release == torch.release):
             built, found, last = str(choice.torch), f"this is {torch and torch.version}", choice
         message = f"has no library to load: it was built for torch {built}, and {found}"
-        return Fault(
-            _error("torch", file, message, f"Run {self._commands.install(f'torch=={last.torch}')}.")
-        )
+        fix = f"Run {self._commands.install_torch(f'torch=={last.torch}')}."
+        if torch:
+            releases = dict.fromkeys([*(choice.release for choice in offered), torch.release])
+            option = quoted("--torch", ",".join(releases))
+            fix += f" Or, to keep this torch, build the wheel again with {option}."
+        return Fault(_error("torch", file, message, fix))
 
     def unproven(self, file: str, torch: InstalledTorch) -> Finding:
         message = (
             f"uses torch's C++ ABI and requires torch{self.requirement}, but this is "
             f"{torch.stated}: its symbols resolve, and it can still crash"
         )
-        fix = f"Run {self._commands.install(f'torch{self.requirement}')}."
+        fix = f"Run {self._commands.install_torch(f'torch{self.requirement}')}."
         return Finding("torch", "warning", file, message, fix)
 
     def _absent(self, file: str, attempt: Attempt) -> Fault:
@@ -146,7 +171,8 @@ class Explainer:
             fixes = [self._commands.change_torch()]
             if others:
                 causes.append(f"it also finds no {some(others)}")
-                fixes.append(self._commands.find_library(others[0]))
+                if not self._commands.excludes_torch:  # the matching release may not need it
+                    fixes.append(self._commands.find_library(others[0]))
             shown = some([name for name in names if name not in others])
             message = f"needs {shown}: {'; '.join(filter(None, causes))}"
             return Fault(_error("torch", file, message, "\n".join(fixes), names), True)
@@ -154,6 +180,8 @@ class Explainer:
         if _DRIVER in names:
             cause = "NVIDIA's driver is not installed"
             fix = "Install the driver, or start the container with `--gpus all`."
+        elif torch and self._commands.excludes_torch and self._fit.built_for(torch):
+            fix = self._commands.change_torch()  # no library would make it load beside this one
         else:
             fix = self._commands.find_library(names[0])
         return Fault(_error("needed", file, f"needs {some(names)}: {cause}", fix, names), True)

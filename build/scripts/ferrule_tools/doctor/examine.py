@@ -20,6 +20,7 @@ from ferrule_tools.config import suggest
 from ferrule_tools.doctor.causes import Explainer, Fault
 from ferrule_tools.doctor.imports import imported_at_once
 from ferrule_tools.doctor.installed_torch import InstalledTorch, find_torch
+from ferrule_tools.doctor.numpy_abi import built_for_numpy_1
 from ferrule_tools.doctor.packages import File, Installation, Package, Python
 from ferrule_tools.doctor.process import Attempt, Disk, Library, Process
 from ferrule_tools.elf import ElfError
@@ -37,12 +38,14 @@ class Diagnosis:
     Attributes:
         findings: Errors for what cannot load, and warnings for what loads but may crash.
         optional: Warnings for files that cannot load, but that the package seems to do without.
+        shadows: A sentence for each copy, later on sys.path, that this one hides.
     """
 
     package: str
     version: str | None
     findings: tuple[Finding, ...] = ()
     optional: tuple[Finding, ...] = ()
+    shadows: tuple[str, ...] = ()
 
     @property
     def ok(self) -> bool:
@@ -55,6 +58,7 @@ class Diagnosis:
             "version": self.version,
             "ok": self.ok,
             "findings": findings,
+            "shadows": list(self.shadows),
         }
 
 
@@ -89,6 +93,7 @@ def examine(
     found = [_Examination(doctor, package).diagnosis() for package in packages]
     if names and dependencies:
         required = {d for p in packages for d in doctor.installation.dependencies(p, extras=False)}
+        required = set(map(doctor.installation.visible, required))
         others = (_Examination(doctor, p).diagnosis() for p in required.difference(packages))
         found += [diagnosis for diagnosis in others if not diagnosis.ok]
     return sorted(found, key=lambda diagnosis: diagnosis.package)
@@ -104,7 +109,7 @@ class _Doctor:
         """By the name that it is installed under, or else by the one that it is imported by."""
         installation, key = self.installation, canonicalize_name(name)
         if found := installation.distributions.get(key) or installation.packages.get(key):
-            return found
+            return installation.visible(found)
         for package in installation.packages.values():
             if any(re.match(rf"{re.escape(name)}[/.]", file.name) for file in package.files):
                 return package
@@ -195,8 +200,28 @@ class _Examination:
                 optional.append(replace(fault.finding, severity="warning"))
             else:
                 errors.append(fault.finding)
-        findings = tuple(errors or self._doubts[:1])
-        return Diagnosis(self._package.name, self._package.version, findings, tuple(optional))
+        package, installation = self._package, self._doctor.installation
+        findings = tuple(errors or self._doubts[:1] or self._numpy_doubts())
+        shadows = tuple(
+            f"{package} in {package.root} shadows {other} in {other.root}"
+            for other in installation.shadows(package)
+        )
+        return Diagnosis(package.name, package.version, findings, tuple(optional), shadows)
+
+    def _numpy_doubts(self) -> Iterator[Finding]:
+        package, installation = self._package, self._doctor.installation
+        numpy = installation.distributions.get("numpy")
+        version = numpy and installation.visible(numpy).version
+        if not (numpy and version) or version.startswith("1.") or package is numpy:
+            return
+        if package.info is None or "numpy" in installation.required_by(package, extras=True):
+            modules = {
+                file.name: library.file
+                for file, library in package.libraries.items()
+                if library.symbols.is_extension and file.name not in self._doctor.never_loaded
+            }
+            if name := built_for_numpy_1(modules):
+                yield self._explain.old_numpy(name, numpy)
 
     def _outcomes(self) -> Iterator[tuple[str, File, Fault | None]]:
         """Each file that Python itself may open, with its family and what goes wrong."""
@@ -243,8 +268,10 @@ class _Examination:
                 file = File(self._package.root, name)
                 if library := self._doctor.readable(file):
                     yield selector, files[selector], self._try(file, library)
+                elif not self._package.disk.file_of(file.place):
+                    yield selector, file, self._explain.missing(selector, file.place)
                 else:
-                    why = "it is missing or unreadable"
+                    why = "it cannot be read as a library for this CPU"
                     yield selector, file, self._explain.damaged(selector, file.place, why)
             if not fitting:
                 yield selector, files[selector], self._explain.no_build(selector, offered)

@@ -9,10 +9,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import takewhile
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 from packaging.requirements import Requirement
+from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 
 from ferrule_tools.audit.headers import Headers, read_headers
@@ -34,6 +36,7 @@ class Python:
     search: Sequence[Path]  # sys.path
     markers: Mapping[str, str]
     libc: tuple[int, ...] | None  # the release of glibc
+    ahead: Sequence[Path] = ()  # what precedes its own site-packages: PYTHONPATH, the user's site
 
 
 @dataclass(frozen=True)
@@ -44,6 +47,19 @@ class File:
     @property
     def place(self) -> Path:
         return self.root / self.name
+
+
+@dataclass(frozen=True)
+class Origin:
+    """The file, folder or repository that a package was installed from, in place of an index."""
+
+    place: str  # a path or a URL, as an installer takes it
+    editable: bool = False
+    is_gone: bool = False
+
+    @property
+    def is_wheel(self) -> bool:
+        return self.place.partition("?")[0].endswith(".whl")
 
 
 @dataclass(eq=False)
@@ -112,18 +128,34 @@ class Package:
         return read_headers(self._read("WHEEL").splitlines())["tag"]
 
     @cached_property
-    def source(self) -> list[str]:
-        """An installer's arguments for the folder or repository that it was built from, if any."""
+    def origin(self) -> Origin | None:
+        if self._read("INSTALLER").strip() == "conda":  # it records its build machine's folder
+            return None
         with suppress(ValueError, KeyError, TypeError, AttributeError):
-            origin = json.loads(self._read("direct_url.json"))
-            if vcs := origin.get("vcs_info"):
-                inside = (
-                    f"#subdirectory={origin['subdirectory']}" if "subdirectory" in origin else ""
-                )
-                return [f"{vcs['vcs']}+{origin['url']}@{vcs['commit_id']}{inside}"]
-            editable = ["-e"] if origin["dir_info"].get("editable") else []
-            return [*editable, unquote(urlsplit(origin["url"]).path)]
-        return []
+            record = json.loads(self._read("direct_url.json"))
+            url, parts = record["url"], urlsplit(record["url"])
+            path = unquote(parts.path) if parts.scheme == "file" else None
+            inside = f"#subdirectory={record['subdirectory']}" if "subdirectory" in record else ""
+            if vcs := record.get("vcs_info"):
+                place = f"{vcs['vcs']}+{url}@{vcs['commit_id']}{inside}"
+            else:
+                place = path if path and not inside else url + inside
+            editable = bool(record.get("dir_info", {}).get("editable"))
+            return Origin(place, editable, path is not None and not os.path.exists(path))
+        return None
+
+    def admits(self, python: Python) -> bool:
+        """Whether an installer would take this release for that Python."""
+        with suppress(ValueError, KeyError):
+            stated = ",".join(_headers(self.info)["requires-python"]) if self.info else ""
+            return SpecifierSet(stated).contains(python.markers["python_full_version"], True)
+        return True
+
+    @cached_property
+    def modules(self) -> dict[str, Path]:
+        """The top-level names of its native code, or else of its Python, each with its folder."""
+        tops = {_top(file): file.root for file in self.native_files or self.files}
+        return {top: root for top, root in tops.items() if top.isidentifier()}
 
     def text_of(self, file: File) -> bytes:
         with suppress(OSError):
@@ -150,6 +182,7 @@ class Installation:
         self.python, self.disk = python, disk
         self.distributions: dict[str, Package] = {}
         self._hidden: list[Package] = []
+        self._copied: dict[str, Package] = {}  # those with no metadata that hide a distribution
         for root in python.search:
             for info in (info for view in disk.views(root) for info in _entries(view)):
                 if info.name.endswith(_METADATA):
@@ -162,7 +195,8 @@ class Installation:
         """The distributions, and whatever else is importable outside the standard library."""
         everything = (*self.distributions.values(), *self._hidden)
         owned = {f.name.split("/")[0].split(".")[0] for p in everything for f in p.files}
-        found = dict(self.distributions)
+        seen = map(self.visible, self.distributions.values())
+        found: dict[str, Package] = {canonicalize_name(p.name): p for p in seen}
         for root in self.python.search:
             if root.name == "lib-dynload" or (root / "os.py").exists():
                 continue
@@ -173,6 +207,33 @@ class Installation:
                     package = Package(name, None, root, self.disk, self.python.search)
                     found.setdefault(canonicalize_name(name), package)
         return found
+
+    def visible(self, package: Package) -> Package:
+        """What an import finds in its place: itself, unless earlier folders have all its names."""
+        found = [self._earlier(top, root) for top, root in package.modules.items()]
+        return found[0] if found and found[0] and all(found) else package
+
+    def shadows(self, package: Package) -> list[Package]:
+        """The distributions that an import would find, but for this package."""
+        copies = [other for other in self._hidden if other.name == package.name]
+        if package.root in self.python.ahead:
+            copies += [
+                other
+                for other in self.distributions.values()
+                if other is not package and self.visible(other) is package
+            ]
+        return [other for other in copies if other.root != package.root]
+
+    def _earlier(self, top: str, root: Path) -> Package | None:
+        for folder in takewhile(lambda folder: folder != root, self.python.ahead):
+            modules = (folder / top / "__init__.py", folder / f"{top}.py")
+            if any(map(os.path.isfile, modules)) or any(folder.glob(f"{top}.*so")):
+                for other in self.distributions.values():
+                    if other.root == folder and any(_top(file) == top for file in other.files):
+                        return other
+                copied = Package(top, None, folder, self.disk, self.python.search)
+                return self._copied.setdefault(top, copied)
+        return None
 
     def required_by(self, package: Package, *, extras: bool = False) -> dict[str, str]:
         """Its requirements by name: those that apply here, or with `extras` every one."""
@@ -198,6 +259,11 @@ class Installation:
             for file in package.native_files:
                 if file.name.rpartition("/")[2] == library:
                     yield package, file
+
+
+def _top(file: File) -> str:
+    folder, inside, _ = file.name.partition("/")
+    return folder if inside else folder.partition(".")[0]
 
 
 def _is_code(name: str) -> bool:

@@ -18,12 +18,13 @@ _PREFIXES_IN_AN_IMAGE = ("opt/conda", "opt/venv", "usr/local", "usr")
 _HOST = Path("/")
 
 
-def find_target(python: str | None, folder: Path | None) -> Target:
+def find_target(python: str | None, folder: Path | None, *, ambient: bool = False) -> Target:
     """Works out what is being injected into.
 
     Args:
         python: An interpreter or its prefix. It may be None for a frozen app.
         folder: Where to install, in place of that Python's own packages.
+        ambient: Whether this process's PYTHONPATH and the like count as the target's.
 
     Returns:
         The target.
@@ -34,7 +35,7 @@ def find_target(python: str | None, folder: Path | None) -> Target:
     if folder is not None and os.path.lexists(folder) and not folder.is_dir():
         raise UsageError(f"--target {folder} is not a folder.", "Name a folder; it may be new.")
     if python is not None:
-        target = _named(python)
+        target = _named(python, ambient)
     elif not (folder and (app := _frozen_app(folder))):
         raise UsageError(
             "--python is missing.",
@@ -48,8 +49,15 @@ def find_target(python: str | None, folder: Path | None) -> Target:
     return target.into(folder) if folder else target
 
 
-def _named(python: str) -> Target:
-    on_path = shutil.which(python) if "/" not in python else None
+def _on_path(python: str) -> str | None:
+    """A folder here outranks a command, as ./env does /usr/bin/env. ./python may be mere source."""
+    here = Path(os.path.abspath(python))
+    is_source = python.startswith(("python", "pypy")) and not _interpreter_in(here, _HOST)
+    return None if "/" in python or (here.is_dir() and not is_source) else shutil.which(python)
+
+
+def _named(python: str, ambient: bool) -> Target:
+    on_path = _on_path(python)
     path = Path(os.path.abspath(on_path or python))
     if not os.path.lexists(path):
         raise UsageError(f"There is no {python}.", "Name an interpreter, or its prefix.")
@@ -58,14 +66,14 @@ def _named(python: str) -> Target:
     root = _image_root(path.resolve() if path.is_dir() else path.parent.resolve())
     if not path.is_dir():
         if root == _HOST:
-            return describe(path, python)
+            return describe(path, python, ambient=ambient)
         return _read(path.parent.parent.resolve(), root, python, path.name)
     if app := _frozen_app(path / "_internal") or _frozen_app(path):
         return app
     path = path.resolve()
     if root == _HOST and (executable := _interpreter_in(path, root)):
         with suppress(CannotRunError):
-            return describe(executable, python)
+            return describe(executable, python, ambient=ambient)
     if path == root and not _interpreter_in(path, root):
         return _read(_only_prefix(root), root, python)
     # /bin of an image is usually a link to /usr/bin.

@@ -81,15 +81,17 @@ class CannotRunError(ToolError):
     """The interpreter does not start on this machine."""
 
 
-def describe(executable: Path, name: str) -> Target:
+def describe(executable: Path, name: str, *, ambient: bool = False) -> Target:
     """Runs the interpreter `executable` to learn about it. `name` is what the user called it.
+
+    With `ambient` it obeys PYTHONPATH and the like, as it would if the user started it here.
 
     Raises:
         CannotRunError: It does not run on this machine.
     """
     _check_is_python(executable)
     try:
-        status, output = _run(executable, _DESCRIBE, [])
+        status, output = _run(executable, _DESCRIBE, [], [] if ambient else ["-E"])
     except OSError as error:
         status, output = 1, str(error)
     _, found, answer = output.partition(_MARK)
@@ -135,7 +137,8 @@ def try_import(target: Target, executable: Path, modules: Sequence[str]) -> None
     """
     first = str(target.site) if target.redirected else ""
     sites = [str(target.scheme["purelib"]), str(target.scheme["platlib"])]
-    flags = ["-S"] if target.frozen else []
+    # -E: our PYTHONPATH is not the target's.
+    flags = ["-E", "-S"] if target.frozen else ["-E"]
     status, output = _run(executable, _IMPORT, [first, *sites, *modules], flags)
     if status or _MARK not in output:
         how = f"crashed it ({signal.strsignal(-status)})" if status < 0 else "failed"
@@ -168,10 +171,10 @@ def _check_is_python(executable: Path) -> None:
 
 
 def _run(
-    executable: Path, program: str, arguments: Sequence[str], flags: Sequence[str] = ()
+    executable: Path, program: str, arguments: Sequence[str], flags: Sequence[str]
 ) -> tuple[int, str]:
-    # -E: our PYTHONPATH is not the target's. -B: looking must not write bytecode.
-    command = [str(executable), "-E", "-B", *flags, "-c", program, _MARK, *arguments]
+    # -B: looking must not write bytecode.
+    command = [str(executable), "-B", *flags, "-c", program, _MARK, *arguments]
     # A file, not a pipe: an import may start a process that keeps its output open.
     with tempfile.TemporaryFile() as output:
         process = subprocess.Popen(

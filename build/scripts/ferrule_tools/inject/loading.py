@@ -14,7 +14,10 @@ def as_python(target: Target) -> Python | None:
     if target.executable is None or target.frozen:
         return None
     # `shebang` is sys.executable: the interpreter itself, where `executable` may be a wrapper.
-    return Python(Path(target.shebang), target.abi, target.search, target.markers, target.libc)
+    search = target.search
+    sites = (search.index(site) for site in target.scheme.values() if site in search)
+    ahead = search[: min(sites, default=0)]
+    return Python(Path(target.shebang), target.abi, search, target.markers, target.libc, ahead)
 
 
 def check_loading(

@@ -1,5 +1,6 @@
 """Takes each wheel through its cells, and then through the mixed job."""
 
+import shlex
 import shutil
 import tempfile
 from collections.abc import Callable, Sequence
@@ -112,7 +113,9 @@ def run_matrix(
                         suite = Suite(layout, pair.wheel, arguments, timeout)
                         suite.run(env, result)
                         if not result.ok:
-                            result.fix = _torch_misfit(copies[pair.wheel], pair.cell)
+                            result.fix = _torch_misfit(
+                                copies[pair.wheel], pair.cell, pair.wheel.path
+                            )
                         if pair in ends:
                             kept[pair] = suite, env
                             for_mixed.enter_context(for_cell.pop_all())
@@ -130,12 +133,13 @@ def run_matrix(
     return matrix
 
 
-def _torch_misfit(wheel: Path, cell: Cell) -> str:
+def _torch_misfit(wheel: Path, cell: Cell, given: Path) -> str:
     """Why the audit expects the wheel to fail beside this cell's torch; or nothing."""
     if cell.torch == NONE or not (needs := audit_wheel(wheel).torch):
         return ""
     if cell.torch in needs.cannot_load:
-        return f"The wheel cannot load on torch {cell.torch}: `ferrule-tools audit` says why."
+        command = shlex.join(["ferrule-tools", "audit", str(given)])  # `wheel` is a passing copy
+        return f"The wheel cannot load on torch {cell.torch}: `{command}` says why."
     if needs.cuda_torch and cell.source != "pypi":
         return f"The wheel needs a CUDA build of torch, and this is a CPU one. Use pypi-{cell}."
     return ""
