@@ -39,8 +39,12 @@ _THREADED = (
 )
 # An emulated Python is about ten times slower.
 _SLOW_MACHINE = {"FERRULE_TEST_SCALE": "small", "PYTEST_TIMEOUT": "1200"}
-# Procs inherit it: a module that turned the GIL back on would fail there too.
-_KEEP_GIL_OFF = {"PYTHONWARNINGS": "error:The global interpreter lock:RuntimeWarning"}
+_WITHOUT_GIL = {
+    # Procs inherit it: a module that turned the GIL back on would fail there too.
+    "PYTHONWARNINGS": "error:The global interpreter lock:RuntimeWarning",
+    # Otherwise `pytest.warns` misses the warnings that the runtime's own threads give.
+    "PYTHON_CONTEXT_AWARE_WARNINGS": "0",
+}
 _NOT_PASSED_ON = ("PYTHONPATH", "PYTHON_GIL", "PYTHONDONTWRITEBYTECODE")
 
 _IS_ABI3T = "from ferrule import _native; assert '.abi3t' in _native.__file__"
@@ -70,7 +74,7 @@ def run_natively(wheel: Path, extra: Sequence[str]) -> None:
 
 def run_free_threaded(wheel: Path, extra: Sequence[str]) -> None:
     with _native(wheel, FREE_THREADED) as python:
-        _test(f"Python {FREE_THREADED}", python, _GIL_IS_OFF, [*_QUICK, *extra], **_KEEP_GIL_OFF)
+        _test(f"Python {FREE_THREADED}", python, _GIL_IS_OFF, [*_QUICK, *extra], **_WITHOUT_GIL)
 
 
 def run_abi3t(wheel: Path, extra: Sequence[str]) -> None:
@@ -86,7 +90,7 @@ def run_on_aarch64(wheel: Path, extra: Sequence[str]) -> None:
 def run_free_threaded_on_aarch64(wheel: Path, extra: Sequence[str]) -> None:
     place, proof = f"emulated aarch64, Python {FREE_THREADED}", f"{_IS_ARM}; {_GIL_IS_OFF}"
     with _emulated(wheel, "aarch64", FREE_THREADED, _arm_options()) as python:
-        _test(place, python, proof, [*_QUICK, *extra], _THREADED, **_KEEP_GIL_OFF, **_SLOW_MACHINE)
+        _test(place, python, proof, [*_QUICK, *extra], _THREADED, **_WITHOUT_GIL, **_SLOW_MACHINE)
 
 
 def run_without_avx(wheel: Path, extra: Sequence[str]) -> None:
