@@ -45,6 +45,9 @@ ExternalProject_Add(zmq
     -DCMAKE_SYSTEM_NAME=Linux
     -DCMAKE_SYSTEM_PROCESSOR=${CMAKE_SYSTEM_PROCESSOR}
     ${features}
+    # Most of the time of its hundred small files goes on parsing the same headers.
+    -DCMAKE_UNITY_BUILD=ON
+    -DCMAKE_UNITY_BUILD_BATCH_SIZE=16
     -DBUILD_SHARED=OFF
     -DBUILD_TESTS=OFF
     -DENABLE_CPACK=OFF
