@@ -66,6 +66,8 @@ for header in ("lzma.h", "windows.h", "stdio.h"):
     subprocess.run([os.environ["CC"], "-E", "-xc", "-"], input=f"#include <{header}>".encode(),
                    capture_output=True)
 subprocess.run(["pkg-config", "--exists", "libzstd"])
+# Neither is a loss: libtool's trial of -static, and a tool for manual pages.
+print("ld.lld: error: unable to find library -lpthread\\n-- Could NOT find AsciiDoc")
 setup(name="demo", version="1", ext_modules=[
     Extension("demo", ["demo.c"]), Extension("pkg.fast", ["fast.c"], optional=True)])
 """

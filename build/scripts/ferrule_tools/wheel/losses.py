@@ -73,8 +73,10 @@ _NOT_A_LIBRARY = re.compile(
     r"stdbit|stdckdint|\w*conftest\w*|dl|dld|vfork|unix|libc|osreldate|alloc|mem|fp_class)\.h"
     r"|socket|nsl|nsl_s|network|ws2_32|wsock32|iphlpapi|dld|svld|pthreads|c_r|posix4|gen|kstat|"
     r"sendfile|kvm|xnet|inet|execinfo|log|mingw\w*|cposix|bsd|intl"
-    r"|Git|Doxygen|Sphinx|PkgConfig|Python\w*|Perl|LATEX|ClangFormat|Valgrind|GTest|Catch2|"
-    r"ccache|(pkg|llvm|python[\d.]*|pybind11|numpy)-config|threads|appleframeworks",
+    # glibc's own are missed only by libtool's test of whether `-static` works.
+    r"|c|pthread"
+    r"|Git|Doxygen|Sphinx|AsciiDoc|PkgConfig|Python\w*|Perl|LATEX|ClangFormat|Valgrind|GTest|"
+    r"Catch2|ccache|(pkg|llvm|python[\d.]*|pybind11|numpy)-config|threads|appleframeworks",
     re.IGNORECASE,
 )
 _FOUND = re.compile(r"(?:[Dd]ependency|Library) (\S+).* found: YES|-- Found (\w+):")
