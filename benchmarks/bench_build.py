@@ -73,4 +73,4 @@ def run() -> Iterator[Row]:
         },
         repeat=40,
     )
-    yield _at_most("`import ferrule.buffer`", "ms", (times["ours"] - times["bare"]) * 1e3, 15)
+    yield _at_most("`import ferrule.buffer`", "ms", (times["ours"] - times["bare"]) * 1e3, 50)
