@@ -112,13 +112,20 @@ def _put(
 ) -> None:
     """Adds the claim to `claims` first. A cache ignores the drop of what it never got."""
     session = _senders().sessions.setdefault(cache, _Session())
-    with session.lock:
+    # Not `with`: from Python 3.14 an interrupt can come between its `__enter__` and its block.
+    try:
+        session.lock.acquire()
         if not session.latest:
             cache.tell("open", session.name, job().address)
         session.latest += 1
         claim = claims[cache] = Claim(session.name, session.latest)
         cache.tell("put", claim, takers, [PickleBuffer(p) for p in (payload, *(buffers or ()))])
         cache.tell("commit", claim)
+    finally:
+        try:  # noqa: SIM105  # `suppress` runs Python that could be interrupted
+            session.lock.release()
+        except RuntimeError:
+            pass  # The interrupt came while another thread had it.
 
 
 def _send_at_once(results: list[Any], *sends: Iterable[object]) -> None:
