@@ -50,21 +50,29 @@ def warm_up(actor):
         burst(actor, 63)
         return time.monotonic() - start < 0.1
 
+    # Messages that queue while the connection is being made are not counted.
+    burst(actor, 1)
     until(was_busy)
 
 
 def hold_with_ring_open(actor, folder):
     """Returns a file that the actor is waiting for, while its ring from this process is open."""
-    first, second = folder / os.urandom(8).hex(), folder / os.urandom(8).hex()
-    warm_up(actor)
-    actor.wait_at.broadcast(first)
-    until(Path(f"{first}.reached").exists)
-    # An actor that reads two messages at once opens their ring, even if it never spins.
-    actor.echo.broadcast(None)
-    actor.wait_at.broadcast(second)
-    first.touch()
-    until(Path(f"{second}.reached").exists)
-    return second
+
+    def attempt():
+        first, second = folder / os.urandom(8).hex(), folder / os.urandom(8).hex()
+        warm_up(actor)
+        actor.wait_at.broadcast(first)
+        until(Path(f"{first}.reached").exists)
+        # An actor that reads two messages at once opens their ring, even if it never spins.
+        actor.echo.broadcast(None)
+        actor.wait_at.broadcast(second)
+        first.touch()
+        until(Path(f"{second}.reached").exists)
+        before = sent_by_ring(actor)
+        actor.echo.broadcast(None)
+        return second if sent_by_ring(actor) > before else second.touch()
+
+    return until(attempt)
 
 
 def prove_both_rings(actor, folder):
