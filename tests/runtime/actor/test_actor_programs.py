@@ -16,7 +16,6 @@ from ferrule.actor import (
     ActorStartError,
     endpoint,
     setup_torch_elastic_env,
-    setup_torch_elastic_env_async,
 )
 from ferrule.alloc import LocalAllocator, ProcessAllocator
 
@@ -259,12 +258,17 @@ def test_procs_of_another_python_that_has_no_ferrule(faults):
         check_mismatch(hosts.spawn_procs(), version, faults)
 
 
-def test_the_variables_of_torch_distributed(host):
-    names = ["RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"]
-    with host.spawn_procs({"a": 1, "b": 2}) as procs:
-        setup_torch_elastic_env_async(procs, master_port=1234).get(LONG)
-        seen = procs.spawn("w", Worker).run.call(lambda: [os.environ[n] for n in names]).get(LONG)
-    assert seen.values() == [[r, "2", r, "2", "127.0.0.1", "1234"] for r in "01"]
+def test_the_variables_of_torch_distributed(programs):
+    # In a job of its own: one that has met other hosts gives its address on their network.
+    out, _ = programs.run("""
+        from ferrule.actor import setup_torch_elastic_env_async
+        names = "RANK WORLD_SIZE LOCAL_RANK LOCAL_WORLD_SIZE MASTER_ADDR MASTER_PORT".split()
+        procs = this_host().spawn_procs({"a": 1, "b": 2})
+        setup_torch_elastic_env_async(procs, master_port=1234).get()
+        seen = procs.spawn("w", Worker).run.call(lambda: [os.environ[n] for n in names]).get()
+        print(list(seen.values()))
+    """)
+    assert ast.literal_eval(out) == [[r, "2", r, "2", "127.0.0.1", "1234"] for r in "01"]
     with LocalAllocator().allocate() as hosts, pytest.raises(ValueError, match="threads"):
         setup_torch_elastic_env(hosts.spawn_procs())
 
