@@ -1,3 +1,4 @@
+import gc
 import itertools
 import os
 import queue
@@ -34,6 +35,9 @@ def shared_stores():
 @pytest.fixture
 def store(shared_stores):
     """An empty store whose memory this process maps."""
+    if any(each.stats()["readers"] for each in shared_stores):
+        # An earlier test's view holds its version for as long as a cycle keeps it.
+        gc.collect()
     yield shared_stores[0]
     shared_stores[0].delete_batch([*shared_stores[0].keys(), *_incomplete(shared_stores[0])])
 
