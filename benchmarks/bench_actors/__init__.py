@@ -12,7 +12,6 @@ sends them all as one message. A worker's memory is its resident size, and a mes
 its procs' proportional sizes.
 """
 
-import os
 import subprocess
 import sys
 import tempfile
@@ -21,6 +20,7 @@ from pathlib import Path
 
 from benchmarks import released
 from benchmarks.harness import Row
+from benchmarks.offline_ray import offline_environ
 
 ISOLATED = ["unshare", "-rn", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
 
@@ -29,15 +29,7 @@ def run() -> Iterable[Row]:
     """Runs `cases.py` in a network namespace that has only loopback."""
     command = [*ISOLATED, sys.executable, "-m", "benchmarks.bench_actors.cases"]
     with tempfile.TemporaryDirectory(prefix="bench") as home:
-        # Without this file Ray asks cloud metadata addresses at start, even with statistics off.
-        Path(home, "ray_bootstrap_config.yaml").write_text("{}\n")
-        environ = {
-            **os.environ,
-            "HOME": home,
-            "RAY_TMPDIR": home,
-            "RAY_USAGE_STATS_ENABLED": "0",
-            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
-        }
+        environ = offline_environ(home)
         if wheel := released.find():
             released.unpack(wheel, Path(home, released.FOLDER))
         root = Path(__file__).parents[2]

@@ -10,7 +10,6 @@ tensors. About a third of the store's time for those is Python's garbage collect
 """
 
 import json
-import os
 import subprocess
 import sys
 import tempfile
@@ -19,6 +18,7 @@ from pathlib import Path
 
 from benchmarks.bench_store.figures import Figures, row_of
 from benchmarks.harness import Row
+from benchmarks.offline_ray import offline_environ
 
 STARTS = 3
 ISOLATED = ["unshare", "-rn", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
@@ -31,16 +31,7 @@ def run() -> Iterable[Row]:
 def _start() -> list[Figures]:
     command = [*ISOLATED, sys.executable, "-m", "benchmarks.bench_store.cases"]
     with tempfile.TemporaryDirectory(prefix="bench") as home:
-        # Without this file Ray asks cloud metadata addresses at start, even with statistics off.
-        Path(home, "ray_bootstrap_config.yaml").write_text("{}\n")
-        environ = {
-            **os.environ,
-            "HOME": home,
-            "RAY_TMPDIR": home,
-            "RAY_USAGE_STATS_ENABLED": "0",
-            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
-            "RAY_ENABLE_ZERO_COPY_TORCH_TENSORS": "1",
-        }
+        environ = {**offline_environ(home), "RAY_ENABLE_ZERO_COPY_TORCH_TENSORS": "1"}
         root = Path(__file__).parents[2]
         printed = subprocess.check_output(command, cwd=root, env=environ)
     return [Figures(**json.loads(line)) for line in printed.splitlines() if line.startswith(b"{")]
