@@ -18,6 +18,9 @@ def _is_harmless(what: str, functions: list[str]) -> bool:
     # pyo3 never frees the tables of a class.
     if "definitely lost" in what and "PyModule_ExecDef" in functions:
         return True
+    # rustix passes a null signal mask and no size, which the kernel reads only with a mask.
+    if what.startswith("Syscall param epoll_pwait(sigsetsize) contains uninitialised"):
+        return True
     # `is_writable` has the kernel add 0 to an aligned word, which can be wider than the object.
     return what.startswith("Syscall param futex(futex2) points to unaddressable")
 

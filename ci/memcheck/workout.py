@@ -1,5 +1,5 @@
-"""Each path of the transfer, ZMQ, copy, segment and delta code, once, on memory whose bounds
-valgrind knows. It does without pytest and numpy, whose imports take half a minute there."""
+"""Each path of the transfer, ZMQ, channel, copy, segment and delta code, once, on memory whose
+bounds valgrind knows. It does without pytest and numpy, which take half a minute to import."""
 
 import mmap
 import os
@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import ferrule
+from ci.memcheck.calls import calls
 from ferrule import buffer
 from ferrule._native import _testing, delta, segment, tensor
 from ferrule.buffer import RDMAAction, RDMABuffer
@@ -31,13 +32,15 @@ def raises(kind: type[Exception]) -> Iterator[None]:
 
 
 def offer() -> list[RDMABuffer]:
-    """Two on each backend."""
+    """One on each backend, and last one whose memory a peer maps."""
     handles = []
-    for backend, encrypt in 2 * [("local", False), ("tcp", False), ("tcp", True)]:
+    for backend, encrypt in [("tcp", False), ("tcp", True), ("local", False)]:
         ferrule.configure(tcp_encrypt=encrypt)
         handles.append(RDMABuffer(bytearray(DATA), backend))
     ferrule.configure(tcp_encrypt=None)
-    return handles
+    mapped = buffer.allocate(SIZE)
+    mapped[:] = DATA
+    return [*handles, RDMABuffer(mapped, "local")]
 
 
 def move(handle: RDMABuffer) -> None:
@@ -66,10 +69,11 @@ def between_processes() -> None:
     command = [sys.executable, "-m", __spec__.name, "own"]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as owner:
         assert owner.stdout is not None
-        handles = pickle.load(owner.stdout)
-        for handle in handles[:3]:
+        moved, kept = pickle.load(owner.stdout)
+        for handle in moved:
             move(handle)
-        for handle in handles[4:]:
+        # Only tcp needs the owner to be running.
+        for handle in kept[:2]:
             handle.read_into(bytearray(1)).get()
             owner.send_signal(signal.SIGSTOP)
             os.waitid(os.P_PID, owner.pid, os.WSTOPPED)
@@ -80,7 +84,7 @@ def between_processes() -> None:
             owner.send_signal(signal.SIGCONT)
             handle.read_into(bytearray(1)).get()
     assert owner.returncode == 0
-    for handle in handles[3:]:
+    for handle in kept:
         with raises(buffer.OwnerLostError):
             handle.write_from(bytearray(DATA)).get()
 
@@ -128,17 +132,18 @@ def deltas() -> None:
 
 
 def main() -> None:
-    for handle in offer()[:3]:
+    for handle in offer():
         move(handle)
     between_processes()
     with raises(buffer.TransferError):
         _testing.provoke_cpp_exception()
     segments()
     deltas()
+    calls(DATA)
 
 
 def own() -> None:
-    os.write(sys.stdout.fileno(), pickle.dumps(offer()))
+    os.write(sys.stdout.fileno(), pickle.dumps((offer(), offer())))
     sys.stdin.read()
 
 
