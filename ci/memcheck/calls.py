@@ -6,6 +6,7 @@ import signal
 import time
 from typing import Any
 
+from ci.suspending import suspend
 from ferrule.actor import Actor, SupervisionError, endpoint, this_host
 
 #: Around the sizes at which a message leaves the ring, and is lent to Python and not copied.
@@ -66,7 +67,7 @@ def _call_from_a_fork(mirror: Any, data: bytes) -> None:
 def _kill_with_calls_waiting(mirror: Any, data: bytes) -> None:
     _wrap_both_rings(mirror, data)
     pid = mirror.pid.call_one().get(_PATIENCE)
-    os.kill(pid, signal.SIGSTOP)
+    suspend(pid)
     unanswered = [mirror.echo.call_one(data[:size]) for size in SIZES]
     os.kill(pid, signal.SIGKILL)
     for reply in unanswered:

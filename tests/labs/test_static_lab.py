@@ -14,6 +14,7 @@ from engine_suite import Engine, EngineSuite, buffers_go_straight_from_holder_to
 
 from ci.labs.network import Network, wait_until
 from ci.labs.workers import PORT, make_key, start_workers
+from ci.suspending import suspend
 from ferrule import store
 from ferrule.actor import ActorError
 from ferrule.buffer import OwnerLostError, RDMABuffer
@@ -126,7 +127,7 @@ def test_a_death_during_a_short_cut_still_fails_the_call(network):
         client.call(lab.start, "Static", WORKERS[:2])
         host = network.hosts[1]
         (pid,) = (pid for pid, argv in host.processes().items() if "proc" in argv)
-        os.kill(pid, signal.SIGSTOP)
+        suspend(pid)
         client.call(begin_long_call, 1)
         # Long enough for the call to be acknowledged, so that it is not sent again either.
         time.sleep(1)

@@ -12,6 +12,7 @@ import sys
 import pytest
 from actor_kit import LONG, Worker, read_proc, until
 
+from ci.suspending import suspend
 from ferrule._commands._render import Detail, fitted, render
 from ferrule._commands._report import find_cycles
 from ferrule.actor import SupervisionError
@@ -136,7 +137,7 @@ def test_a_stuck_job_is_found_and_explained(stuck):
 
     # None of the client's Python can run now, nor any of rank 2's.
     for pid in (stuck.pid, procs[2]["pid"]):
-        os.kill(pid, signal.SIGSTOP)
+        suspend(pid)
     assert "train.py" in ferrule("ps")
     text = ferrule("status", listed["job"])
     assert "DEADLOCK: p" in text and "waits for pong 0: ask" in text

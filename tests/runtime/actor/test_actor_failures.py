@@ -6,8 +6,9 @@ import signal
 import sys
 
 import pytest
-from actor_kit import LONG, Worker, is_running, read_proc, until
+from actor_kit import LONG, Worker, is_running, until
 
+from ci.suspending import suspended
 from ferrule import FerruleError
 from ferrule.actor import (
     Actor,
@@ -339,14 +340,8 @@ def test_status_answers_while_a_proc_and_its_agent_are_suspended():
         workers = procs.spawn("workers", Worker)
         pid = workers.pid.call().get(LONG).item(n=0)
         agent = workers.run.choose(os.getppid).get(LONG)
-        try:
-            for stopped in (pid, agent):
-                os.kill(stopped, signal.SIGSTOP)
-            until(lambda: all(b") T " in read_proc(each, "stat") for each in (pid, agent)))
+        with suspended(pid), suspended(agent):
             assert [p.state for p in procs.status().get(LONG)] == ["unresponsive", "running"]
-        finally:
-            for stopped in (pid, agent):
-                os.kill(stopped, signal.SIGCONT)
 
 
 def test_stopping_finishes_messages_then_cleans_up(any_procs, tmp_path):

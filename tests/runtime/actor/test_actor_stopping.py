@@ -11,6 +11,7 @@ import warnings
 import pytest
 from actor_kit import LONG, Worker, is_running, until
 
+from ci.suspending import suspended
 from ferrule._runtime import _stopping
 from ferrule.actor import (
     Actor,
@@ -81,15 +82,12 @@ def test_what_cannot_be_delivered_is_reported(host):
     with host.spawn_procs() as frozen:
         sink = frozen.spawn("sink", Worker)
         pid = sink.pid.call_one().get(LONG)
-        os.kill(pid, signal.SIGSTOP)
-        try:
+        with suspended(pid):
             sender = host.spawn_procs()
             worker = sender.spawn("sender", Worker)
             worker.run.call_one(lambda: sink.note.broadcast(bytes(4 << 20))).get(LONG)
             with pytest.warns(StopWarning, match=r"bytes for sink \(rank 0\) were not delivered"):
                 sender.stop(timeout=1.5).get(LONG)
-        finally:
-            os.kill(pid, signal.SIGCONT)
 
 
 def test_broadcasts_behind_a_stop_are_reported(proc, tmp_path):

@@ -8,7 +8,6 @@ import signal
 import sys
 import threading
 import warnings
-from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -18,6 +17,7 @@ from sharing_kit import SIZE, AsyncKeeper, Keeper, broadcast_to, large, mapped_f
 
 import ferrule
 import ferrule.actor
+from ci.suspending import suspended
 from ferrule._messaging import PeerHost, control_of, job
 from ferrule._messaging._network import format_address
 from ferrule._messaging._peers import peer_host
@@ -66,15 +66,6 @@ def values(future):
 
 def agent_of(keepers):
     return values(keepers.run.call(os.getppid))[0]
-
-
-@contextmanager
-def suspended(pid):
-    os.kill(pid, signal.SIGSTOP)
-    try:
-        yield
-    finally:
-        os.kill(pid, signal.SIGCONT)
 
 
 def test_each_actor_gets_its_own_value_as_it_was_at_the_call(hosts, tmp_path):

@@ -21,6 +21,7 @@ from store_kit import (
 )
 
 import ferrule
+from ci.suspending import suspend
 from ferrule._native import segment
 from ferrule.store import MissingKeyError, VersionError, VolumeLostError
 from ferrule.store._client import client_for
@@ -134,7 +135,7 @@ def test_calls_made_while_there_is_no_controller_keep_their_order(new_store):
     store = new_store()
     keys = [str(number) for number in range(50)]
     store.put_batch(dict.fromkeys(keys, b"value"))
-    os.kill(pid := store.stats()["controller"]["pid"], signal.SIGSTOP)
+    suspend(pid := store.stats()["controller"]["pid"])
     calls = [(store.start("get", key), store.start("delete", key)) for key in keys]
     os.kill(pid, signal.SIGKILL)
     assert [(get.get(LONG), delete.get(LONG)) for get, delete in calls] == [(b"value", None)] * 50
@@ -144,7 +145,7 @@ def test_a_volume_that_dies_with_the_controller_is_found_lost(new_store):
     store = new_store(2)
     store.put("k", filled(1))
     volume, controller = store.volume_pids()[0], store.stats()["controller"]["pid"]
-    os.kill(controller, signal.SIGSTOP)
+    suspend(controller)
     kill_and_wait(volume)
     kill_and_wait(controller)
     until(lambda: store.stats()["lost"] == ["k"])

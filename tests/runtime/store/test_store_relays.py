@@ -17,6 +17,7 @@ from numpy import s_
 from store_kit import LONG, MIB, Worker, chunks, held, kill, on, on_all, segments_of, until
 
 import ferrule
+from ci.suspending import suspended
 from ferrule.buffer import FallbackWarning
 from ferrule.store import LocalShard, Place, Subscriber, VolumeLostError
 from ferrule.store._sync import reading, relay_link
@@ -58,15 +59,6 @@ def relays_of(name):
             if is_relay and f"RELAY_OF={name}\0".encode() in (folder / "environ").read_bytes():
                 found.append(int(folder.name))
     return found
-
-
-@contextlib.contextmanager
-def stopped(pid):
-    os.kill(pid, signal.SIGSTOP)
-    try:
-        yield
-    finally:
-        os.kill(pid, signal.SIGCONT)
 
 
 @pytest.fixture
@@ -218,7 +210,7 @@ def test_a_killed_relay_is_replaced_and_a_stalled_one_passed_over(store, host):
         put(store, 3)
         ferrule.configure(host_timeout=0.3)
         warned = pytest.warns(FallbackWarning, match="gave no answer")
-        with stopped(*relays_of(host)), Reader(store) as late, warned:
+        with suspended(*relays_of(host)), Reader(store) as late, warned:
             assert is_whole(late.pull())
         ferrule.configure(host_timeout=None)
         assert reader.pull() < BYTES / 10
@@ -303,7 +295,7 @@ def pull_on_host_with_the_volume_stopped(volume):
     real = relay_link.RelayLink.fetch
 
     def fetch(self, request):
-        with stopped(volume) if request.purpose == "arrays" else contextlib.nullcontext():
+        with suspended(volume) if request.purpose == "arrays" else contextlib.nullcontext():
             return real(self, request)
 
     relay_link.RelayLink.fetch = fetch
@@ -329,7 +321,7 @@ def test_hosts_serve_hosts_and_pass_over_one_that_stalls_or_dies(new_store, new_
     assert all(map(is_delta, on_all(everyone, pull_on_host)))
     put(store, 4)
     on(hosts[0], pull_on_host)
-    with stopped(*relays_of(names[0])):
+    with suspended(*relays_of(names[0])):
         assert is_delta(on(hosts[1], pull_on_host))
         kill(hosts[1])
         assert all(map(is_delta, on_all(everyone.slice(ranks=slice(2, 4)), pull_on_host)))

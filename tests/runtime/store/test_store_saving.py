@@ -27,6 +27,7 @@ from store_kit import (
 )
 
 import ferrule
+from ci.suspending import suspend
 from ferrule.store import (
     DamagedFileError,
     DegradedWarning,
@@ -245,7 +246,7 @@ def test_saving_goes_on_after_the_saver_or_the_controller_is_killed(new_store, t
     on(saver, fail_at, 1, lambda: os.kill(os.getpid(), signal.SIGKILL))
     store.put("k", filled(1))
     store.flush()
-    os.kill(pid := on(saver, os.getpid), signal.SIGSTOP)
+    suspend(pid := on(saver, os.getpid))
     store.delete("deleted")
     store.put("k", filled(2))
     flushing = store.start("flush")

@@ -7,12 +7,12 @@ import os
 import resource
 import signal
 import threading
-from pathlib import Path
 
 import pytest
 from store_kit import LONG, MIB, Worker, filled, on, until
 
 import ferrule
+from ci.suspending import suspend
 from ferrule.store import (
     LocalRankStrategy,
     MissingKeyError,
@@ -23,9 +23,7 @@ from ferrule.store import (
 
 @contextlib.contextmanager
 def suspended(pid, store_timeout):
-    os.kill(pid, signal.SIGSTOP)
-    threads = list(Path(f"/proc/{pid}/task").iterdir())
-    until(lambda: all(") T " in (thread / "stat").read_text() for thread in threads))
+    suspend(pid)
     ferrule.configure(store_timeout=store_timeout)
     try:
         yield
