@@ -195,14 +195,16 @@ def test_every_wait_on_a_suspended_agent_ends(programs):
     assert out == "True True\n" * 3 + "2\n"
 
 
-def test_every_handle_dials_a_broken_connection_again(proc, spawn):
+def test_every_handle_dials_a_broken_connection_again(proc, spawn, tmp_path):
     worker = spawn(proc)
     add = worker.add
     assert add.call_one().get(LONG) == 1
     [link] = worker._links()
+    waiting = worker.hold.call_one(tmp_path / "go")
     link.give_up("a test broke it")
     with pytest.raises(UnreachableError, match="cannot be reached: a test broke it"):
-        add.call_one().get(LONG)
+        waiting.get(LONG)
+    (tmp_path / "go").touch()
     assert add.call_one().get(LONG) == 2
     assert add.call().get(LONG).values() == [3]
 
