@@ -31,6 +31,7 @@ from torch.distributed.checkpoint.storage import StorageReader, StorageWriter, W
 from ferrule import store
 from ferrule._errors import FerruleTypeError, FerruleValueError
 from ferrule._future import wait_all
+from ferrule.integrations._dcp_staging import Staging
 
 __all__ = ["StoreReader", "StoreWriter", "delete_checkpoint"]
 
@@ -101,7 +102,7 @@ class _Checkpoint:
         store.delete_batch(keys, store_name=self._store_name).get()
 
 
-class StoreWriter(_Checkpoint, StorageWriter):  # type: ignore[misc]
+class StoreWriter(_Checkpoint, StorageWriter, Staging):  # type: ignore[misc]
     """The `storage_writer` for `dcp.save` and `dcp.async_save`.
 
     A checkpoint appears whole or not at all. It replaces an earlier one of the same name, which

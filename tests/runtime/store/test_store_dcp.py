@@ -1,7 +1,10 @@
 """`torch.distributed.checkpoint` on the store, with real DCP and real gloo ranks."""
 
+import pickle
+import threading
+
 import pytest
-from store_kit import counting, distribute, gathered, on_all
+from store_kit import LONG, counting, distribute, gathered, on_all
 
 from ferrule.actor import this_host
 from ferrule.store import MismatchError
@@ -22,6 +25,18 @@ def dcp(torch):
 def ranks(dcp, make_group):
     with this_host().spawn_procs({"ranks": 2}) as procs:
         yield make_group(procs)
+
+
+@pytest.fixture
+def errors_between_ranks(dcp, torch):
+    try:
+        raise ValueError
+    except ValueError as error:
+        wrapped = dcp.api._wrap_exception(error)
+    try:
+        pickle.dumps(wrapped)
+    except TypeError:
+        pytest.skip(f"DCP of torch {torch.__version__} cannot pickle an error on this Python")
 
 
 def save(store, state, name="ckpt", call="save", **options):
@@ -52,10 +67,11 @@ def test_a_model_and_its_optimiser_come_back(any_store, torch):
             optimiser.step()
         return {"model": model, "optimiser": optimiser, "note": f"seed {seed}"}
 
-    saved = trained(1)
+    saved, loaded = trained(1), trained(2)
     save(any_store, saved)
-    loaded = load(any_store, trained(2))
-    assert loaded["note"] == "seed 1" and loaded["optimiser"].param_groups[0]["lr"] == 0.1
+    # Before torch 2.6, a load replaces each object in the dict with its state.
+    assert load(any_store, dict(loaded))["note"] == "seed 1"
+    assert loaded["optimiser"].param_groups[0]["lr"] == 0.1
     for of in (lambda s: s["model"].state_dict(), lambda s: s["optimiser"].state_dict()["state"]):
         torch.testing.assert_close(of(loaded), of(saved), rtol=0, atol=0)
 
@@ -104,15 +120,29 @@ def test_ranks_save_in_one_layout_and_each_reads_only_its_slices_of_another(stor
 
 def test_async_save_stores_the_state_of_the_moment_of_the_call(store, ranks, torch):
     def write():
-        weight = distribute(counting((6, 2)), (2,), (0,))
-        saving = save(store, {"w": weight}, call="async_save")
+        import torch.distributed.checkpoint as dcp
+
+        changed = threading.Event()
+
+        class Late(dcp.DefaultSavePlanner):
+            def resolve_data(self, item):
+                changed.wait(LONG)
+                return super().resolve_data(item)
+
+        weight, bias = distribute(counting((6, 2)), (2,), (0,)), counting((3,))
+        state = {"w": weight, "layer": {"b": bias}}
+        saving = save(store, state, call="async_save", planner=Late())
         weight.to_local().zero_()
+        bias.zero_()
+        changed.set()
         saving.result()
 
     on_all(ranks, write)
-    assert torch.equal(load(store, {"w": torch.zeros(6, 2)})["w"], counting((6, 2)))
+    state = load(store, {"w": torch.zeros(6, 2), "layer": {"b": torch.zeros(3)}})
+    assert torch.equal(state["w"], counting((6, 2))) and state["layer"]["b"].tolist() == [0, 1, 2]
 
 
+@pytest.mark.usefixtures("errors_between_ranks")
 def test_ranks_that_find_different_saves_load_nothing(store, ranks, torch):
     for rank in 0, 1:
         save(store, {"w": torch.ones(2)}, f"ckpt{rank}")
@@ -130,6 +160,7 @@ def test_ranks_that_find_different_saves_load_nothing(store, ranks, torch):
         assert "different saves" in message and values == [0, 1]
 
 
+@pytest.mark.usefixtures("errors_between_ranks")
 def test_a_save_that_one_rank_fails_leaves_the_last_and_is_cleared_away(store, ranks, torch):
     def write(start, failing=None):
         import torch.distributed.checkpoint as dcp

@@ -59,8 +59,8 @@ def needs(torch, version, feature):
 def test_every_layout_to_every_other(store, ranks, torch, key, shape):
     if shape[0] % 4:
         needs(torch, (2, 1), "collectives on uneven shards")
-    # torch 2.1 aborts in gloo when it gathers uneven shards that are split twice.
-    can_gather = shape[0] % 4 == 0 or not torch.__version__.startswith("2.1.")
+    # torch 2.1 and 2.2 abort in gloo when they gather uneven shards that are split twice.
+    can_gather = shape[0] % 4 == 0 or not torch.__version__.startswith(("2.1.", "2.2."))
 
     def write(index):
         dtensor = distribute(counting(shape, index), *LAYOUTS[index])
