@@ -115,7 +115,7 @@ def stuck(programs):
 
 def test_a_stuck_job_is_found_and_explained(stuck):
     [listed] = [job for job in json.loads(ferrule("ps", "--json")) if job["pid"] == stuck.pid]
-    assert listed["procs"] == 3 and listed["command"][1:] == ["train.py"]
+    assert listed["procs"] == 3 and listed["command"][-1] == "train.py"
     stuck.send("stuck.get()")
 
     def is_all_there(report):

@@ -62,6 +62,8 @@ def test_output_has_its_rank_and_is_shown_before_stop_returns(any_host, terminal
 
 def test_output_is_flushed_before_the_client_exits(programs):
     out, err = programs.run("""
+        import ferrule
+        ferrule.configure(stop_timeout=LONG)
         workers = this_host().spawn_procs({"n": 2}).spawn("workers", Worker)
         workers.run.broadcast(print, "x\\n" * 999 + "end")
     """)

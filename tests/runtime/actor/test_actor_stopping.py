@@ -179,12 +179,13 @@ def test_a_programs_own_handler_of_sigterm_is_kept(programs):
 def test_every_wait_on_a_suspended_agent_ends(programs):
     out, _ = programs.run("""
         import ferrule
-        ferrule.configure(host_timeout=1)
         hosts = this_host()
         procs = hosts.spawn_procs()
         worker = procs.spawn("worker", Worker)
         agent = worker.run.call_one(os.getppid).get()
         os.kill(agent, signal.SIGSTOP)
+        os.waitid(os.P_PID, agent, os.WSTOPPED)
+        ferrule.configure(host_timeout=1)
         for wait in procs.logs, procs.stop, lambda: hosts.spawn_procs().initialized:
             error = wait().exception()
             print(isinstance(error, SupervisionError), "host_timeout" in str(error))

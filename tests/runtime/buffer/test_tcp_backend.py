@@ -90,14 +90,13 @@ def test_an_address_that_the_host_lacks_is_refused_by_name(launch):
 def test_a_large_transfer_uses_several_connections(launch, configure):
     configure(tcp_streams=2)
     owner = launch("tcp")
-    handle, memory = owner.offer(LARGE), bytearray(LARGE)
+    # Enough for two streams, which LARGE is not on an emulated machine.
+    size = (19 << 20) + 13
+    handle, memory = owner.offer(size), bytearray(size)
     handle.read_into(memory).get()
-    handle.write_from(pattern(LARGE, 1)).get()
+    handle.write_from(pattern(size, 1)).get()
     assert len(_sockets(_endpoint(handle)[1], "01")) == 2
-    assert (memory == pattern(LARGE), owner.checksum(handle)) == (
-        True,
-        zlib.crc32(pattern(LARGE, 1)),
-    )
+    assert (memory == pattern(size), owner.checksum(handle)) == (True, zlib.crc32(pattern(size, 1)))
 
 
 def _thread_names(pid):
