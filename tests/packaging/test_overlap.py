@@ -215,3 +215,16 @@ def test_the_benchmark_counts_the_cpu_time_of_a_daemon(tmp_path):
     times = time_tree(["sh", "-c", script, sys.executable, daemon], os.environ, cores=1)
     assert times.cpu >= 0.29
     assert ends(done)
+
+
+def test_tasks_that_first_read_sysconfig_at_once_all_find_it_whole():
+    program = """
+import sys, sysconfig, time
+from ferrule_tools.overlap import together
+
+load = sysconfig._init_posix
+sysconfig._init_posix = lambda variables: (time.sleep(0.2), load(variables))
+sysconfig._CONFIG_VARS, sysconfig._CONFIG_VARS_INITIALIZED = None, False
+print(together([lambda: sysconfig.get_config_var("EXE")] * 2))
+"""
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "['', '']\n"

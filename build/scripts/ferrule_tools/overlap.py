@@ -48,9 +48,13 @@ def together(tasks: Sequence[Callable[[], T]], *, at_once: int | None = None) ->
     workers = min(len(tasks), at_once or len(tasks))
     if workers <= 1:
         return [task() for task in tasks]
-    # It brings in logging, which a command that builds nothing has no time for.
+    # These bring in logging and more, which a command that builds nothing has no time for.
+    import sysconfig
     from concurrent.futures import ThreadPoolExecutor
 
+    # uv and packaging read these. Before Python 3.12, a thread finds them empty while another
+    # is loading them.
+    sysconfig.get_config_vars()
     stop = threading.Event()
     failures: list[BaseException] = []
 

@@ -12,7 +12,7 @@ import zlib
 from pathlib import Path
 
 import pytest
-from buffer_peers import LARGE, PATIENCE, container, endless, is_pinned, pattern, wait_until
+from buffer_peers import PATIENCE, container, endless, is_pinned, pattern, wait_until
 
 from ferrule import FerruleError
 from ferrule._native import _testing
