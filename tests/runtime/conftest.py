@@ -1,14 +1,18 @@
 """These tests run against the installed wheel, with any torch or none."""
 
 import importlib.util
+import inspect
 import os
+import queue
 import subprocess
 import sys
+import time
 
 import pytest
 from hypothesis import HealthCheck, settings
 
 import ferrule
+import ferrule.actor
 
 settings.register_profile(
     "seeded",
@@ -39,6 +43,17 @@ def keep_buffer_address():
     yield
     if os.environ.get("FERRULE_BUFFER_ADDRESS") != before:
         ferrule.configure(buffer_address=before)
+
+
+@pytest.fixture(autouse=True)
+def faults(monkeypatch, request):
+    """The failures that reach the client, which so stay off the terminal."""
+    if "faults" in inspect.signature(request.function).parameters:
+        # An earlier test may have killed a proc and not waited for the report of that.
+        time.sleep(0.2)
+    found = queue.Queue()
+    monkeypatch.setattr(ferrule.actor, "unhandled_fault_hook", found.put)
+    return found
 
 
 @pytest.fixture(scope="session")

@@ -42,6 +42,11 @@ def callables(name):
             yield function, inspect.getdoc(member)
 
 
+@pytest.fixture
+def faults():
+    """Leaves `unhandled_fault_hook` in its place."""
+
+
 @pytest.mark.parametrize("name", PUBLIC)
 def test_it_shows_a_module_that_it_can_be_imported_from(name):
     value = PUBLIC[name]

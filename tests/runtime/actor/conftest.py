@@ -1,12 +1,9 @@
 import contextlib
-import inspect
 import os
-import queue
 import signal
 import subprocess
 import sys
 import textwrap
-import time
 
 import pytest
 from actor_kit import LONG, Worker, is_running, read_proc
@@ -14,17 +11,6 @@ from actor_kit import LONG, Worker, is_running, read_proc
 import ferrule
 import ferrule.actor
 from ferrule.alloc import LocalAllocator, ProcessAllocator
-
-
-@pytest.fixture(autouse=True)
-def faults(monkeypatch, request):
-    """The failures that reach the client."""
-    if "faults" in inspect.signature(request.function).parameters:
-        # An earlier test may have killed a proc and not waited for the report of that.
-        time.sleep(0.2)
-    found = queue.Queue()
-    monkeypatch.setattr(ferrule.actor, "unhandled_fault_hook", found.put)
-    return found
 
 
 @pytest.fixture

@@ -5,6 +5,7 @@ import os
 import pty
 import random
 import select
+import shlex
 import signal
 import subprocess
 import sys
@@ -138,7 +139,9 @@ def test_a_stuck_job_is_found_and_explained(stuck):
     # None of the client's Python can run now, nor any of rank 2's.
     for pid in (stuck.pid, procs[2]["pid"]):
         suspend(pid)
-    assert "train.py" in ferrule("ps")
+    [row] = [row for row in ferrule("ps").splitlines() if row.startswith(listed["job"])]
+    # An emulator's command is too long for the row.
+    assert shlex.join(listed["command"])[:60] in row
     text = ferrule("status", listed["job"])
     assert "DEADLOCK: p" in text and "waits for pong 0: ask" in text
     assert text.count("unresponsive: it is suspended") == 2

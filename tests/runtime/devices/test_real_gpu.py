@@ -323,12 +323,11 @@ def wait_in_vain(self, comm, timeout):
         return error
 
 
-def test_a_rank_that_is_late_or_dead_gives_an_error(gpus, procs, owner, monkeypatch):
+def test_a_rank_that_is_late_or_dead_gives_an_error(gpus, procs, owner):
     if gpus < 2:
         pytest.skip("needs two GPUs")
     with Communicator.create(procs).get() as comm:
         assert isinstance(owner(wait_in_vain, comm, 2), CollectiveTimeoutError)
-    monkeypatch.setattr("ferrule.actor.unhandled_fault_hook", lambda failure: None)
     with this_host().spawn_procs(bootstrap=on_loopback) as doomed:
         pid = doomed.spawn("doomed", Runner).run.call_one(lambda self: os.getpid()).get()
         with Communicator.create(procs.slice(gpus=0), doomed).get() as comm:

@@ -29,10 +29,9 @@ class Runner(Actor):
 
 
 @pytest.fixture(autouse=True)
-def needs_cuda(torch, monkeypatch):
+def needs_cuda(torch):
     if not torch.cuda.is_available() or torch.version.hip:
         pytest.skip("needs a CUDA build of torch")
-    monkeypatch.setattr("ferrule.actor.unhandled_fault_hook", lambda failure: None)
 
 
 @pytest.fixture

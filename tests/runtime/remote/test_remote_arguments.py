@@ -2,7 +2,6 @@
 
 import itertools
 import os
-import queue
 import resource
 import signal
 import sys
@@ -37,13 +36,6 @@ def hosts(tmp_path_factory):
     ferrule.configure(host_cache=tmp_path_factory.getbasetemp() / "hosts")
     with allocate(2) as hosts:
         yield hosts
-
-
-@pytest.fixture(autouse=True)
-def faults(monkeypatch):
-    faults = queue.Queue()
-    monkeypatch.setattr(ferrule.actor, "unhandled_fault_hook", faults.put)
-    return faults
 
 
 @pytest.fixture

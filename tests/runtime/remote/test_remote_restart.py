@@ -2,7 +2,6 @@
 
 import json
 import os
-import queue
 import signal
 import subprocess
 import sys
@@ -11,12 +10,11 @@ import pytest
 import remote_kit
 from remote_kit import LONG, Here, Runner
 
-import ferrule.actor
 from ferrule.actor import SupervisionError, endpoint
 from ferrule.alloc import AllocationError, RemoteAllocator
 
 
-def test_a_lost_hosts_ranks_move_to_the_spare_host(settings, monkeypatch):
+def test_a_lost_hosts_ranks_move_to_the_spare_host(settings, faults):
     class Caller(Runner):
         @endpoint
         def ask(self, others, cut_off=False):
@@ -27,8 +25,6 @@ def test_a_lost_hosts_ranks_move_to_the_spare_host(settings, monkeypatch):
             return list(others.evaluate.call("os.getppid()").get().values())
 
     settings(host_timeout=5)
-    faults = queue.Queue()
-    monkeypatch.setattr(ferrule.actor, "unhandled_fault_hook", faults.put)
     with RemoteAllocator(Here([], [], []), workspace=remote_kit).allocate() as hosts:
         caller = hosts.slice(hosts=1).spawn_procs().spawn("caller", Caller)
         procs = hosts.slice(hosts=0).spawn_procs({"gpus": 2}, max_restarts=2)
@@ -40,7 +36,9 @@ def test_a_lost_hosts_ranks_move_to_the_spare_host(settings, monkeypatch):
         assert caller.ask.call_one(runners).get(LONG) == [first, first]
 
         os.kill(first, signal.SIGKILL)
-        assert {faults.get(timeout=LONG).rank for _ in "123"} == {0, 1}
+        lost = [faults.get(timeout=LONG) for _ in "123"]
+        told = sorted((failure.mesh_name, failure.rank) for failure in lost)
+        assert told == [("other", 0), ("runners", 0), ("runners", 1)], list(map(str, lost))
         [spare] = set(runners.evaluate.call("os.getppid()").get(LONG).values())
         assert other.evaluate.call_one("os.getppid()").get(LONG) == spare
         assert spare not in (first, caller.evaluate.call_one("os.getppid()").get(LONG))

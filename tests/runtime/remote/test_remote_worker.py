@@ -167,8 +167,7 @@ def has_ended(pid):
         return True
 
 
-def test_a_worker_that_comes_late_is_waited_for_and_takes_its_procs_with_it(key_file, monkeypatch):
-    monkeypatch.setattr(ferrule.actor, "unhandled_fault_hook", lambda failure: None)
+def test_a_worker_that_comes_late_is_waited_for_and_takes_its_procs_with_it(key_file):
     with socket.socket() as reserved:
         reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         reserved.bind(("127.0.0.1", 0))
@@ -188,8 +187,7 @@ def test_a_worker_that_comes_late_is_waited_for_and_takes_its_procs_with_it(key_
             is_alive(runner)
 
 
-def test_a_killed_worker_leaves_no_process_and_frees_its_port(key_file, monkeypatch):
-    monkeypatch.setattr(ferrule.actor, "unhandled_fault_hook", lambda failure: None)
+def test_a_killed_worker_leaves_no_process_and_frees_its_port(key_file):
     daemon = "load('subprocess').Popen(['sleep', '600'], start_new_session=True).pid"
     with (
         start_worker(key_file) as first,
@@ -218,8 +216,7 @@ def test_a_port_that_is_taken_is_named(worker, key_file):
 
 
 @pytest.mark.slow
-def test_a_far_proc_with_no_descriptors_names_the_limit_and_goes_on(worker, key_file, monkeypatch):
-    monkeypatch.setattr(ferrule.actor, "unhandled_fault_hook", lambda failure: None)
+def test_a_far_proc_with_no_descriptors_names_the_limit_and_goes_on(worker, key_file):
     with RemoteAllocator(Static([worker.address], key_file), remote_kit).allocate() as hosts:
         proc = hosts.spawn_procs()
         first = proc.spawn("first", Runner)

@@ -1,7 +1,6 @@
 import gc
 import itertools
 import os
-import queue
 import subprocess
 import sys
 import textwrap
@@ -14,12 +13,6 @@ import ferrule.actor
 from ferrule.actor import current_rank, this_host
 
 _numbers = itertools.count()
-
-
-@pytest.fixture(autouse=True)
-def faults(monkeypatch):
-    """Keeps the reports of procs that tests kill off the terminal."""
-    monkeypatch.setattr(ferrule.actor, "unhandled_fault_hook", queue.Queue().put)
 
 
 @pytest.fixture(scope="session")
