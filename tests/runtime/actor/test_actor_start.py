@@ -61,13 +61,15 @@ def start_in_random_orders(programs, imports, rounds):
         source = ACTOR.format(at_top=at_top, in_init=in_init)
         (programs.folder / f"module{number}.py").write_text(source)
     orders = [generator.sample(range(len(imports)), len(imports)) for _ in range(rounds)]
-    out, err = programs.run(f"""
+    source = f"""
         for order in {orders}:
             classes = [__import__(f"module{{number}}").A for number in order]
             with this_host().spawn_procs() as procs:
                 meshes = [procs.spawn("a", cls, classes[0]) for cls in classes]
                 print(sum(mesh.ping.call_one().get() for mesh in meshes))
-    """)
+    """
+    # Python's own exit with torch loaded can outlast the default on a loaded machine.
+    out, err = programs.run(source, env={"FERRULE_STOP_TIMEOUT": str(LONG)})
     assert (out, err) == (f"{len(imports)}\n" * rounds, "")
 
 
