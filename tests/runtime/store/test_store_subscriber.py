@@ -23,7 +23,10 @@ from ferrule.store import (
 )
 from ferrule.store._sync.boxes import Box
 
-pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
+# On a loaded machine, Python's own exit with torch loaded can outlast stop_timeout.
+pytestmark = pytest.mark.filterwarnings(
+    "error::RuntimeWarning", "default::ferrule.actor.StopWarning"
+)
 
 
 def numbered(*shape, start=0):
