@@ -243,7 +243,8 @@ def test_only_a_busy_link_has_rings_and_they_take_no_descriptor(own_proc):
     warm_up(actor)
     rings = rings_of(pid).keys()
     assert len(rings) == 2 and rings <= rings_of(os.getpid()).keys()
-    assert len(os.listdir(f"/proc/{pid}/fd")) == descriptors
+    # Before its first spin, the proc opens its cgroup's files for a moment, to count its cores.
+    until(lambda: len(os.listdir(f"/proc/{pid}/fd")) <= descriptors)
 
 
 @pytest.mark.parametrize("where", ["caller", "actor"])
