@@ -64,6 +64,8 @@ class Link:
         self.conn = self.job.node.connection()
         #: Settled when the connection ends, for any reason.
         self.ended: Future[None] = Future()
+        #: Whether any thread has seen that end. A failed call can see it before `ended` is settled.
+        self.end_seen = False
         #: Whether a handle should get a new link: this one has failed, and its receiver may live
         #: or be restarted.
         self.broken = False
@@ -122,6 +124,7 @@ class Link:
         set_result(self.ended, None)
 
     def _note_end(self) -> None:
+        self.end_seen = True
         _table.get().remove(self)
         if self.place.keeper is not None and (outcome := self._ending.wait(0)):
             kind, payload, _ = outcome
@@ -140,7 +143,7 @@ class Link:
 
     def is_dead(self) -> bool:
         """Whether the receiver has ended, or had and is not yet known to be back."""
-        if not is_settled(self.ended):
+        if not self.end_seen:
             is_same = not is_settled(self.located) or self.address.id == self.found_dead_in
             return bool(self.found_dead_in) and is_same
         known = self._exit_info

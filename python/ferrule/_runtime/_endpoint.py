@@ -9,7 +9,7 @@ from threading import Lock
 from typing import Any, Generic, Literal, ParamSpec, Protocol, TypeVar
 
 from ferrule._errors import FerruleTypeError, FerruleValueError
-from ferrule._future import Future, copy_outcome, deadline_after, error_of, is_settled, time_left
+from ferrule._future import Future, copy_outcome, deadline_after, error_of, time_left
 from ferrule._messaging import (
     Link,
     MeshReply,
@@ -201,7 +201,7 @@ class Endpoint(Generic[P, R]):
         for step in range(len(links)):
             rank = (first + step) % len(links)
             link = links[rank]
-            if not (is_settled(link.ended) or link.found_dead_in) or self._is_alive(rank):
+            if not (link.end_seen or link.found_dead_in) or self._is_alive(rank):
                 break
             next(turns)
         return rank
@@ -250,7 +250,7 @@ class Endpoint(Generic[P, R]):
         """
         self._send_all(args, kwargs, False)
         for link in self._links:
-            if is_settled(link.ended) or (link.found_dead_in and link.is_dead()):
+            if link.end_seen or (link.found_dead_in and link.is_dead()):
                 report_lost_broadcast(link, self._name)
 
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import Any, Generic, TypeVar
 
 from ferrule._errors import FerruleTypeError
-from ferrule._future import is_settled
 from ferrule._messaging import (
     Address,
     Link,
@@ -71,7 +70,7 @@ class _ChannelPort(Port[R]):
         link = self._link
         if link is None or link.job.forked or link.broken:
             link = self._link = link_to(self._address, self._inbox, "The port", is_port=True)
-        if is_settled(link.ended):
+        if link.end_seen:
             raise link.exit_info().get().to_error(link.name, link.rank)
         head, rank = ERROR if raised else b"", current_rank().rank if rank is None else rank
         while not link.conn.post(head, rank, payload, buffers, queue_limit()):

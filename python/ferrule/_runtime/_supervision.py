@@ -271,7 +271,7 @@ def report_lost_broadcast(link: Link, endpoint: str) -> None:
     sender = cast("Supervisor | None", current_actor())
 
     def located(_: Future[None]) -> None:
-        if link.is_dead() or is_settled(link.ended):
+        if link.is_dead() or link.end_seen:
             _tell_sender(sender, link, f"A broadcast of {endpoint} was not delivered.")
 
     link.located.add_done_callback(located)

@@ -7,7 +7,9 @@ import time
 import pytest
 from actor_kit import LONG, Worker, is_running, until
 
+from ferrule._future import Future, set_result
 from ferrule._hosts import _place
+from ferrule._messaging._link import Link
 from ferrule._runtime._respawn import spawned_meshes
 from ferrule.actor import (
     Actor,
@@ -180,7 +182,6 @@ def test_choose_and_broadcast_skip_the_dead_and_find_the_restarted(host, faults)
         assert chosen() == {0, 1}
         kill(workers.slice(gpus=0))
         faults.get(timeout=LONG)
-        until(lambda: workers.rank._links[0].broken)
         assert chosen() == {1}
         for _ in range(3):
             workers.note.broadcast("lost")
@@ -191,6 +192,23 @@ def test_choose_and_broadcast_skip_the_dead_and_find_the_restarted(host, faults)
         workers.note.broadcast("kept")
         assert workers.slice(gpus=0).notes.call_one().get(LONG) == ["kept"]
     assert faults.empty()
+
+
+def test_choose_skips_a_rank_as_soon_as_a_call_has_reported_its_death(host, faults, monkeypatch):
+    # As on a busy machine, the callback thread learns of the death after the caller does.
+    caught_up, on_end = Future(), Link._on_end
+    monkeypatch.setattr(
+        Link, "_on_end", lambda link: caught_up.add_done_callback(lambda _: on_end(link))
+    )
+    with host.spawn_procs({"gpus": 2}) as procs:
+        try:
+            workers = procs.spawn("workers", Worker)
+            assert {workers.rank.choose().get(LONG) for _ in range(4)} == {0, 1}
+            kill(workers.slice(gpus=0))
+            assert {workers.rank.choose().get(LONG) for _ in range(4)} == {1}
+        finally:
+            set_result(caught_up, None)
+        assert faults.get(timeout=LONG).mesh_name == "workers"
 
 
 def test_any_process_can_spawn_and_restart(host, proc, spawn):
