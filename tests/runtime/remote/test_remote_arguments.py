@@ -322,8 +322,14 @@ def test_a_sender_waits_for_a_busy_actor_and_not_for_its_neighbours(procs, setti
 
 def test_an_endpoint_gets_an_error_in_place_of_that_wait(procs, sender, tmp_path):
     keepers = procs.spawn("keepers", Keeper)
-    keepers.hold.broadcast(tmp_path / "go")
-    sender.run.call_one(lambda: ferrule.configure(send_queue_limit=2 * SIZE + 4096)).get(LONG)
+
+    def prepare():
+        ferrule.configure(send_queue_limit=2 * SIZE + 4096)
+        # A sender shares only once it knows the actors' host, and only its own messages keep order.
+        keepers.notes.call().get(LONG)
+        keepers.hold.broadcast(tmp_path / "go")
+
+    sender.run.call_one(prepare).get(LONG)
     error = sender.run.call_one(broadcast_to, keepers, 1, 2, 3).exception(LONG)
     assert isinstance(error.exception, SendQueueFullError)
     (tmp_path / "go").touch()
