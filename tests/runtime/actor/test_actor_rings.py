@@ -23,7 +23,13 @@ from ring_kit import (
     warm_up,
 )
 
-from ferrule.actor import ActorError, Channel, SendQueueFullError, SupervisionError
+from ferrule.actor import (
+    ActorError,
+    Channel,
+    SendQueueFullError,
+    SupervisionError,
+    UnreachableError,
+)
 
 either_kind = pytest.mark.parametrize("kind", [Gated, AsyncGated])
 
@@ -186,19 +192,28 @@ def test_replies_before_a_death_arrive_and_then_its_news(own_proc, awaits):
     assert [reply.get(0) for reply in replies] == list(range(1, 101))
 
 
-def scribble(actor, folder):
-    gate = hold_with_ring_open(actor, folder)
-    for span in rings_of(os.getpid()).values():
-        start, end = (int(address, 16) for address in span.split("-"))
+def scribble(inodes):
+    rings = rings_of(os.getpid())
+    for inode in inodes:
+        start, end = (int(address, 16) for address in rings[inode].split("-"))
         ctypes.memset(start, 0x7F, end - start)
+
+
+def call_through_corrupt_rings(actor, neighbour, folder):
+    gate = hold_with_ring_open(actor, folder)
+    unread = actor.echo.call_one(1)
+    # Only in the held actor's proc do they stay mapped: this one may see the damage at any time.
+    neighbour.run.call_one(scribble, list(rings_of(os.getpid()))).get(LONG)
     gate.touch()
-    with pytest.raises(SupervisionError):
-        actor.echo.call_one(1).get(LONG)
+    with pytest.raises(UnreachableError):
+        unread.get(LONG)
+    return actor.echo.call_one(2).get(LONG)
 
 
 def test_a_corrupt_ring_costs_only_its_connection(own_proc, proc, spawn, tmp_path):
-    actor = spawn(proc, Gated)
-    own_proc.spawn("sender", Worker).run.call_one(scribble, actor, tmp_path).get(LONG)
+    actor, sender = spawn(proc, Gated), own_proc.spawn("sender", Worker)
+    retried = sender.run.call_one(call_through_corrupt_rings, actor, spawn(proc), tmp_path)
+    assert retried.get(LONG) == 2
     prove_both_rings(actor, tmp_path)
 
 
