@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pickle import dumps
 from threading import RLock
 from typing import Any
@@ -181,7 +181,6 @@ class Link:
             if self._exit_info is None:
                 self._note_end()
                 self._exit_info = self._find_exit_info()
-                self._exit_info.add_done_callback(self._note_if_broken)
             return self._exit_info
 
     def when_gone(self) -> Future[None]:
@@ -214,8 +213,9 @@ class Link:
 
         self.ended.add_done_callback(ended)
 
-    def _note_if_broken(self, exit_info: Future[ExitInfo]) -> None:
-        if exit_info.get().unreachable:
+    def _note_if_broken(self, exit_info: ExitInfo) -> None:
+        """It runs before any caller can see `exit_info`, so that a retry dials again."""
+        if exit_info.unreachable:
             _table.get().remove(self)
             self.broken = True
 
@@ -225,52 +225,60 @@ class Link:
         self.conn.abort(reason)
 
     def _find_exit_info(self) -> Future[ExitInfo]:
+        def known(exit_info: ExitInfo) -> Future[ExitInfo]:
+            self._note_if_broken(exit_info)
+            return resolved(exit_info)
+
         outcome = self._ending.wait(0)
         assert outcome is not None
         kind, payload, _ = outcome
         seen, address, hosts = ExitInfo.from_goodbye(payload), self.address, host_table()
         if kind == BYE or self._never_started:
-            return resolved(seen)
+            return known(seen)
         if kind == REFUSED or self._given_up:
-            return resolved(seen._replace(unreachable=True))
+            return known(seen._replace(unreachable=True))
         if hosts.was_shut_down(address):
-            return resolved(SHUT_DOWN)
+            return known(SHUT_DOWN)
         if lost := hosts.why_lost(address.host_id):
-            return resolved(ExitInfo(lost, no_path=hosts.never_answered(address.host_id)))
+            return known(ExitInfo(lost, no_path=hosts.never_answered(address.host_id)))
         if address.agent is not None:
-            return _FromAgent(agent_of(address).ask_watched("exit_info", address.id, seen.reason))
-        return resolved(ExitInfo(hosts.exit_reason(address.node) or seen.reason))
+            reply = agent_of(address).ask_watched("exit_info", address.id, seen.reason)
+            return _FromAgent(reply, self._note_if_broken)
+        return known(ExitInfo(hosts.exit_reason(address.node) or seen.reason))
 
 
 class _FromAgent(Future[ExitInfo]):
-    """How a proc ended according to its agent, or else how the agent ended."""
+    """How a proc ended according to its agent, or else how the agent ended.
 
-    __slots__ = ("_reply",)
+    `note` gets the answer before the future is settled with it, even if nobody waits.
+    """
 
-    def __init__(self, reply: Future[ExitInfo]) -> None:
+    __slots__ = ("_note", "_reply")
+
+    def __init__(self, reply: Future[ExitInfo], note: Callable[[ExitInfo], None]) -> None:
         super().__init__()
-        self._reply = reply
+        self._reply, self._note = reply, note
+        reply.add_done_callback(self._take)
 
     def _wait(self, timeout: float | None) -> bool:
         if wait_for(self._reply, timeout):
             self._take(self._reply)
         return self._done
 
-    def _watch(self) -> None:
-        self._reply.add_done_callback(self._take)
-
     def _take(self, reply: Future[ExitInfo]) -> None:
         error = error_of(reply)
         if error is None:
-            set_result(self, reply.get())
+            exit_info = reply.get()
         elif isinstance(error, SupervisionError) and error.stopped:
             # The agent was shut down while the question was on its way, which is no failure.
-            set_result(self, SHUT_DOWN)
+            exit_info = SHUT_DOWN
         elif isinstance(error, UnreachableError):
             reason = f"the connection broke, and its agent cannot say why. {error}"
-            set_result(self, ExitInfo(reason, unreachable=True))
+            exit_info = ExitInfo(reason, unreachable=True)
         else:
-            set_result(self, ExitInfo(f"its proc ended with its agent. {error}"))
+            exit_info = ExitInfo(f"its proc ended with its agent. {error}")
+        self._note(exit_info)
+        set_result(self, exit_info)
 
 
 class _LinkTable:

@@ -207,7 +207,7 @@ def test_a_proc_whose_agent_is_shut_down_before_it_answers_has_not_failed():
     hosts = ProcessAllocator().allocate()
     [agent] = hosts._allocation._agents
     hosts.shutdown().get(LONG)
-    exit_info = _FromAgent(agent.ask("exit_info", "a proc", "")).get(LONG)
+    exit_info = _FromAgent(agent.ask("exit_info", "a proc", ""), lambda _: None).get(LONG)
     assert (exit_info.reason, exit_info.stopped) == ("its hosts were shut down", True)
 
 

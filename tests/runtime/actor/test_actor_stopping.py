@@ -12,6 +12,7 @@ import pytest
 from actor_kit import LONG, Worker, is_running, until
 
 from ci.suspending import suspended
+from ferrule._messaging._link import Link
 from ferrule._runtime import _stopping
 from ferrule.actor import (
     Actor,
@@ -21,6 +22,7 @@ from ferrule.actor import (
     UnreachableError,
     concurrent_endpoint,
     context,
+    this_proc,
 )
 
 
@@ -208,6 +210,31 @@ def test_every_handle_dials_a_broken_connection_again(proc, spawn, tmp_path):
     (tmp_path / "go").touch()
     assert add.call_one().get(LONG) == 2
     assert add.call().get(LONG).values() == [3]
+
+
+def test_the_call_after_a_broken_connection_dials_again_at_once(proc, spawn, latch, monkeypatch):
+    # As on a busy machine, the callback thread hears from the agent first, and then loses its core.
+    heard, note = threading.Event(), Link._note_if_broken
+
+    def note_late(link, exit_info):
+        if not heard.is_set():
+            heard.set()
+            time.sleep(0.2)
+        note(link, exit_info)
+
+    # A link to this_proc() follows no restart, so only the agent's answer has it dialed again.
+    worker = spawn(proc).run.call_one(lambda: this_proc().spawn("inner", Worker)).get(LONG)
+    add = worker.add
+    assert add.call_one().get(LONG) == 1
+    monkeypatch.setattr(Link, "_note_if_broken", note_late)
+    waiting = worker.hold.call_one(latch)
+    waiting.add_done_callback(lambda _: None)
+    worker._links()[0].conn.abort("a test broke it")
+    assert heard.wait(LONG)
+    with pytest.raises(UnreachableError):
+        waiting.get(LONG)
+    latch.touch()
+    assert add.call_one().get(LONG) == 2
 
 
 @pytest.mark.parametrize("stopped", ["actor", "proc"])
