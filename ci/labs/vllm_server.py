@@ -77,7 +77,8 @@ class VllmServer:
             for pid in (left := self._processes()):
                 with suppress(ProcessLookupError):
                     os.kill(pid, signal.SIGKILL)
-            return not left
+            # A dying process loses its command line before it closes its sockets.
+            return not left and not self.host.is_listening(PORT)
 
         wait_until(is_gone, "vLLM to die")
 
