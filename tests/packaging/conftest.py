@@ -9,12 +9,17 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
+from ferrule_tools.cache_upkeep import LIMIT_VARIABLE
 from ferrule_tools.conda import conda_environment
 
 ROOT = Path(__file__).parents[2]
 
 # These are projects for the tests to build, and a smoke_test.py among them is no test of ours.
 collect_ignore = ["programs"]
+
+# The tests share the user's cache. A command that pruned it would say so in the output under test,
+# and could remove the compilers whose paths `build_environ` holds.
+os.environ[LIMIT_VARIABLE] = "none"
 
 settings.register_profile(
     "seeded",
