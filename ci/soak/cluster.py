@@ -16,7 +16,7 @@ from typing import Any
 
 from ci.labs.network import Host
 from ci.soak.values import HANG_TIMEOUT
-from ci.soak.workers import Echo, Worker
+from ci.soak.workers import Echo, Worker, open_watchdog_links
 from ferrule import store
 from ferrule.actor import HostMesh, ProcMesh, this_host
 from ferrule.alloc import RemoteAllocator, Static
@@ -109,6 +109,12 @@ class Cluster:
         proc = Proc(name, hosts.spawn_procs(name=name), self._places[host])
         proc.worker = proc.mesh.spawn(name, Worker)
         return proc
+
+    def warm_up(self) -> None:
+        for hosts in (self._main, this_host()):
+            open_watchdog_links(hosts)
+        for proc in self.long_lived:
+            proc.worker.open_watchdog_links.call_one(self._main).get(HANG_TIMEOUT)
 
     def workers(self) -> list[Proc]:
         return [

@@ -124,6 +124,7 @@ def soak(hosts: Sequence[Host], addresses: Sequence[str], seconds: float, seed: 
     parts: list[_Part] = [*drivers, proc_faults]
 
     _log("warming up")
+    cluster.warm_up()
     drivers[0].warm_up()
     proc_faults.warm_up()
     if failures := _round(cluster, parts, 3):

@@ -13,7 +13,8 @@ import numpy as np
 from ci.soak import stored, usage
 from ci.soak.values import HANG_TIMEOUT, Quarantine, Words, WrongValueError, check, words
 from ferrule import buffer, store
-from ferrule.actor import Actor, endpoint
+from ferrule._messaging import PING, control_of
+from ferrule.actor import Actor, HostMesh, endpoint
 from ferrule.buffer import BufferDroppedError, RDMAAction, RDMABuffer, TransferTimeoutError
 
 _MARGIN = 16
@@ -80,6 +81,12 @@ def exchange(echo: Any, driver: int, tag: int, count: int) -> None:
         raise WrongValueError(f"messages {sent} arrived as {seen}")
 
 
+def open_watchdog_links(hosts: HostMesh) -> None:
+    """The first slow answer of an agent, whenever it comes, opens a link that then stays."""
+    for host in hosts._members:
+        control_of(host.address, "The agent").ask(PING).get(HANG_TIMEOUT)
+
+
 class Worker(Actor):
     def __init__(self) -> None:
         self._offers: dict[int, tuple[RDMABuffer, Words]] = {}
@@ -88,6 +95,10 @@ class Worker(Actor):
     @endpoint
     def exchange(self, echo: Any, driver: int, tag: int, count: int) -> None:
         exchange(echo, driver, tag, count)
+
+    @endpoint
+    def open_watchdog_links(self, hosts: HostMesh) -> None:
+        open_watchdog_links(hosts)
 
     @endpoint
     def offer(self, driver: int, tag: int, count: int, backend: str | None) -> RDMABuffer:
