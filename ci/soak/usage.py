@@ -13,8 +13,8 @@ from typing import NamedTuple
 #: Allocators keep some freed memory even after a trim, in pages that are partly in use: up to 4 MiB
 #: in a process with 16 heaps. So a small leak shows only in what is allocated.
 MEMORY_SLACK = 8 << 20
-#: For the caches of recent peers, which are bounded. Twenty minutes have some 13,000 scenarios,
-#: so one object or 160 bytes left by each is too much.
+#: For the caches of recent peers, which are bounded. Twenty minutes have 13,000 scenarios or
+#: more, so one object or 160 bytes left by each is too much.
 MALLOC_SLACK, OBJECT_SLACK = 2 << 20, 10_000
 _SET_CHILD_SUBREAPER = 36
 _TRIM_THRESHOLD, _TOP_PAD, _MMAP_THRESHOLD = -1, -2, -3
