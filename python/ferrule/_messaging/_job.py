@@ -22,6 +22,7 @@ from ferrule._future import wait_for
 from ferrule._messaging._address import Address, new_id, routes_to, set_route
 from ferrule._messaging._callbacks import CallbackThread
 from ferrule._messaging._parent import offer_to_children, parents_invitation
+from ferrule._messaging._safe_point import at_safe_point
 from ferrule._messaging._settings import SHARED_MEMORY_CALLS, STOP_TIMEOUT
 from ferrule._native import channel
 from ferrule._shape import NO_DIMENSIONS, Extent, Point
@@ -240,10 +241,14 @@ def job_if_started() -> Job | None:
 
 
 def _on_sigterm(number: int, frame: object) -> None:
+    at_safe_point(number, lambda: _exit_and_die(number))
+
+
+def _exit_and_die(number: int) -> None:
     # A second signal ends the process at once, and its agents then kill every proc.
     signal.signal(number, signal.SIG_DFL)
     if _current is not None:
-        # On another thread and with a limit, since this one may have been stopped holding a lock.
+        # On another thread and with a limit, since this one may be waiting with a lock held.
         wait_for(in_thread("shutdown", _current._exit), 4 * STOP_TIMEOUT.get() + 10)
         for stream in (sys.stdout, sys.stderr):
             with suppress(Exception):

@@ -169,6 +169,43 @@ def test_sigterm_to_the_client_stops_the_job_in_order(programs, first):
     assert programs.alive() == []
 
 
+@pytest.mark.parametrize("where", ["in_print", "in_logging", "in_ferrule"])
+def test_sigterm_inside_a_lock_still_stops_the_job_in_order(programs, where):
+    client = programs.start(
+        f"""
+        from ferrule._messaging import _link, _safe_point
+        class Saver(Worker):
+            def __cleanup__(self, exc):
+                print("saved", self.total)
+        saver = this_host().spawn_procs().spawn("saver", Saver)
+        saver.add.call_one(5).get()
+        def in_print():
+            # More than the pipe holds, so the signal interrupts the write.
+            print("." * (1 << 20))
+        def in_logging():
+            import logging
+            logging.basicConfig(stream=sys.stdout, format="%(message)s")
+            while True:
+                logging.error(".")
+        def in_ferrule():
+            code = "with _table.get().lock: signal.raise_signal(signal.SIGTERM)"
+            exec(code, dict(vars(_link), signal=signal))
+        # However slow the test is to read, that is not taken for a wait.
+        _safe_point._PATIENCE = LONG
+        {where}()
+        print("went on", flush=True)
+        """,
+        env={"PYTHONUNBUFFERED": ""},
+    )
+    if where != "in_ferrule":
+        assert os.read(client.stdout.fileno(), 1) == b"."
+        client.terminate()
+    out, err = client.communicate(timeout=LONG)
+    assert (out.lstrip(".\n"), err) == ("[procs 0] saved 5\n", "")
+    assert client.returncode == -signal.SIGTERM
+    assert programs.alive() == []
+
+
 def test_a_programs_own_handler_of_sigterm_is_kept(programs):
     out, _ = programs.run("""
         signal.signal(signal.SIGTERM, lambda *_: print("mine"))
