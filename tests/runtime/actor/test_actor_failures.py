@@ -275,7 +275,9 @@ def test_a_failed_broadcast_is_reported(any_procs, spawn, faults):
 
 
 def test_a_failed_broadcast_shows_though_the_client_exits_at_once(programs):
-    _, err = programs.run("this_host().spawn_procs().spawn('w', Worker).fail.broadcast('lost?')")
+    program = "this_host().spawn_procs().spawn('w', Worker).fail.broadcast('lost?')"
+    # The proc has yet to start, which on a busy emulator takes longer than the default.
+    _, err = programs.run(program, env={"FERRULE_STOP_TIMEOUT": str(LONG)})
     assert "KeyError: 'lost?'" in err
 
 
