@@ -94,6 +94,21 @@ def test_a_job_that_is_sent_while_others_end_is_not_lost(guests):
         assert [job.wait(120) for job in jobs] == [0, 0, 0]
 
 
+FLOOD = """
+import socket, sys
+with socket.socket(type=socket.SOCK_DGRAM) as sender:
+    sender.settimeout(60)
+    for _ in range(400_000):
+        sender.sendto(b"x", (sys.argv[1], 9))
+"""
+
+
+def test_a_cable_does_not_stall_under_a_flood(guests):
+    """Each packet is a chance for the emulator to lose a notification."""
+    job = guests[0].start([sys.executable, "-c", FLOOD, guests[1].address])
+    assert job.wait(LIMIT) == 0, job.output() + guests[0].console()
+
+
 class Run:
     """pytest in a guest, with its peers in the guest `far` if one is given."""
 

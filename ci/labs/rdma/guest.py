@@ -73,6 +73,9 @@ class Guest:
         shares = "security_model=none,multidevs=remap"
         options = [
             *(("-accel", "tcg"), ("-cpu", "max"), ("-m", "1024"), ("-display", "none")),
+            # Unless a second CPU is possible, QEMU drops the guest's memory barriers. A virtio
+            # queue then misses a notification now and then, and stalls for good.
+            ("-smp", "1,maxcpus=2"),
             *(("-kernel", kernel), ("-initrd", initramfs)),
             ("-append", "console=ttyS0 quiet panic=-1 mitigations=off nokaslr no_timer_check"),
             *(("-serial", f"file:{self._console}"), ("-serial", "stdio")),
